@@ -1,0 +1,1 @@
+"""Helpers shared by the tests of every package. Nothing here imports a package under test."""
