@@ -1,0 +1,76 @@
+"""A small training job that knows nothing of mstx-patch, with faults to plant.
+
+mstx-patch run -o trace examples/mstx_patch_train.py --slow loader
+mstx-patch summary trace
+"""
+
+import argparse
+import os
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+BATCH = 8
+# Stands in for a real model's arithmetic, so that the job looks the same on any machine.
+FORWARD_SECONDS = 0.04
+
+
+class Model(nn.Module):
+    def __init__(self, seconds):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.seconds = seconds
+
+    def forward(self, inputs):
+        time.sleep(self.seconds)
+        return self.layers(inputs)
+
+
+class SlowToSave:
+    def __reduce__(self):
+        time.sleep(0.3)
+        return dict, ()
+
+
+def slow_collate(samples):
+    time.sleep(FORWARD_SECONDS)
+    return default_collate(samples)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--slow", choices=["loader", "save", "rank"])
+    slow = parser.parse_args().slow
+    distributed = "RANK" in os.environ
+    if distributed:
+        dist.init_process_group("gloo")
+    rank = dist.get_rank() if distributed else 0
+
+    torch.manual_seed(rank)
+    data = TensorDataset(torch.randn(10 * BATCH, 16), torch.randn(10 * BATCH, 1))
+    loader = DataLoader(data, batch_size=BATCH, collate_fn=slow_collate if slow == "loader" else None)
+    model = Model(FORWARD_SECONDS * (2 if slow == "rank" and rank == 1 else 1))
+    if distributed:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    for epoch in range(3):
+        for inputs, targets in loader:
+            loss = nn.functional.mse_loss(model(inputs), targets)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if rank == 0:
+            with tempfile.TemporaryFile() as file:
+                torch.save([model.state_dict(), SlowToSave() if slow == "save" else None], file)
+            print(f"epoch {epoch}: loss {loss.item():.3f}")
+    if distributed:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""The `mstx-patch` command."""
+
+import argparse
+import json
+import math
+import os
+import re
+import sys
+from pathlib import Path
+
+from . import __version__
+from ._compare import DEFAULT_THRESHOLD_PERCENT, compare
+from ._launch import launch
+from ._merge import merge
+from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, check_options, prepare_directory
+from ._reader import InputError, find_run
+from ._summary import summarize
+from ._text import comparison_text, printable, summary_text
+
+EXIT_SLOWER = 1
+EXIT_BAD_INPUT = 2
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A range's name may not fit the locale.
+    try:
+        status: int = arguments.command(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        print(f"mstx-patch: {printable(str(error))}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mstx-patch", description="See where a training job's time goes.")
+    parser.add_argument("--version", action="version", version=f"mstx-patch {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, action: object, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        description = purpose[0].upper() + purpose[1:] + "."
+        added = commands.add_parser(
+            name, help=purpose, description=description, usage=usage, allow_abbrev=False
+        )
+        added.set_defaults(command=action)
+        return added
+
+    usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    add = command("run", _run, "run a Python job and record it", usage).add_argument
+    add("-o", "--output-dir", default=DEFAULT_DIRECTORY, metavar="DIR", help="default: %(default)s")
+    add("--forward", action="store_true", help="find the root model and measure its forward pass")
+    add(
+        "--steps",
+        type=_window,
+        metavar="FIRST:STOP",
+        help="record only steps FIRST to STOP-1, counted from 0",
+    )
+    add("--signal", metavar="NAME", help="a signal, such as USR1, that switches recording off and on")
+    add("--paused", action="store_true", help="start with recording off")
+    add("--sync", action="store_true", help="wait for the device around each range, to get its times")
+    add(
+        "--max-mb",
+        type=float,
+        default=DEFAULT_MAX_MB,
+        metavar="MB",
+        help="kept per rank (default: %(default)s)",
+    )
+    add("-m", dest="module", action="store_true", help="the job is a module, as for `python -m`")
+    add("job", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the job, then its own arguments")
+
+    add = command("summary", _summary, "show each phase's times, and what holds the job up").add_argument
+    add("traces", type=Path, metavar="DIR", help="a folder of traces, or one trace file")
+    add("--json", action="store_true", help="print JSON, which `compare` can read later")
+
+    add = command("merge", _merge, "put all ranks on one timeline, for Perfetto").add_argument
+    add("traces", type=Path, metavar="DIR", help="a folder of traces")
+    add(
+        "-o", "--output", type=Path, metavar="FILE", help="default: DIR/merged.json; a .gz name is compressed"
+    )
+
+    add = command("compare", _compare, "exit with status 1 if run B is slower than run A").add_argument
+    add("baseline", type=Path, metavar="A", help="a folder of traces, or the output of `summary --json`")
+    add("candidate", type=Path, metavar="B", help="likewise")
+    threshold = "the slowdown to allow (default: %(default)g)"
+    add("--threshold", type=_percent, default=DEFAULT_THRESHOLD_PERCENT, metavar="PERCENT", help=threshold)
+    add("--phase", action="append", default=[], metavar="NAME", help="hold this range's median to it too")
+    add("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _window(text: str) -> tuple[int, int | None]:
+    if found := re.fullmatch(r"(\d*):(\d*)", text.strip()):
+        first, stop = int(found[1] or 0), int(found[2]) if found[2] else None
+        if stop is None or first < stop:
+            return first, stop
+    raise argparse.ArgumentTypeError(f"{text!r} is not a window of steps such as 10:20, 10: or :20")
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (percent := float(text.removesuffix("%"))) < math.inf:
+            return percent
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 5 or 12.5")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    job = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
+    if not job:
+        raise InputError("name the job: mstx-patch run train.py, or mstx-patch run -m package.module")
+    if not arguments.module and not os.path.exists(job[0]):
+        hint = ""
+        if os.path.basename(job[0]).startswith("python"):
+            hint = ": leave out `python`, and name the script"
+        elif job[0] == "torchrun":
+            hint = ": write `-m torch.distributed.run` for torchrun"
+        raise InputError(f"there is no script {job[0]}{hint}")
+    try:
+        options = check_options(
+            arguments.output_dir,
+            arguments.steps,
+            arguments.signal,
+            arguments.paused,
+            arguments.sync,
+            arguments.max_mb,
+        )
+    except ValueError as error:
+        raise InputError(error) from None
+    assert options.directory is not None
+    prepare_directory(options.directory)
+    launch(["-m" if arguments.module else "--", *job], options, find_model=arguments.forward)
+
+
+def _summary(arguments: argparse.Namespace) -> int:
+    summary = summarize(arguments.traces)
+    print(json.dumps(summary, indent=2) if arguments.json else summary_text(summary))
+    return 0
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    traces = arguments.traces
+    output = arguments.output or (traces if traces.is_dir() else traces.parent) / "merged.json"
+    run = find_run(traces)
+    merge(run, output)
+    print(*map(printable, [*run.notes, f"Wrote {output}. Open it at https://ui.perfetto.dev"]), sep="\n")
+    return 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    comparison = compare(arguments.baseline, arguments.candidate, arguments.threshold, arguments.phase)
+    print(json.dumps(comparison, indent=2) if arguments.json else comparison_text(comparison))
+    return EXIT_SLOWER if comparison["slower"] else 0

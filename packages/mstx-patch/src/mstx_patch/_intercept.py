@@ -1,0 +1,206 @@
+"""Observing calls of other people's functions, with an undo.
+
+A plain function is changed in place: it gets code that calls our observer, which calls a copy of the
+original. So it is seen however it was imported or captured (`from torch import save`, the `step` that an
+LR scheduler keeps), it keeps its identity (`P2POp` and Dynamo compare collectives by it), and other tools
+may wrap and unwrap it in any order.
+"""
+
+import functools
+import inspect
+import itertools
+import operator
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from ._dynamo import never_compiled, transparent
+from ._faults import contained, report
+from ._recorder import local
+
+Args = tuple[Any, ...]
+
+_MISSING = object()
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_serial = itertools.count()
+
+
+class Probe:
+    """What to do around a call. This one only hides the calls made beneath it.
+
+    A probe stays out of a call made beneath one that `hides` its `group`. Both are sets of bits.
+    """
+
+    def __init__(self, group: int = 0, hides: int = 0) -> None:
+        self.group = group
+        self.hides = group | hides
+
+    def enter(self, args: Args) -> None:
+        """Before the call."""
+
+    def exit(self) -> None:
+        """After the call, however it ended, and even if `enter` was cut short."""
+
+    def returned(self, args: Args, result: Any) -> Any:
+        """After `exit`, if the call did not raise. Gives what the caller gets."""
+        return result
+
+
+@never_compiled
+def _tell(method: Callable[..., Any], fallback: Any, *args: Any) -> Any:
+    try:
+        return method(*args)
+    except Exception as error:
+        report(f"run {method.__qualname__}", error)
+        return fallback
+
+
+class Observed:
+    """`function`, with a probe around it."""
+
+    def __init__(self, function: Callable[..., Any], probe: Probe) -> None:
+        self.function = function
+        self.probe = probe
+
+    @transparent
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.function(*args, **kwargs)
+        probe, thread = self.probe, local.thread
+        outer = thread.inside
+        if outer & probe.group:
+            return self.function(*args, **kwargs)
+        try:
+            thread.inside = outer | probe.hides
+            _tell(probe.enter, None, args)
+            result = self.function(*args, **kwargs)
+        finally:
+            thread.inside = outer  # First, as Ctrl-C may land in any call.
+            _tell(probe.exit, None)
+        return _tell(probe.returned, result, args, result)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle sends a script's classes by value. They arrive as they were without us.
+        return operator.getitem, ([self.function], 0)
+
+
+class Patches:
+    """A set of changes that are undone together. Each undo leaves alone what another tool has put on top."""
+
+    def __init__(self) -> None:
+        self._undos: list[Callable[[], object]] = []
+        self._observed: set[Callable[..., Any]] = set()
+        self._undone = False
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self._undos.append(undo)
+
+    def undo(self) -> None:
+        self._undone = True
+        while self._undos:
+            with contained("undo one of its patches"):
+                self._undos.pop()()
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        previous = vars(owner).get(name, _MISSING)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not value:
+                return
+            if previous is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, previous)
+
+        setattr(owner, name, value)
+        self.on_undo(undo)
+
+    def observe(
+        self, owner: Any, name: str, probe: Probe, *, down_to: Callable[[Any], bool] = callable
+    ) -> None:
+        """Put `probe` around `owner.name`, on the innermost of its layers that satisfies `down_to`."""
+        outermost = inspect.getattr_static(owner, name, None)
+        if self._undone or not callable(outermost):
+            return
+
+        def is_innermost(layer: Any) -> bool:
+            return not down_to(layer.__wrapped__)
+
+        with contained(f"observe {name}"):
+            function = inspect.unwrap(outermost, stop=is_innermost)
+            if function in self._observed or outermost in self._observed:
+                return
+            if type(function) is FunctionType and not function.__code__.co_flags & _SUSPENDS:
+                observed = self._observe_in_place(function, probe)
+            elif isinstance(outermost, FunctionType) or not isinstance(owner, type):
+                observed = Observed(outermost, probe)
+                function = _as_function(observed)
+                self.replace(owner, name, function)
+            else:
+                return  # A descriptor that we could not bind as it binds itself.
+            self._observed.add(function)
+            self.on_undo(lambda: setattr(observed, "probe", Probe()))
+
+    def _observe_in_place(self, function: FunctionType, probe: Probe) -> Observed:
+        code, namespace = function.__code__, function.__globals__
+        copy = FunctionType(code, namespace, function.__name__, function.__defaults__, function.__closure__)
+        copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+        global_name = f"_mstx_patch_{next(_serial)}"
+        forwarding = _forwarding_code(code, global_name)
+
+        def undo() -> None:
+            if function.__code__ is forwarding:
+                function.__code__ = code
+                # A thread that has just entered the function has yet to look the name up.
+                if all(frame.f_code is not forwarding for frame in sys._current_frames().values()):
+                    del namespace[global_name]
+
+        observed = namespace[global_name] = Observed(copy, probe)
+        function.__code__ = forwarding
+        transparent(function)
+        self.on_undo(undo)
+        return observed
+
+
+def _as_function(observed: Observed) -> Callable[..., Any]:
+    @functools.wraps(observed.function)
+    @transparent
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return observed(*args, **kwargs)
+
+    return forward
+
+
+def _forwarding_code(code: CodeType, target: str) -> CodeType:
+    """Code that can stand in for `code`, and passes all its arguments to the global named `target`.
+
+    It has the same parameters, free variables and place in the source, which is what `inspect` reads and
+    what Dynamo goes by when it decides whether to trace a function.
+    """
+    names, rest, keywords = inspect.getargs(code)
+    positional, keyword_only = names[: code.co_argcount], names[code.co_argcount :]
+    parameters, arguments = list(positional), list(positional)
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    if rest or keyword_only:
+        parameters += [f"*{rest or ''}", *keyword_only]
+        arguments += [f"*{rest}"] * bool(rest) + [f"{name}={name}" for name in keyword_only]
+    if keywords:
+        parameters.append(f"**{keywords}")
+        arguments.append(f"**{keywords}")
+    free = ", ".join(code.co_freevars)
+    source = (
+        f"def enclosing({free}):\n"
+        f"  def forward({', '.join(parameters)}): return {target}({', '.join(arguments)}); ({free})\n"
+        f"  return forward"
+    )
+    scope: dict[str, Any] = {}
+    exec(compile(source, code.co_filename, "exec"), scope)
+    forwarding: CodeType = scope["enclosing"](*code.co_freevars).__code__
+    identity: dict[str, Any] = {"co_name": code.co_name, "co_firstlineno": code.co_firstlineno}
+    if sys.version_info >= (3, 11):
+        identity["co_qualname"] = code.co_qualname
+    return forwarding.replace(**identity)

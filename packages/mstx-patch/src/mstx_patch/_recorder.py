@@ -1,0 +1,207 @@
+"""Open ranges, and the buffer that finished ones wait in.
+
+This is the hot path. It takes no lock, because signal handlers and the garbage collector re-enter it,
+and relies on single list and dict operations being atomic.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from time import perf_counter_ns as now
+from typing import Any, NamedTuple
+
+from torch.autograd import profiler
+from torch.compiler import is_dynamo_compiling
+
+from ._dynamo import never_compiled
+from ._faults import report
+from ._format import event_head
+from ._sinks import Sinks, Started
+
+MAX_NAME_LENGTH = 1024
+MAX_UNENDED_RANGES = 65536
+
+
+class Label:
+    """A range's name, with its JSON made once."""
+
+    __slots__ = ("category", "domain", "head", "message")
+
+    def __init__(self, message: str, domain: str, category: str | None = None) -> None:
+        self.message = message[:MAX_NAME_LENGTH]
+        self.domain = domain[:MAX_NAME_LENGTH]
+        self.category = category or self.domain
+        self.head = event_head("X", self.message, self.category)
+
+
+class ThreadState:
+    __slots__ = ("__weakref__", "inside", "stack", "tid")
+
+    def __init__(self) -> None:
+        self.tid = threading.get_native_id()
+        self.stack: list[tuple[Span, Label, int, Started | None]] = []
+        # The groups of intercepted calls that the thread is inside, as bits.
+        self.inside = 0
+
+
+class _Local(threading.local):
+    @never_compiled
+    def __init__(self) -> None:
+        self.thread = _threads[threading.get_ident()] = ThreadState()
+
+
+_threads: weakref.WeakValueDictionary[int, ThreadState] = weakref.WeakValueDictionary()
+local = _Local()
+
+
+def _all_threads() -> list[ThreadState]:
+    return [thread for reference in _threads.valuerefs() if (thread := reference()) is not None]
+
+
+class _Unended(NamedTuple):
+    label: Label
+    tid: int
+    start: int
+    started: Started | None
+
+
+class Recorder:
+    __slots__ = ("_ids", "_unended", "events", "limit", "on", "sinks", "when_full")
+
+    def __init__(self) -> None:
+        self.on = False
+        self.sinks = Sinks()
+        # Four items an event: its JSON head, thread id, start and duration in nanoseconds.
+        self.events: list[Any] = []
+        self.limit = 0
+        self.when_full: Callable[[], object] = self.events.clear
+        self._ids = itertools.count(1)
+        self._unended: dict[int, _Unended] = {}
+
+    def emit(self, head: str, tid: int, start: int, duration: int) -> None:
+        self.events.extend((head, tid, start, duration))
+        if len(self.events) > self.limit:
+            self.when_full()
+
+    def discard_events(self) -> None:
+        """Until a writer takes over."""
+        self.limit, self.when_full = 0, self.events.clear
+        self.events.clear()
+
+    def start_range(self, label: Label, stream: Any) -> int:
+        """Open a range that any thread may end, in any order."""
+        if len(self._unended) >= MAX_UNENDED_RANGES:
+            report("keep every range open", OverflowError(f"{MAX_UNENDED_RANGES} lack their range_end"))
+            for oldest in list(self._unended)[: MAX_UNENDED_RANGES // 2]:
+                self.end_range(oldest)
+        range_id = next(self._ids)
+        started = self.sinks.start(label.message, stream, label.domain)
+        self._unended[range_id] = _Unended(label, local.thread.tid, now(), started)
+        return range_id
+
+    def end_range(self, range_id: int) -> None:
+        if unended := self._unended.pop(range_id, None):
+            self.finish(*unended, nested=False)
+
+    def finish(self, label: Label, tid: int, start: int, started: Started | None, *, nested: bool) -> None:
+        if started:
+            self.sinks.end(started, label.domain)
+        end = now()
+        if nested:
+            self.emit(label.head, tid, start, end - start)
+            return
+        # Perfetto drops ranges that partly overlap on a thread, but not asynchronous pairs.
+        pair = {"local": hex(next(self._ids))}
+        self.emit(event_head("b", label.message, label.category, id2=pair), tid, start, end - start)
+        self.emit(event_head("e", label.message, label.category, id2=pair), tid, end, 0)
+
+    def open_before(self, moment: int) -> list[str]:
+        """The names of the nested ranges that began before `moment` and are still open."""
+        stacks = [thread.stack.copy() for thread in _all_threads()]
+        return [label.message for stack in stacks for _, label, start, _ in stack if start < moment]
+
+    def finish_all(self) -> None:
+        for thread in _all_threads():
+            stack, thread.stack = thread.stack, []
+            for _, label, start, started in reversed(stack):
+                self.finish(label, thread.tid, start, started, nested=True)
+        for range_id in list(self._unended):
+            self.end_range(range_id)
+
+    def forget_parent(self) -> None:
+        """After a fork: what is open or buffered is the parent's to finish."""
+        self.events.clear()
+        self._unended.clear()
+        _threads.clear()
+        local.__init__()  # type: ignore[misc]
+
+
+recorder = Recorder()
+_events = recorder.events
+
+
+class Span:
+    """A context manager that records a range. One instance may be open many times, on many threads."""
+
+    __slots__ = ("entered", "label", "stream")
+    entered: bool
+    label: Label | None
+    stream: Any
+
+    @classmethod
+    def of(cls, label: Label) -> "Span":
+        # There is no __init__, so that `annotate` can make one without a Python call.
+        span = cls()
+        span.label, span.stream, span.entered = label, None, False
+        return span
+
+    @never_compiled
+    def __enter__(self) -> None:
+        if is_dynamo_compiling() or not recorder.on:
+            return
+        label = self.label or self.late_label()
+        if label is None:
+            return
+        started = None
+        if recorder.sinks.attached or profiler._is_profiler_enabled:
+            started = recorder.sinks.start(label.message, self.stream, label.domain)
+        self.entered = True
+        local.thread.stack.append((self, label, now(), started))
+
+    @never_compiled
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if is_dynamo_compiling() or not self.entered:
+            return
+        thread = local.thread
+        stack = thread.stack
+        if stack:
+            span, label, start, started = stack[-1]
+            if span is self and started is None:
+                # Recorder.finish and Recorder.emit for the usual case, without their calls.
+                del stack[-1]
+                _events.extend((label.head, thread.tid, start, now() - start))
+                if len(_events) > recorder.limit:
+                    recorder.when_full()
+                return
+        if not self._finish_on(thread) and self.may_change_thread():
+            any(self._finish_on(other) for other in _all_threads())
+
+    def _finish_on(self, thread: ThreadState) -> bool:
+        stack = thread.stack
+        for later, entry in enumerate(stack[::-1]):
+            span, label, start, started = entry
+            if span is self:
+                try:
+                    stack.remove(entry)
+                except ValueError:  # Another thread has just finished it.
+                    return True
+                recorder.finish(label, thread.tid, start, started, nested=not later)
+                return True
+        return False
+
+    def late_label(self) -> Label | None:
+        return None
+
+    def may_change_thread(self) -> bool:
+        return False
