@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,12 +12,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ._dynamo import never_compiled, transparent
 from ._format import DEFAULT_DOMAIN, event_head
-from ._recorder import Label, Span, recorder
+from ._recorder import Label, Span, local, recorder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_LABELS = 4096
-_labels: dict[tuple[str, str], Label] = {}
+# By message alone, which is the quickest key. A message that is used in two domains is made anew each time.
+_labels: dict[str, Label] = {}
 
 
 def _label(message: str, domain: str, stacklevel: int) -> Label | None:
@@ -28,10 +28,10 @@ def _label(message: str, domain: str, stacklevel: int) -> Label | None:
             complaint = f"mstx-patch ignores a range whose {role} is {text!r}: it must be a non-empty str"
             warnings.warn(complaint, stacklevel=stacklevel + 1)
             return None
-    if (label := _labels.get((message, domain))) is None:
+    if (label := _labels.get(message)) is None or label.domain != domain:
         if len(_labels) >= MAX_LABELS:
             _labels.clear()
-        label = _labels[message, domain] = Label(message, domain)
+        label = _labels[message] = Label(message, domain)
     return label
 
 
@@ -48,8 +48,9 @@ class Annotation(Span):
 
     @never_compiled
     def __call__(self, function: F) -> F:
-        message = self.message or getattr(function, "__name__", type(function).__name__)
-        stream, domain = self.stream, self.domain
+        named = self.label or self
+        message = named.message or getattr(function, "__name__", type(function).__name__)
+        stream, domain = self.stream, named.domain
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with annotate(message, stream, domain):
@@ -86,16 +87,15 @@ def annotate(message: Any = "", stream: Any = None, domain: str = DEFAULT_DOMAIN
         # Dynamo can resume inside a nullcontext after a graph break, but not inside a class of ours.
         return nullcontext()
     annotation = Annotation()
-    annotation.message = message
     annotation.stream = stream
-    annotation.domain = domain
     annotation.entered = False
-    try:
-        annotation.label = _labels.get((message, domain))
-    except TypeError:
-        annotation.label = None
+    # A known name needs no checks.
+    if type(message) is str and (label := _labels.get(message)) is not None and label.domain == domain:
+        annotation.label = label
+        return annotation
     if callable(message):
         return annotate("", stream, domain)(message)
+    annotation.label, annotation.message, annotation.domain = None, message, domain
     return annotation
 
 
@@ -106,9 +106,7 @@ def mark(message: str, stream: Any = None, domain: str = DEFAULT_DOMAIN) -> None
         return
     if label := _label(message, domain, stacklevel=2):
         recorder.sinks.mark(label.message, stream, label.domain)
-        recorder.emit(
-            event_head("i", label.message, label.category, s="t"), threading.get_native_id(), now(), 0
-        )
+        recorder.emit(event_head("i", label.message, label.category, s="t"), local.thread.track, now(), 0)
 
 
 @never_compiled

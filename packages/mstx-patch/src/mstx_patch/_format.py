@@ -1,6 +1,7 @@
 """The vocabulary of a trace file, shared by its writer and its readers."""
 
 import json
+import os
 from typing import Any
 
 TRACE_FORMAT = "mstx-patch-trace"
@@ -34,9 +35,18 @@ def encode(event: dict[str, Any]) -> str:
     return json.dumps(event, separators=(",", ":"))
 
 
-def event_head(kind: str, name: str, category: str, **fields: Any) -> str:
-    """An event's JSON without its closing brace: the writer adds the thread and the times."""
-    return encode({"ph": kind, "name": name, "cat": category, **fields})[:-1]
+# An event's text is its head, its track and its times. The first two are made once and used many times.
+# Whole nanoseconds with an exponent are exact, and far quicker to print than a float.
+SEPARATOR = b",\n"
+EVENT = b'%b%b%de-3,"dur":%de-3}'
+
+
+def event_head(kind: str, name: str, category: str, **fields: Any) -> bytes:
+    return SEPARATOR + encode({"ph": kind, "name": name, "cat": category, **fields})[:-1].encode()
+
+
+def event_track(tid: int) -> bytes:
+    return b',"pid":%d,"tid":%d,"ts":' % (os.getpid(), tid)
 
 
 GC_HEAD = event_head("X", GC, PHASE)
@@ -46,6 +56,6 @@ def metadata(name: str, pid: int, args: dict[str, Any], tid: int | None = None) 
     return {"ph": "M", "name": name, "pid": pid, "tid": pid if tid is None else tid, "ts": 0, "args": args}
 
 
-def step_track(pid: int) -> int:
+def step_tid(pid: int) -> int:
     """A thread id for steps. They cut across other ranges, and Perfetto drops such ranges from a track."""
     return 2**30 + pid

@@ -11,23 +11,20 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, dataloader
 
 from ._faults import contained
-from ._format import COLLECTIVE, LOAD, SAVE
+from ._format import COLLECTIVE, FORWARD, LOAD, OPTIMIZER, SAVE
 from ._imports import ImportWatcher
-from ._intercept import Patches, Probe
+from ._intercept import Args, Patches, Probe
 from ._model import ModelWatch, detach_replica
 from ._probes import (
     CHECKPOINTS,
     COLLECTIVES,
+    FORWARDS,
     LOADING,
-    After,
+    UPDATES,
     Backward,
-    Before,
-    Fetch,
-    Forward,
     GarbageCollection,
-    StartLoader,
-    Timed,
-    Update,
+    Loading,
+    timed,
 )
 from ._recorder import recorder
 from ._sinks import Mstx, Nvtx
@@ -80,7 +77,7 @@ _COLLECTIVES = {
 
 class Hooks:
     def __init__(self, steps: Steps, job: Job, patches: Patches) -> None:
-        self.model = ModelWatch(Forward(steps))
+        self.model = ModelWatch(timed(FORWARD, FORWARDS, before=steps.working))
         self._steps = steps
         self._job = job
         self._patches = patches
@@ -104,11 +101,10 @@ class Hooks:
 
     def _hook_loaders(self) -> None:
         patches = self._patches
-        fetch = Fetch(self._steps)
-        start = StartLoader(self._steps, patches, fetch)
+        loading = Loading(self._steps, patches)
         for loader in _family(DataLoader):
-            patches.observe(loader, "__iter__", start)
-        patches.observe(dataloader._BaseDataLoaderIter, "__next__", fetch)
+            patches.observe(loader, "__iter__", loading.start)
+        patches.observe(dataloader._BaseDataLoaderIter, "__next__", loading.fetch)
         patches.observe(dataloader._utils.worker, "_worker_loop", Probe(hides=LOADING | CHECKPOINTS))
         previous = vars(DataLoader).get("__init_subclass__")
 
@@ -117,15 +113,15 @@ class Hooks:
                 previous.__get__(None, cls)(**kwargs)
             else:
                 super(DataLoader, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
-            patches.observe(cls, "__iter__", start)
+            patches.observe(cls, "__iter__", loading.start)
 
         patches.replace(DataLoader, "__init_subclass__", classmethod(__init_subclass__))
 
     def _hook_checkpoints(self) -> None:
         silent = Probe(hides=CHECKPOINTS)
         for table, probe in (
-            (_SAVES, Timed(SAVE, CHECKPOINTS)),
-            (_LOADS, Timed(LOAD, CHECKPOINTS)),
+            (_SAVES, timed(SAVE, CHECKPOINTS)),
+            (_LOADS, timed(LOAD, CHECKPOINTS)),
             (_NOT_CHECKPOINTS, silent),
         ):
             for module, names in table.items():
@@ -138,11 +134,11 @@ class Hooks:
             self._patches.observe(owner, name, probe)
 
     def _hook_passes(self) -> None:
-        self._patches.observe(torch.autograd, "backward", self._backward)
-        self._patches.observe(torch.nn.Module, "_replicate_for_data_parallel", After(detach_replica))
+        self._patches.observe(torch.autograd, "backward", self._backward.probe)
+        self._patches.observe(torch.nn.Module, "_replicate_for_data_parallel", Probe(after=detach_replica))
 
     def _hook_optimizers(self) -> None:
-        update = Update(self._steps, then=self._optimizer_returned)
+        update = timed(OPTIMIZER, UPDATES, before=self._steps.working, after=self._optimizer_returned)
 
         # torch marks the `step` of each class that it has set up. Wrappers such as accelerate's have no
         # mark, and must get no range: they are called for every micro-batch, and mostly do nothing.
@@ -155,10 +151,12 @@ class Hooks:
 
         for optimizer in _family(torch.optim.Optimizer):
             observe(optimizer)
-        set_up = After(lambda args, _: observe(type(args[0])))
+        set_up = Probe(after=lambda args, _: observe(type(args[0])))
         self._patches.observe(torch.optim.Optimizer, "_patch_step_function", set_up)
 
-    def _optimizer_returned(self, optimizer: torch.optim.Optimizer) -> None:
+    def _optimizer_returned(self, args: Args, _result: object) -> None:
+        optimizer = args[0]
+        self._steps.optimizer_returned(optimizer)
         if self._job.device is None:
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             self._job.device = next((parameter.device.type for parameter in parameters), None)
@@ -167,14 +165,14 @@ class Hooks:
     def _hook_collectives(self) -> None:
         if not dist.is_available():
             return
-        probes = {name: Timed(name, COLLECTIVES, category=COLLECTIVE) for name in _COLLECTIVES}
+        probes = {name: timed(name, COLLECTIVES, category=COLLECTIVE) for name in _COLLECTIVES}
         for name, functions in _COLLECTIVES.items():
             for module in (dist.distributed_c10d, dist):
                 self._observe_all(functions, probes[name], module)
         # Where the ranks of a model with buffers wait for one another, at the start of forward.
         ddp = torch.nn.parallel.DistributedDataParallel
         self._patches.observe(ddp, "_distributed_broadcast_coalesced", probes["broadcast"])
-        self._patches.observe(dist.distributed_c10d, "init_process_group", After(self._learn_rank))
+        self._patches.observe(dist.distributed_c10d, "init_process_group", Probe(after=self._learn_rank))
         self._learn_rank()
 
     def _learn_rank(self, *_: object) -> None:
@@ -189,7 +187,9 @@ class Hooks:
 
     def _hook_profilers(self) -> None:
         sinks = recorder.sinks
-        self._patches.observe(torch.autograd.profiler.profile, "__exit__", Before(sinks.profiler.end_all))
+        self._patches.observe(
+            torch.autograd.profiler.profile, "__exit__", Probe(before=lambda _: sinks.profiler.end_all())
+        )
         if torch.backends.cuda.is_built():
             sinks.attached += (Nvtx(),)
 

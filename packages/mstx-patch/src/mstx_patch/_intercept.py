@@ -12,6 +12,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._dynamo import never_compiled, transparent
 from ._faults import contained, report
-from ._recorder import local
+from ._recorder import Span, local
 
 Args = tuple[Any, ...]
 
@@ -28,34 +29,29 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _serial = itertools.count()
 
 
+@dataclass(frozen=True, slots=True)
 class Probe:
-    """What to do around a call. This one only hides the calls made beneath it.
+    """What to do around a call. Mostly data, because in a real step this code runs with cold caches."""
 
-    A probe stays out of a call made beneath one that `hides` its `group`. Both are sets of bits.
-    """
-
-    def __init__(self, group: int = 0, hides: int = 0) -> None:
-        self.group = group
-        self.hides = group | hides
-
-    def enter(self, args: Args) -> None:
-        """Before the call."""
-
-    def exit(self) -> None:
-        """After the call, however it ended, and even if `enter` was cut short."""
-
-    def returned(self, args: Args, result: Any) -> Any:
-        """After `exit`, if the call did not raise. Gives what the caller gets."""
-        return result
+    span: Span | None = None
+    # Sets of bits. A call is not observed beneath another that has, or hides, its group.
+    group: int = 0
+    hides: int = 0
+    # Gets the positional arguments. Answering False withholds the span.
+    before: Callable[[Args], bool | None] | None = None
+    # Runs however the call ends, even if `before` was cut short.
+    cleanup: Callable[[], object] | None = None
+    # Gets the arguments and the result of a call that returned. Any answer but None replaces the result.
+    after: Callable[[Args, Any], Any] | None = None
 
 
 @never_compiled
-def _tell(method: Callable[..., Any], fallback: Any, *args: Any) -> Any:
+def _tell(callback: Callable[..., Any], *args: Any) -> Any:
     try:
-        return method(*args)
+        return callback(*args)
     except Exception as error:
-        report(f"run {method.__qualname__}", error)
-        return fallback
+        report(f"run {callback.__qualname__}", error)
+        return None
 
 
 class Observed:
@@ -73,14 +69,21 @@ class Observed:
         outer = thread.inside
         if outer & probe.group:
             return self.function(*args, **kwargs)
+        span = probe.span
         try:
-            thread.inside = outer | probe.hides
-            _tell(probe.enter, None, args)
+            thread.inside = outer | probe.group | probe.hides
+            if (probe.before is None or _tell(probe.before, args) is not False) and span is not None:
+                span.__enter__()
             result = self.function(*args, **kwargs)
         finally:
             thread.inside = outer  # First, as Ctrl-C may land in any call.
-            _tell(probe.exit, None)
-        return _tell(probe.returned, result, args, result)
+            if probe.cleanup is not None:
+                _tell(probe.cleanup)
+            if span is not None:
+                span.__exit__(None, None, None)
+        if probe.after is None or (replacement := _tell(probe.after, args, result)) is None:
+            return result
+        return replacement
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle sends a script's classes by value. They arrive as they were without us.

@@ -38,7 +38,7 @@ class ModelWatch:
         self.stop()
         if isinstance(model, nn.Module):
             self._model = weakref.ref(model)
-            self._attach()
+            self._attach(model)
         else:
             self._searching = True
 
@@ -49,16 +49,17 @@ class ModelWatch:
                 log.warning("mstx-patch found no model with the optimizer's parameters: forward is derived.")
             else:
                 self.watch(model)
-        self._attach()  # A later model.compile() takes the slot.
+        # A later model.compile() takes the slot.
+        if (model := self._model()) is not None:
+            self._attach(model)
 
     def stop(self) -> None:
         if (model := self._model()) is not None:
             _detach(model)
         self._model, self._searching = lambda: None, False
 
-    def _attach(self) -> None:
-        model = self._model()
-        if model is None or isinstance(previous := vars(model).get(_SLOT), _ObservedCall):
+    def _attach(self, model: nn.Module) -> None:
+        if isinstance(previous := vars(model).get(_SLOT), _ObservedCall):
             return
         call = _ObservedCall(previous or _uncompiled_call(model), self._probe)
         call.previous = previous

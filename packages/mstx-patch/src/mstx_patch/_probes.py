@@ -1,8 +1,9 @@
 """What happens around each kind of intercepted call."""
 
+import dataclasses
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from threading import get_native_id
 from time import perf_counter_ns as now
 from typing import Any
@@ -16,16 +17,15 @@ from ._format import (
     COLLECTIVE,
     DATALOADER,
     DEFAULT_DOMAIN,
-    FORWARD,
     GC,
     GC_HEAD,
     GRADIENT_SYNC,
-    OPTIMIZER,
     PHASE,
     event_head,
+    event_track,
 )
 from ._intercept import Args, Observed, Patches, Probe
-from ._recorder import Label, Span, local, recorder
+from ._recorder import Label, Span, ThreadState, local, recorder
 from ._sinks import DeviceWait, Started
 from ._steps import Steps
 
@@ -35,66 +35,27 @@ LOADING, CHECKPOINTS, COLLECTIVES, FORWARDS, BACKWARDS, UPDATES = (1 << bit for 
 _GRADIENT_SYNC_HEAD = event_head("X", GRADIENT_SYNC, COLLECTIVE)
 
 
-class Timed(Probe):
-    def __init__(self, name: str, group: int, hides: int = 0, category: str = PHASE) -> None:
-        super().__init__(group, hides)
-        self._span = Span.of(Label(name, DEFAULT_DOMAIN, category))
-
-    def enter(self, args: Args) -> None:
-        self._span.__enter__()
-
-    def exit(self) -> None:
-        self._span.__exit__(None, None, None)
+def timed(name: str, group: int, category: str = PHASE, **more: Any) -> Probe:
+    return Probe(Span.of(Label(name, DEFAULT_DOMAIN, category)), group, **more)
 
 
-class Before(Probe):
-    def __init__(self, action: Callable[[], object]) -> None:
-        super().__init__()
-        self._action = action
-
-    def enter(self, args: Args) -> None:
-        self._action()
-
-
-class After(Probe):
-    def __init__(self, action: Callable[[Args, Any], object]) -> None:
-        super().__init__()
-        self._action = action
-
-    def returned(self, args: Args, result: Any) -> Any:
-        self._action(args, result)
-        return result
-
-
-class Fetch(Timed):
-    def __init__(self, steps: Steps) -> None:
-        # A dataset that reads its samples with torch.load is not loading checkpoints.
-        super().__init__(DATALOADER, LOADING, hides=CHECKPOINTS)
-        self._steps = steps
-
-    def enter(self, args: Args) -> None:
-        self._steps.work_began()
-        self._steps.cadence.fetched()
-        super().enter(args)
-
-
-class StartLoader(Fetch):
-    """Times `iter(loader)`, and sees to it that whatever iterator it gives is timed too."""
-
-    def __init__(self, steps: Steps, patches: Patches, fetch: Fetch) -> None:
-        super().__init__(steps)
+class Loading:
+    def __init__(self, steps: Steps, patches: Patches) -> None:
         self._patches = patches
-        self._fetch = fetch
+        # A dataset that reads its samples with torch.load is not loading checkpoints.
+        self.fetch = timed(DATALOADER, LOADING, hides=CHECKPOINTS, before=steps.fetching)
+        self.start = dataclasses.replace(self.fetch, after=self._time_iterator)
 
-    def returned(self, args: Args, result: Any) -> Any:
-        kind = type(result)
+    def _time_iterator(self, _args: Args, iterator: Any) -> Iterator[Any] | None:
+        """See to it that whatever a loader's `__iter__` gives is timed too."""
+        kind = type(iterator)
         if isinstance(getattr(kind, "__next__", None), types.FunctionType):
             # torch's own are observed already. torch_npu wraps them anew for every epoch.
             if kind.__module__ != torch.utils.data.DataLoader.__module__:
-                self._patches.observe(kind, "__next__", self._fetch)
-        elif kind.__module__ in ("builtins", "itertools") and isinstance(result, Iterator):
-            return _batches(result, Observed(next, self._fetch))
-        return result
+                self._patches.observe(kind, "__next__", self.fetch)
+        elif kind.__module__ in ("builtins", "itertools") and isinstance(iterator, Iterator):
+            return _batches(iterator, Observed(next, self.fetch))
+        return None
 
 
 @transparent
@@ -109,37 +70,25 @@ def _batches(iterator: Iterator[Any], timed_next: Observed) -> Iterator[Any]:
             iterator.close()
 
 
-class Forward(Timed):
+class Backward:
     def __init__(self, steps: Steps) -> None:
-        super().__init__(FORWARD, FORWARDS)
-        self._steps = steps
-
-    def enter(self, args: Args) -> None:
-        self._steps.work_began()
-        super().enter(args)
-
-
-class Backward(Timed):
-    def __init__(self, steps: Steps) -> None:
-        super().__init__(BACKWARD, BACKWARDS)
-        self._steps = steps
-        self._syncs: dict[int, _GradientSync] = {}
+        self.probe = timed(BACKWARD, BACKWARDS, before=self._before, cleanup=self._cleanup)
         self.distributed = False
+        self._steps = steps
+        self._running: dict[ThreadState, _GradientSync | None] = {}
 
-    def enter(self, args: Args) -> None:
+    def _before(self, args: Args) -> bool:
         # Reentrant checkpointing goes backward within backward, on a device's thread rather than ours.
-        if torch._C._current_graph_task_id() != -1:
-            return
-        self._steps.work_began()
-        self._steps.cadence.computed_gradients()
-        super().enter(args)
-        if self.distributed and recorder.on and args and (node := _hookable_root(args[0])):
-            self._syncs[local.thread.tid] = _GradientSync(node)
+        if self._running and torch._C._current_graph_task_id() != -1:
+            return False
+        self._steps.going_backward()
+        root = _hookable_root(args[0]) if self.distributed and recorder.on and args else None
+        self._running[local.thread] = None if root is None else _GradientSync(root)
+        return True
 
-    def exit(self) -> None:
-        if self._syncs and (sync := self._syncs.pop(local.thread.tid, None)):
+    def _cleanup(self) -> None:
+        if sync := self._running.pop(local.thread, None):
             sync.finish()
-        super().exit()
 
 
 def _hookable_root(outputs: Any) -> Any:
@@ -175,7 +124,9 @@ class _GradientSync:
         self._hook.remove()
         if self._computed_at is not None:
             _wait_for_device()
-            recorder.emit(_GRADIENT_SYNC_HEAD, local.thread.tid, self._computed_at, now() - self._computed_at)
+            recorder.emit(
+                _GRADIENT_SYNC_HEAD, local.thread.track, self._computed_at, now() - self._computed_at
+            )
 
 
 def _wait_for_device() -> None:
@@ -183,22 +134,6 @@ def _wait_for_device() -> None:
         if isinstance(sink, DeviceWait):
             with contained("wait for the device"):
                 sink.wait()
-
-
-class Update(Timed):
-    def __init__(self, steps: Steps, then: Callable[[Any], object]) -> None:
-        super().__init__(OPTIMIZER, UPDATES)
-        self._steps = steps
-        self._then = then
-
-    def enter(self, args: Args) -> None:
-        self._steps.work_began()
-        super().enter(args)
-
-    def returned(self, args: Args, result: Any) -> Any:
-        self._steps.optimizer_returned(args[0])
-        self._then(args[0])
-        return result
 
 
 class GarbageCollection:
@@ -219,4 +154,4 @@ class GarbageCollection:
             start, started, self._start, self._started = self._start, self._started, None, []
             recorder.sinks.end(started, DEFAULT_DOMAIN)
             # Not from `local`: a collection may interrupt the making of a thread's state.
-            recorder.emit(GC_HEAD, get_native_id(), start, now() - start)
+            recorder.emit(GC_HEAD, event_track(get_native_id()), start, now() - start)

@@ -7,6 +7,7 @@ and relies on single list and dict operations being atomic.
 import itertools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from time import perf_counter_ns as now
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._dynamo import never_compiled
 from ._faults import report
-from ._format import event_head
+from ._format import event_head, event_track
 from ._sinks import Sinks, Started
 
 MAX_NAME_LENGTH = 1024
@@ -36,11 +37,12 @@ class Label:
 
 
 class ThreadState:
-    __slots__ = ("__weakref__", "inside", "stack", "tid")
+    __slots__ = ("__weakref__", "inside", "stack", "track")
 
     def __init__(self) -> None:
-        self.tid = threading.get_native_id()
-        self.stack: list[tuple[Span, Label, int, Started | None]] = []
+        self.track = event_track(threading.get_native_id())
+        # A list would reallocate each time it emptied.
+        self.stack: deque[tuple[Span, Label, int, Started | None]] = deque()
         # The groups of intercepted calls that the thread is inside, as bits.
         self.inside = 0
 
@@ -61,7 +63,7 @@ def _all_threads() -> list[ThreadState]:
 
 class _Unended(NamedTuple):
     label: Label
-    tid: int
+    track: bytes
     start: int
     started: Started | None
 
@@ -72,15 +74,15 @@ class Recorder:
     def __init__(self) -> None:
         self.on = False
         self.sinks = Sinks()
-        # Four items an event: its JSON head, thread id, start and duration in nanoseconds.
+        # Four items an event: its head, its track, and its start and duration in nanoseconds.
         self.events: list[Any] = []
         self.limit = 0
         self.when_full: Callable[[], object] = self.events.clear
         self._ids = itertools.count(1)
         self._unended: dict[int, _Unended] = {}
 
-    def emit(self, head: str, tid: int, start: int, duration: int) -> None:
-        self.events.extend((head, tid, start, duration))
+    def emit(self, head: bytes, track: bytes, start: int, duration: int) -> None:
+        self.events.extend((head, track, start, duration))
         if len(self.events) > self.limit:
             self.when_full()
 
@@ -97,24 +99,26 @@ class Recorder:
                 self.end_range(oldest)
         range_id = next(self._ids)
         started = self.sinks.start(label.message, stream, label.domain)
-        self._unended[range_id] = _Unended(label, local.thread.tid, now(), started)
+        self._unended[range_id] = _Unended(label, local.thread.track, now(), started)
         return range_id
 
     def end_range(self, range_id: int) -> None:
         if unended := self._unended.pop(range_id, None):
             self.finish(*unended, nested=False)
 
-    def finish(self, label: Label, tid: int, start: int, started: Started | None, *, nested: bool) -> None:
+    def finish(
+        self, label: Label, track: bytes, start: int, started: Started | None, *, nested: bool
+    ) -> None:
         if started:
             self.sinks.end(started, label.domain)
         end = now()
         if nested:
-            self.emit(label.head, tid, start, end - start)
+            self.emit(label.head, track, start, end - start)
             return
         # Perfetto drops ranges that partly overlap on a thread, but not asynchronous pairs.
         pair = {"local": hex(next(self._ids))}
-        self.emit(event_head("b", label.message, label.category, id2=pair), tid, start, end - start)
-        self.emit(event_head("e", label.message, label.category, id2=pair), tid, end, 0)
+        self.emit(event_head("b", label.message, label.category, id2=pair), track, start, end - start)
+        self.emit(event_head("e", label.message, label.category, id2=pair), track, end, 0)
 
     def open_before(self, moment: int) -> list[str]:
         """The names of the nested ranges that began before `moment` and are still open."""
@@ -123,9 +127,9 @@ class Recorder:
 
     def finish_all(self) -> None:
         for thread in _all_threads():
-            stack, thread.stack = thread.stack, []
+            stack, thread.stack = thread.stack, deque()
             for _, label, start, started in reversed(stack):
-                self.finish(label, thread.tid, start, started, nested=True)
+                self.finish(label, thread.track, start, started, nested=True)
         for range_id in list(self._unended):
             self.end_range(range_id)
 
@@ -138,7 +142,6 @@ class Recorder:
 
 
 recorder = Recorder()
-_events = recorder.events
 
 
 class Span:
@@ -160,8 +163,8 @@ class Span:
     def __enter__(self) -> None:
         if is_dynamo_compiling() or not recorder.on:
             return
-        label = self.label or self.late_label()
-        if label is None:
+        label = self.label
+        if label is None and (label := self.late_label()) is None:
             return
         started = None
         if recorder.sinks.attached or profiler._is_profiler_enabled:
@@ -176,27 +179,28 @@ class Span:
         thread = local.thread
         stack = thread.stack
         if stack:
-            span, label, start, started = stack[-1]
+            span, label, start, started = stack.pop()
             if span is self and started is None:
                 # Recorder.finish and Recorder.emit for the usual case, without their calls.
-                del stack[-1]
-                _events.extend((label.head, thread.tid, start, now() - start))
-                if len(_events) > recorder.limit:
+                events = recorder.events
+                events += (label.head, thread.track, start, now() - start)
+                if len(events) > recorder.limit:
                     recorder.when_full()
                 return
+            stack.append((span, label, start, started))
         if not self._finish_on(thread) and self.may_change_thread():
             any(self._finish_on(other) for other in _all_threads())
 
     def _finish_on(self, thread: ThreadState) -> bool:
         stack = thread.stack
-        for later, entry in enumerate(stack[::-1]):
+        for later, entry in enumerate(reversed(stack.copy())):
             span, label, start, started = entry
             if span is self:
                 try:
                     stack.remove(entry)
                 except ValueError:  # Another thread has just finished it.
                     return True
-                recorder.finish(label, thread.tid, start, started, nested=not later)
+                recorder.finish(label, thread.track, start, started, nested=not later)
                 return True
         return False
 

@@ -132,8 +132,8 @@ def apply_mstx_patch(
 
     Args:
         output_dir: The folder for trace files, or None to feed only MSTX, NVTX and torch.profiler.
-        model: The root module whose calls are `forward`, or "auto" to find it at the first optimizer call.
-        steps: `(first, stop)`: record steps from `first` to before `stop`, counted from 0. `stop` may be None.
+        model: The root module whose calls are `forward`, or "auto" to find it at the first update.
+        steps: `(first, stop)`: record from step `first` to before `stop` (or None), counted from 0.
         signal: A signal, such as "USR1", that switches recording off and on.
         paused: Start with recording switched off.
         sync: Wait for the device at both ends of each range, to get its times. It slows the job.

@@ -12,21 +12,23 @@ from typing import Any
 from . import __version__
 from ._faults import contained, report
 from ._format import (
+    EVENT,
     GC_HEAD,
     HEADER,
+    SEPARATOR,
     STATUS,
     TRACE_FORMAT,
     TRACE_VERSION,
     encode,
     metadata,
-    step_track,
+    step_tid,
 )
 from ._options import Options
 from ._recorder import recorder
 
 FLUSH_SECONDS = 0.5
 ITEMS_PER_EVENT = 4
-WAKE_AT_EVENTS = 8192
+WAKE_AT_EVENTS = 1024
 # Past this the disk is not keeping up, and events are dropped rather than hold up the job or fill its memory.
 MAX_BUFFERED_EVENTS = 500_000
 SEGMENTS_KEPT = 8
@@ -36,7 +38,6 @@ LONG_OPEN_NS = 1_000_000_000
 CLOSE_TIMEOUT_SECONDS = 30
 
 _END = b"\n]\n"
-_SEPARATOR = b",\n"
 
 
 class Job:
@@ -71,8 +72,6 @@ class TraceWriter:
         self._main_tid = threading.main_thread().native_id
         self._started_unix_ns = time.time_ns()
         self._unix_offset_ns = self._started_unix_ns - time.perf_counter_ns()
-        # Whole nanoseconds with an exponent are exact, and far quicker to print than a float.
-        self._template = f',\n%s,"pid":{self._pid},"tid":%d,"ts":%de-3,"dur":%de-3}}'
         self._segment_bytes = min(options.max_bytes // SEGMENTS_KEPT, MAX_SEGMENT_BYTES)
 
         self._file: int | None = None
@@ -145,7 +144,7 @@ class TraceWriter:
             self._flushing.release()
 
     def _write_buffer(self) -> None:
-        batch = recorder.events.copy()
+        batch = tuple(recorder.events)
         del recorder.events[: len(batch)]
         status = self._status()
         if self._lazy and not status["open"] and set(batch[::ITEMS_PER_EVENT]) <= {GC_HEAD}:
@@ -153,7 +152,7 @@ class TraceWriter:
         self._lazy = False
         count = len(batch) // ITEMS_PER_EVENT
         try:
-            self._write((self._template * count % tuple(batch)).encode(), status)
+            self._write(EVENT * count % batch, status)
         except Exception as error:
             self._dropped += count
             self.abandon()  # It may end inside an event, so the next write starts another.
@@ -177,7 +176,7 @@ class TraceWriter:
         data = events + self._news(status)
         while len(data) > self._room:
             # JSON escapes newlines, so the separator occurs only between events.
-            cut = max(data.rfind(_SEPARATOR, 0, self._room), 0)
+            cut = max(data.rfind(SEPARATOR, 0, self._room), 0)
             self._append(data[:cut])
             self._end_segment()
             self._begin_segment()
@@ -195,7 +194,7 @@ class TraceWriter:
         if status != self._written_status:
             self._written_status = status
             news.append(metadata(STATUS, self._pid, status))
-        return b"".join(_SEPARATOR + encode(event).encode() for event in news)
+        return b"".join(SEPARATOR + encode(event).encode() for event in news)
 
     def _append(self, data: bytes) -> None:
         assert self._file is not None
@@ -229,7 +228,7 @@ class TraceWriter:
         opening = [
             metadata(HEADER, pid, header),
             metadata("process_name", pid, {"name": f"rank {rank}"}),
-            metadata("thread_name", pid, {"name": "steps"}, step_track(pid)),
+            metadata("thread_name", pid, {"name": "steps"}, step_tid(pid)),
         ]
         path = f"{family}-{pid}-{self._segments:04d}.json"
         self._segments += 1
@@ -237,7 +236,7 @@ class TraceWriter:
         self._room = self._segment_bytes - len(_END)
         self._named_threads, self._written_status = set(), {}
         try:
-            self._append(b"[\n" + _SEPARATOR.join(encode(event).encode() for event in opening))
+            self._append(b"[\n" + SEPARATOR.join(encode(event).encode() for event in opening))
         except OSError:
             os.unlink(path)  # Or a full disk would gain an empty file at every flush.
             raise
