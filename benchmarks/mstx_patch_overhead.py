@@ -76,14 +76,14 @@ class Model(nn.Module):
         return self.layer(inputs)
 
 
-def train(steps, recorded):
+def train(steps, recorded, watched=False):
     """The median step, and the CPU time that other threads took for each step."""
     model = Model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = DataLoader(TensorDataset(torch.randn(WARM_UP_STEPS + steps, 16)))
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as patch:
         if recorded:
-            patch.enter_context(apply_mstx_patch(directory, model=model))
+            patch.enter_context(apply_mstx_patch(directory, model=model if watched else None))
         elsewhere, ends = time.process_time() - time.thread_time(), []
         for (inputs,) in loader:
             model(inputs).sum().backward()
@@ -112,6 +112,9 @@ def main():
     def step_recorded():
         return train(12, recorded=True)[0] + writing
 
+    def step_watched():
+        return train(12, recorded=True, watched=True)[0] + writing
+
     def step_plain():
         return train(12, recorded=False)[0]
 
@@ -119,6 +122,7 @@ def main():
         ("a range, recorded", "viztracer log_event", ours_recording, viztracer_recording, 15, 0.5),
         ("a range, switched off", "nvtx.annotate", ours_off, nvtx_off, 15, 1.0),
         ("a 10 ms step", "no patch", step_recorded, step_plain, 61, 1.01),
+        ("... with --forward", "no patch", step_watched, step_plain, 61, 1.01),
     ]
     print(f"{'':22} {'peer':20} {'ours us':>10} {'peer us':>10} {'ratio':>7} {'target':>7}")
     missed = False

@@ -85,7 +85,8 @@ def annotate(message: Any = "", stream: Any = None, domain: str = DEFAULT_DOMAIN
     """
     if is_dynamo_compiling():
         # Dynamo can resume inside a nullcontext after a graph break, but not inside a class of ours.
-        return nullcontext()
+        # Asking only for a str's type keeps it from guarding on the text.
+        return message if not isinstance(message, str) and callable(message) else nullcontext()
     annotation = Annotation()
     annotation.stream = stream
     annotation.entered = False

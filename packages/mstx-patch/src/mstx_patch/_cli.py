@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import __version__
 from ._compare import DEFAULT_THRESHOLD_PERCENT, compare
-from ._launch import launch
+from ._launch import launch, torch_npu_lacks_cann
 from ._merge import merge
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, check_options, prepare_directory
 from ._reader import InputError, find_run
@@ -19,6 +19,10 @@ from ._text import comparison_text, printable, summary_text
 
 EXIT_SLOWER = 1
 EXIT_BAD_INPUT = 2
+_CANN_ADVICE = (
+    "torch_npu is installed but CANN is not set up (ASCEND_HOME_PATH is unset), so `import torch` may fail. "
+    "Source CANN's set_env.sh, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to run without the NPU."
+)
 
 
 def main() -> int:
@@ -134,6 +138,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise InputError(error) from None
     assert options.directory is not None
     prepare_directory(options.directory)
+    if torch_npu_lacks_cann():
+        print(f"mstx-patch: {_CANN_ADVICE}", file=sys.stderr, flush=True)
     launch(["-m" if arguments.module else "--", *job], options, find_model=arguments.forward)
 
 

@@ -9,11 +9,10 @@ may wrap and unwrap it in any order.
 import functools
 import inspect
 import itertools
-import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -62,7 +61,7 @@ class Observed:
         self.probe = probe
 
     @transparent
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self.function(*args, **kwargs)
         probe, thread = self.probe, local.thread
@@ -87,7 +86,7 @@ class Observed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle sends a script's classes by value. They arrive as they were without us.
-        return operator.getitem, ([self.function], 0)
+        return SimpleNamespace, (), {"call": self.function}
 
 
 class Patches:
@@ -152,7 +151,7 @@ class Patches:
         copy = FunctionType(code, namespace, function.__name__, function.__defaults__, function.__closure__)
         copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
         global_name = f"_mstx_patch_{next(_serial)}"
-        forwarding = _forwarding_code(code, global_name)
+        forwarding = _forwarding_code(code, f"{global_name}.call")
 
         def undo() -> None:
             if function.__code__ is forwarding:
@@ -172,13 +171,13 @@ def _as_function(observed: Observed) -> Callable[..., Any]:
     @functools.wraps(observed.function)
     @transparent
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return observed(*args, **kwargs)
+        return observed.call(*args, **kwargs)
 
     return forward
 
 
 def _forwarding_code(code: CodeType, target: str) -> CodeType:
-    """Code that can stand in for `code`, and passes all its arguments to the global named `target`.
+    """Code that can stand in for `code`, and passes its arguments to `target`, a global expression.
 
     It has the same parameters, free variables and place in the source, which is what `inspect` reads and
     what Dynamo goes by when it decides whether to trace a function.

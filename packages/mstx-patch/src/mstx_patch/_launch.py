@@ -4,6 +4,7 @@ The options travel in the environment and a `sitecustomize` module reads them. S
 `__main__`, tracebacks, signals and exit code, and the Python processes that it starts record too.
 """
 
+import importlib.util
 import json
 import os
 import signal
@@ -35,6 +36,11 @@ def launch(command: list[str], options: Options, find_model: bool) -> NoReturn:
         [sys.executable, *flags, *command],
         os.environ | {_VARIABLE: json.dumps(request), "PYTHONPATH": search_path},
     )
+
+
+def torch_npu_lacks_cann() -> bool:
+    autoloads = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1"
+    return autoloads and "ASCEND_HOME_PATH" not in os.environ and bool(importlib.util.find_spec("torch_npu"))
 
 
 def record_when_torch_is_imported() -> None:

@@ -21,6 +21,7 @@ _SLOT = "_compiled_call_impl"
 
 class _ObservedCall(Observed):
     previous: Callable[..., Any] | None
+    __call__ = Observed.call
 
     def __reduce__(self) -> tuple[Any, ...]:
         # nn.Module leaves the slot out of its copies, but DDP and compiled wrappers keep it.

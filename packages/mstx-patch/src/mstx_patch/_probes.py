@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from threading import get_native_id
 from time import perf_counter_ns as now
 from typing import Any
@@ -54,12 +54,12 @@ class Loading:
             if kind.__module__ != torch.utils.data.DataLoader.__module__:
                 self._patches.observe(kind, "__next__", self.fetch)
         elif kind.__module__ in ("builtins", "itertools") and isinstance(iterator, Iterator):
-            return _batches(iterator, Observed(next, self.fetch))
+            return _batches(iterator, Observed(next, self.fetch).call)
         return None
 
 
 @transparent
-def _batches(iterator: Iterator[Any], timed_next: Observed) -> Iterator[Any]:
+def _batches(iterator: Iterator[Any], timed_next: Callable[..., Any]) -> Iterator[Any]:
     try:
         while True:
             yield timed_next(iterator)

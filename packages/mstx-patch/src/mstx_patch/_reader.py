@@ -167,16 +167,26 @@ def _add_file(processes: dict[tuple[str, int, int], Process], file: Path, header
 
 
 def _latest_run(processes: list[Process]) -> Run:
-    """Ranks that a launcher starts one by one share no run id, so each rank's latest is taken."""
+    """Ranks that a launcher starts one by one share no run id, so runs are joined until a rank repeats."""
     by_run = defaultdict(list)
     for process in processes:
         by_run[process.run].append(process)
     runs = list(by_run.values())
     world_size = max(process.world_size for process in runs[-1])
-    latest: dict[int, str] = {}
-    for run in runs:
-        if max(process.world_size for process in run) == world_size:
-            latest |= {process.rank: process.run for process in run}
-    kept = [process for process in processes if latest.get(process.rank) == process.run]
+    newest = runs[-1][0].started_unix_ns
+    kept: list[Process] = []
+    cutoff = 0
+    for run in reversed(runs):
+        taken = {process.rank for process in kept}
+        if max(process.world_size for process in run) == world_size and taken.isdisjoint(
+            process.rank for process in run
+        ):
+            kept += run
+        else:
+            # A rank that is missing from the latest run must not be filled in from this one.
+            cutoff = (run[0].started_unix_ns + newest) // 2
+            break
+    kept = [process for process in kept if by_run[process.run][0].started_unix_ns >= cutoff]
+    kept.sort(key=lambda process: (process.rank, process.started_unix_ns))
     notes = ["The folder also holds earlier runs, which are left out."] * (len(kept) < len(processes))
-    return Run(sorted(kept, key=lambda process: process.rank), world_size, notes)
+    return Run(kept, world_size, notes)

@@ -13,7 +13,6 @@ from time import perf_counter_ns as now
 from typing import Any, NamedTuple
 
 from torch.autograd import profiler
-from torch.compiler import is_dynamo_compiling
 
 from ._dynamo import never_compiled
 from ._faults import report
@@ -161,7 +160,7 @@ class Span:
 
     @never_compiled
     def __enter__(self) -> None:
-        if is_dynamo_compiling() or not recorder.on:
+        if not recorder.on:
             return
         label = self.label
         if label is None and (label := self.late_label()) is None:
@@ -174,7 +173,7 @@ class Span:
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if is_dynamo_compiling() or not self.entered:
+        if not self.entered:
             return
         thread = local.thread
         stack = thread.stack

@@ -26,11 +26,14 @@ from ._format import (
 from ._options import Options
 from ._recorder import recorder
 
-FLUSH_SECONDS = 0.5
+FLUSH_SECONDS = 1.0
 ITEMS_PER_EVENT = 4
 WAKE_AT_EVENTS = 1024
+# The writer has to win the GIL back after each system call. Past this backlog, new events make way for it.
+YIELD_AT_EVENTS = 32_000
+YIELD_SECONDS = 1e-4
 # Past this the disk is not keeping up, and events are dropped rather than hold up the job or fill its memory.
-MAX_BUFFERED_EVENTS = 500_000
+MAX_BUFFERED_EVENTS = 64_000
 SEGMENTS_KEPT = 8
 MAX_SEGMENT_BYTES = 32_000_000
 # A range open for this long is named in the file, so that a job which hangs and is killed says where.
@@ -110,12 +113,15 @@ class TraceWriter:
                 os.close(file)
 
     def _buffer_filled(self) -> None:
-        if len(recorder.events) > MAX_BUFFERED_EVENTS * ITEMS_PER_EVENT:
+        recorder.limit = YIELD_AT_EVENTS * ITEMS_PER_EVENT
+        if self._wake.empty():
+            self._wake.put(True)
+        waiting = len(recorder.events) // ITEMS_PER_EVENT
+        if waiting > MAX_BUFFERED_EVENTS:
             del recorder.events[-ITEMS_PER_EVENT:]
             self._dropped += 1
-        elif self._wake.empty():
-            recorder.limit = MAX_BUFFERED_EVENTS * ITEMS_PER_EVENT
-            self._wake.put(True)
+        elif waiting > YIELD_AT_EVENTS:
+            time.sleep(YIELD_SECONDS)
 
     def _flush_until_closed(self) -> None:
         running = True
@@ -134,7 +140,8 @@ class TraceWriter:
             self._end_segment()
 
     def _flush(self) -> None:
-        if not self._flushing.acquire(blocking=False):
+        # In a new child, a collection may get here before the fork has been dealt with.
+        if os.getpid() != self._pid or not self._flushing.acquire(blocking=False):
             return
         try:
             self._write_buffer()

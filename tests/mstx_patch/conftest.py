@@ -1,0 +1,31 @@
+import logging
+
+import pytest
+
+import mstx_patch
+from mstx_patch import _faults
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(request, caplog, monkeypatch):
+    """No test leaves the patch on. Faults are only logged, so one that was not expected fails the test."""
+    for variable in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(variable, raising=False)
+    _faults._reported.clear()
+    yield
+    mstx_patch.remove_mstx_patch()
+    if "faults" not in request.fixturenames:
+        records = caplog.get_records("call") + caplog.records
+        assert not [record.getMessage() for record in records if record.name == "mstx_patch"]
+
+
+@pytest.fixture
+def faults(caplog):
+    """Gives the faults that were logged so far."""
+    caplog.set_level(logging.WARNING, logger="mstx_patch")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "mstx_patch"]
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return tmp_path / "trace"

@@ -1,0 +1,76 @@
+"""Traces written from a plan, so that their figures are known exactly. Plans are in milliseconds."""
+
+import json
+
+PHASE, COLLECTIVE = "mstx_patch.phase", "mstx_patch.collective"
+
+
+def span(name, start, duration, category=PHASE, tid=1, **more):
+    return {
+        "ph": "X",
+        "name": name,
+        "cat": category,
+        "pid": 1,
+        "tid": tid,
+        "ts": start * 1e3,
+        "dur": duration * 1e3,
+    } | more
+
+
+def loop(steps=20, *, loader=0.1, forward=4, backward=5, wait=0, optimizer=0.9, save=0, warm_up=0, start=0):
+    """Each time is a number, or a function of the step's index. `warm_up` slows the first batch."""
+    events, clock = [], start
+    for index in range(steps):
+        began = clock
+        plan = {
+            "dataloader": loader,
+            "forward": forward,
+            "backward": backward,
+            "save_checkpoint": save,
+            "optimizer": optimizer,
+            "wait": wait,
+        }
+        plan = {name: value(index) if callable(value) else value for name, value in plan.items()}
+        plan["dataloader"] += warm_up * (index == 0)
+        waited = plan.pop("wait")
+        for name, duration in plan.items():
+            if name == "backward" and waited:
+                events.append(span("gradient_sync", clock + duration, waited, COLLECTIVE))
+                duration += waited
+            if duration and name != "forward":
+                events.append(span(name, clock, duration))
+            clock += duration
+        events.append(span("step", began, clock - began, tid=2, args={"step": index}))
+    return events
+
+
+def write(directory, events, *, rank=0, world_size=1, run="run", started=0, offset_ms=0, pid=1, **header):
+    header = {
+        "format": "mstx-patch-trace",
+        "version": 1,
+        "run": run,
+        "rank": rank,
+        "world_size": world_size,
+        "host": "node",
+        "main_tid": 1,
+        "started_unix_ns": started * 10**9,
+        "unix_offset_ns": offset_ms * 10**6,
+        "segment": 0,
+        "forked": False,
+        "sync": False,
+    } | header
+    status = {"device": "cpu", "dropped": 0, "open": [], "closed": True}
+    first, last = (
+        {"ph": "M", "name": name, "pid": pid, "tid": 1, "args": args}
+        for name, args in [("mstx_patch", header), ("mstx_patch_status", status)]
+    )
+    directory.mkdir(exist_ok=True)
+    path = directory / f"rank{rank}-{run}-{pid}-{header['segment']:04}.json"
+    path.write_text("[\n" + ",\n".join(map(json.dumps, [first, *events, last])) + "\n]\n")
+    return path
+
+
+def write_ranks(directory, *ranks):
+    for rank, events in enumerate(ranks):
+        write(directory, events, rank=rank, world_size=len(ranks), run=f"run{rank}")
+    return directory
