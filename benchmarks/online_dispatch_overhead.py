@@ -1,0 +1,63 @@
+"""What checking costs: a float32 AdamW step of a 2-layer GPT-2 (width 128, batch 4x64) against eager.
+
+Run it on an idle machine. The variants take turns, and each figure is a ratio of medians.
+"""
+
+import argparse
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import online_dispatch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.harness.models import build_model, make_batch
+
+STEPS_PER_TURN = 4
+TARGETS = {"checked": 10.0, "filtered out": 1.1}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=10)
+    turns = parser.parse_args().turns
+    model = build_model("gpt2", layers=2, width=128)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = make_batch("gpt2", batch=4, length=64)
+
+    def timed_step() -> float:
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as out_dir:
+        variants = {
+            "eager": contextlib.nullcontext,
+            "checked": lambda: online_dispatch.check(out_dir, quiet=True),
+            "filtered out": lambda: online_dispatch.check(out_dir, steps=0, quiet=True),
+        }
+        seconds: dict[str, list[float]] = {name: [] for name in variants}
+        for _ in range(turns):
+            for name, context in variants.items():
+                with context() as run:
+                    timed_step()  # Step 0 warms up, and is the one that "filtered out" checks.
+                    seconds[name] += [timed_step() for _ in range(STEPS_PER_TURN)]
+                assert run is None or (run.counts["pass"] and not run.failures), run.summary()
+
+    eager = statistics.median(seconds["eager"])
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; eager {eager * 1e3:.1f} ms a step")
+    ratios = {name: statistics.median(seconds[name]) / eager for name in TARGETS}
+    for name, ratio in ratios.items():
+        print(f"{name}: {ratio:.2f}x eager (target {TARGETS[name]}x)")
+    return int(any(ratios[name] > target for name, target in TARGETS.items()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,41 @@
+"""Name the PyTorch operator that computes wrongly, in a real training run."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._errors import DispatchException, OpFailedError
+from ._records import Call
+
+if TYPE_CHECKING:
+    from ._msprobe.dispatch import PtdbgDispatch
+    from ._reference import register_reference
+    from ._run import Run, check
+
+__version__ = "0.1.0"
+__all__ = [
+    "Call",
+    "DispatchException",
+    "OpFailedError",
+    "PtdbgDispatch",
+    "Run",
+    "check",
+    "register_reference",
+]
+
+# Loaded on first use: the commands that only read results start at once, and work where torch does not.
+_NEEDING_TORCH = {
+    "PtdbgDispatch": "._msprobe.dispatch",
+    "Run": "._run",
+    "check": "._run",
+    "register_reference": "._reference",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEEDING_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_NEEDING_TORCH[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""What msprobe's users know: `PtdbgDispatch`, its files, and the parse shell."""

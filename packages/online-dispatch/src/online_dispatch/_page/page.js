@@ -1,0 +1,212 @@
+"use strict";
+// Everything from the run enters the page as text nodes, never as markup.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const $ = (selector) => document.querySelector(selector);
+const PAGE_SIZE = 200;
+const FACETS = ["status", "phase", "step", "rank"];
+const SEVERITY = { pass: 0, warn: 1, fail: 2 };
+
+for (const row of data.rows) {
+  row.worst = row.outputs[0];
+  row.status = row.worst.status;
+  row.text = [row.op, row.module, row.source, row.worst.kind, row.reason, row.worst.dtype].join(" ").toLowerCase();
+}
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function figure(value, digits = 3) {
+  if (value === null || value === undefined) return "–";
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(digits - 1);
+  return String(Number(value.toPrecision(digits)));
+}
+
+function place(row) {
+  return [`rank ${row.rank}`, `step ${row.step}`, row.phase, row.module].filter(Boolean).join(", ");
+}
+
+function opensDetail(node, row) {
+  node.tabIndex = 0;
+  node.addEventListener("click", () => showDetail(row));
+  node.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault(); // Or the same key press would reach the Close button.
+    showDetail(row);
+  });
+  return node;
+}
+
+function showDetail(row) {
+  const figures = [
+    ["Status", (o) => [o.status, o.kind].filter(Boolean).join(": ")],
+    ["Type", (o) => `${o.dtype}[${o.shape.join(", ")}]`],
+    ["Error / tolerance", (o) => figure(o.ratio)],
+    ["Cosine", (o) => figure(o.cosine, 9)],
+    ["Max absolute error", (o) => figure(o.max_abs_error)],
+    ["Max relative error", (o) => figure(o.max_rel_error)],
+    ["Max ULPs", (o) => figure(o.max_ulps)],
+    ...["max", "min", "mean", "nan", "inf"].map((name) => [
+      `${name}: device / reference`,
+      (o) => `${figure(o.device[name], 6)} / ${figure(o.reference[name], 6)}`,
+    ]),
+  ];
+  const table = element(
+    "table", "",
+    element("tr", "", element("th", ""), ...row.outputs.map((o) => element("th", "", o.name))),
+    ...figures.map(([label, cell]) =>
+      element("tr", "", element("th", "", label), ...row.outputs.map((o) => element("td", "", cell(o))))),
+  );
+  const blocks = [
+    ["Inputs", row.inputs && `${row.inputs} on ${row.device}`],
+    ["Forward line", data.stacks[row.forward_stack].join("\n")],
+    ["Call stack", data.stacks[row.stack].join("\n")],
+    ["Dump, for online-dispatch replay", row.dump],
+  ].filter(([, text]) => text);
+  $("#detail-body").replaceChildren(
+    element("h2", "", `#${row.index} ${row.op}`),
+    element("p", "hint wrap", place(row)),
+    element("p", row.status, row.reason),
+    element("div", "scroll", table),
+    ...blocks.flatMap(([title, text]) => [element("h3", "", title), element("pre", "", text)]),
+  );
+  $("#detail").showModal();
+}
+
+function drawSummary() {
+  document.title = $("#title").textContent = `online-dispatch: ${data.title}`;
+  $("#headline").textContent = data.headline;
+  $("#headline").className = data.checked ? "" : "fail";
+  $("#notes").append(...data.notes.map((note) => element("p", "", `Note: ${note}`)));
+  if (data.firstNonFinite !== null) {
+    const row = data.rows[data.firstNonFinite];
+    $("#notes").append(opensDetail(element("p", "wrap", `First NaN or inf: ${row.op} (${place(row)})`), row));
+  }
+  $("#culprits-section").hidden = !data.culprits.length;
+  for (const culprit of data.culprits) {
+    const row = data.rows[culprit.row];
+    $("#culprits tbody").append(opensDetail(element(
+      "tr", "",
+      element("td", row.status, row.status),
+      element("td", "code", row.op),
+      element("td", "number", `${culprit.calls} of ${culprit.of}`),
+      element("td", "wrap", `${place(row)}\n${row.source.split(/[\\/]/).pop()}`),
+      element("td", "wrap", `${row.worst.kind}: ${row.reason}`),
+    ), row));
+  }
+  for (const skip of data.skips) {
+    const why = `It ${skip.reason}${skip.detail && ` (${skip.detail})`}`;
+    $("#skips tbody").append(element(
+      "tr", "", element("td", "code", skip.op), element("td", "number", String(skip.calls)), element("td", "", why)));
+  }
+}
+
+function drawChart() {
+  const chart = $("#chart");
+  const add = (tag, attributes, text, parent = chart) => {
+    const node = document.createElementNS(chart.namespaceURI, tag);
+    for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+    node.textContent = text ?? "";
+    return parent.appendChild(node);
+  };
+  const [left, right, top, bottom, lowest, highest] = [70, 1185, 12, 268, -3, 4];
+  const points = data.points.map((position) => data.rows[position]);
+  const last = points.reduce((most, row) => Math.max(most, row.index), 1);
+  const x = (index) => left + (index / last) * (right - left);
+  const y = (power) => bottom - ((Math.min(Math.max(power, lowest), highest) - lowest) / (highest - lowest)) * (bottom - top);
+
+  for (let power = lowest; power <= highest; power++) {
+    const label = `${power === lowest ? "≤ " : power === highest ? "≥ " : ""}${figure(10 ** power)}×`;
+    add("line", { x1: left, x2: right, y1: y(power), y2: y(power), class: power ? "" : "limit" });
+    add("text", { x: left - 8, y: y(power) + 4, "text-anchor": "end" }, power ? label : "tolerance");
+  }
+  let [labelled, step] = [-Infinity, null];
+  for (const row of points.filter((point) => point.rank === points[0].rank)) {
+    if (row.step !== step && x(row.index) - labelled > 80 && x(row.index) < right - 40) {
+      labelled = x(row.index);
+      add("line", { x1: labelled, x2: labelled, y1: top, y2: bottom + 10 });
+      add("text", { x: labelled + 3, y: bottom + 22 }, `step ${row.step}`);
+      step = row.step;
+    }
+  }
+  for (const row of points.sort((a, b) => SEVERITY[a.status] - SEVERITY[b.status])) {
+    // A wrong shape or a misplaced NaN is beyond measuring.
+    const unmeasured = row.status === "fail" && !(row.worst.ratio > 1);
+    const power = unmeasured ? highest : Math.log10(row.worst.ratio ?? 0);
+    const dot = add("circle", { cx: x(row.index), cy: y(power), r: row.status === "pass" ? 2.2 : 4.5, class: row.status });
+    add("title", {}, `#${row.index} ${row.op}\n${place(row)}`, dot);
+    dot.addEventListener("click", () => showDetail(row));
+  }
+  const each = data.callsPerPoint > 1 ? `the worst of ${data.callsPerPoint} calls` : "a call";
+  $("#chart-hint").textContent = `Each dot is ${each}. Click a dot or a row for its figures and call stack.`;
+}
+
+// Heading, class, value, and how to show the value.
+const COLUMNS = [
+  ["#", "number", (row) => row.index],
+  ["Status", "", (row) => SEVERITY[row.status], (_, row) => element("span", row.status, row.status)],
+  ["Op", "code", (row) => row.op],
+  ["Module", "wrap", (row) => row.module],
+  ["Phase", "", (row) => row.phase],
+  ["Step", "number", (row) => row.step],
+  ["Rank", "number", (row) => row.rank],
+  ["Dtype", "", (row) => row.worst.dtype],
+  ["Error / tol.", "number", (row) => row.worst.ratio, (value) => figure(value)],
+  ["Max abs", "number", (row) => row.worst.max_abs_error, (value) => figure(value)],
+  ["Cosine", "number", (row) => row.worst.cosine, (value) => figure(value, 6)],
+];
+const view = { column: 1, descending: true, limit: PAGE_SIZE };
+
+function drawCalls() {
+  const words = $("#search").value.toLowerCase().split(/\s+/);
+  const chosen = FACETS.map((name) => [name, $(`#${name}`).value]).filter(([, value]) => value);
+  const rows = data.rows.filter((row) =>
+    words.every((word) => row.text.includes(word)) && chosen.every(([name, value]) => String(row[name]) === value));
+  const value = (row) => COLUMNS[view.column][2](row) ?? -Infinity;
+  rows.sort((a, b) => ((value(a) > value(b)) - (value(a) < value(b))) * (view.descending ? -1 : 1));
+  $("#calls tbody").replaceChildren(...rows.slice(0, view.limit).map((row) => opensDetail(element(
+    "tr", "", ...COLUMNS.map(([, className, get, show = String]) => element("td", className, show(get(row), row))),
+  ), row)));
+  document.querySelectorAll("#calls th").forEach((cell, column) => {
+    cell.ariaSort = column !== view.column ? null : view.descending ? "descending" : "ascending";
+  });
+  const omitted = data.checked - data.rows.length;
+  $("#count").textContent = `${rows.length} of ${data.rows.length} calls` +
+    (omitted ? `; ${omitted} more are only in the run's files` : "");
+  $("#more").hidden = rows.length <= view.limit;
+}
+
+function setUpCalls() {
+  COLUMNS.forEach(([heading, className], column) => {
+    const button = element("button", "", heading);
+    button.addEventListener("click", () => {
+      view.descending = column === view.column ? !view.descending : column > 0 && className === "number";
+      view.column = column;
+      drawCalls();
+    });
+    $("#calls thead tr").append(element("th", className === "number" ? className : "", button));
+  });
+  for (const name of FACETS) {
+    const values = [...new Set(data.rows.map((row) => row[name]))].filter((value) => value !== "");
+    for (const value of values.sort((a, b) => (a > b) - (a < b))) {
+      $(`#${name}`).append(new Option(typeof value === "number" ? `${name} ${value}` : value, value));
+    }
+  }
+  const redraw = (limit) => {
+    view.limit = limit;
+    drawCalls();
+  };
+  $("#search").addEventListener("input", () => redraw(PAGE_SIZE));
+  for (const name of FACETS) $(`#${name}`).addEventListener("change", () => redraw(PAGE_SIZE));
+  $("#more").addEventListener("click", () => redraw(view.limit + 5 * PAGE_SIZE));
+  drawCalls();
+}
+
+drawSummary();
+drawChart();
+setUpCalls();

@@ -1,0 +1,110 @@
+"""What is known about one checked call. The field names are also the stored format's keys."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+PASS, WARN, FAIL = "pass", "warn", "fail"
+SEVERITY = {PASS: 0, WARN: 1, FAIL: 2}
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+Stack = tuple[Frame, ...]
+"""Outermost frame first, without torch's own frames: the last is the line that called the op."""
+
+
+@dataclass
+class Stats:
+    """One side of a comparison. The figures are over its finite values."""
+
+    max: float | None = None
+    min: float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    nan: int = 0
+    inf: int = 0
+
+
+@dataclass
+class Output:
+    """One returned or modified tensor against its reference. `ratio` is error over tolerance."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    device: Stats
+    reference: Stats
+    status: str = PASS
+    kind: str = ""
+    reason: str = ""
+    ratio: float | None = None
+    cosine: float | None = None
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    max_ulps: float | None = None
+
+    def flag(self, status: str, kind: str, reason: str) -> "Output":
+        """Record a finding, unless one at least as grave is known."""
+        if not self.kind or SEVERITY[status] > SEVERITY[self.status]:
+            self.status, self.kind, self.reason = status, kind, reason
+        return self
+
+
+@dataclass
+class Call:
+    """One checked call of an operator, and where in the program it happened."""
+
+    index: int
+    op: str
+    outputs: list[Output]
+    inputs: str = ""
+    device: str = ""
+    rank: int = 0
+    step: int = 0
+    phase: str = ""
+    module: str = ""
+    stack: Stack = ()
+    forward_stack: Stack = ()
+    dump: str | None = None
+
+    @property
+    def worst(self) -> Output:
+        """The output that decides the verdict."""
+        if len(self.outputs) == 1:
+            return self.outputs[0]
+        return max(self.outputs, key=lambda output: (SEVERITY[output.status], output.ratio or 0.0))
+
+    @property
+    def status(self) -> str:
+        return self.worst.status
+
+    @property
+    def kind(self) -> str:
+        return self.worst.kind
+
+    @property
+    def reason(self) -> str:
+        worst = self.worst
+        return f"{worst.name}: {worst.reason}" if worst.reason and len(self.outputs) > 1 else worst.reason
+
+    @property
+    def source(self) -> Frame | None:
+        """The line to look at: for a backward op, the forward line that it differentiates."""
+        stack = self.forward_stack or self.stack
+        return stack[-1] if stack else None
+
+    @property
+    def place(self) -> str:
+        module = f" in {self.module}" if self.module else ""
+        return f"{self.op}{module} ({f'rank {self.rank}, step {self.step}, {self.phase}'.rstrip(', ')})"
+
+    def __str__(self) -> str:
+        source = f"\n  at {self.source}" if self.source else ""
+        return f"{self.place}: {self.reason or self.status}{source}"

@@ -1,0 +1,70 @@
+"""A stand-alone script for a bug report. It needs torch and NumPy, and nothing of ours."""
+
+import base64
+import io
+import pprint
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._dumps import Encoder
+from ._evidence import Evidence
+from ._judge import Judge
+from ._random import distance_limit
+from ._tensors import as_tensor
+from ._ties import index_output
+
+_MAX_EMBEDDED_BYTES = 4 << 20
+
+
+def _expectations(dump: Evidence, judge: Judge, encoder: Encoder) -> dict[str, dict[str, Any]]:
+    expectations = {}
+    for name, value in judge.reference.items():
+        expected = as_tensor(value).to(judge.right_dtype(name))
+        entry = expectations[name] = {"expected": encoder.encode(expected)}
+        if judge.is_random:
+            entry["distance"] = distance_limit(max(expected.numel(), 1), expected.dtype)
+        elif name == index_output(dump):
+            entry["may_tie"] = True
+        elif (allowed := judge.allowed_error(name)) is not None:
+            entry["allowed"] = encoder.encode(torch.from_numpy(allowed))
+    return expectations
+
+
+def write_script(path: Path, dump: Evidence, finding: str, judge: Judge) -> list[Path]:
+    """The tensors go inside the script, or beside it if they are large. Returns the files written."""
+    encoder = Encoder()
+    op = dump.op
+    call = {
+        "op": op.name,
+        "arguments": {name: encoder.encode(value) for name, value in dump.arguments.items()},
+        "positional": dump.positional,
+        "modifies": list(op.written),
+        "device": dump.device,
+        "on_host": list(dump.on_host),
+        "outputs": _expectations(dump, judge, encoder),
+    }
+    archive = io.BytesIO()
+    arrays: dict[str, Any] = encoder.arrays
+    np.savez_compressed(archive, **arrays)
+    written = [path]
+    if archive.getbuffer().nbytes <= _MAX_EMBEDDED_BYTES:
+        text = base64.encodebytes(archive.getvalue()).decode()
+        tensors = f'io.BytesIO(base64.b64decode("""\n{text}"""))'
+    else:
+        written.append(path.with_name(f"{path.name}.npz"))
+        written[-1].write_bytes(archive.getvalue())
+        tensors = '__file__ + ".npz"'
+    # Text from the dump enters the script only as Python literals.
+    template = Template((files(__package__) / "_repro.py.in").read_text("utf-8"))
+    source = template.substitute(
+        finding=pprint.pformat(finding, width=100),
+        call=pprint.pformat(call, width=110, sort_dicts=False),
+        tensors=tensors,
+    )
+    path.write_text(source, "utf-8")
+    return written

@@ -1,0 +1,212 @@
+"""Writing a run's files as it goes. docs/online-dispatch-formats.md describes them."""
+
+import csv
+import errno
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ._console import say
+from ._errors import InputError
+from ._records import PASS, Call, Output, Stack, Stats
+from ._summary import Skip, Summary
+
+FORMAT = "online-dispatch-run"
+VERSION = 1
+RECORDS = "calls.jsonl"
+TABLE = "calls.csv"
+RANK_FOLDER = re.compile(r"rank(\d+)(?:-(\d+))?")
+COLUMNS = (
+    *("rank", "index", "step", "phase", "op", "module", "source", "output", "dtype", "shape"),
+    *("status", "kind", "ratio", "cosine", "max_abs_error", "max_rel_error", "max_ulps"),
+    *("device_max", "device_min", "device_mean", "reference_max", "reference_min", "reference_mean"),
+    *("reason", "dump", "format_version"),
+)
+_MAX_STACKS = 1 << 13
+_TABLE_BATCH = 64
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def _figures(*values: float | None, missing: str = "null") -> list[str]:
+    return [missing if value is None else f"{value:.10g}" if value else "0" for value in values]
+
+
+def _stats_json(stats: Stats) -> str:
+    high, low, mean, norm = _figures(stats.max, stats.min, stats.mean, stats.norm)
+    return f'{{"max":{high},"min":{low},"mean":{mean},"norm":{norm},"nan":{stats.nan},"inf":{stats.inf}}}'
+
+
+def _output_json(out: Output) -> str:
+    device = _stats_json(out.device)
+    reference = device if out.reference is out.device else _stats_json(out.reference)
+    ratio, cosine, absolute, relative, ulps = _figures(
+        out.ratio, out.cosine, out.max_abs_error, out.max_rel_error, out.max_ulps
+    )
+    return (
+        f"{{{_verdict_json(out.name, out.dtype, out.shape, out.status, out.kind, out.reason)},"
+        f'"ratio":{ratio},"cosine":{cosine},"max_abs_error":{absolute},"max_rel_error":{relative},'
+        f'"max_ulps":{ulps},"device":{device},"reference":{reference}}}'
+    )
+
+
+def _members(*keys: str) -> Callable[..., str]:
+    """A function from these keys' values to part of a JSON object. The same values recur at every step."""
+    return lru_cache(maxsize=4096)(lambda *values: _encode(dict(zip(keys, values, strict=True)))[1:-1])
+
+
+_site_json = _members("op", "phase", "module", "device", "inputs", "dump")
+_verdict_json = _members("name", "dtype", "shape", "status", "kind", "reason")
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from taking a name for a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+class Stream:
+    """An unbuffered file: a killed job loses nothing. After an error it says so once, and drops the rest."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: io.FileIO | None = None
+        self.error: OSError | None = None
+        try:
+            self._file = io.FileIO(path, "a")
+        except OSError as error:
+            self._fail(error)
+
+    def write(self, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
+        try:
+            while self._file and data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            self._fail(error)
+
+    def write_rows(self, rows: Iterable[Iterable[object]]) -> None:
+        text = io.StringIO()
+        csv.writer(text).writerows(rows)
+        self.write(text.getvalue())
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        try:
+            if file:
+                file.close()
+        except OSError as error:
+            self._fail(error)
+
+    def _fail(self, error: OSError) -> None:
+        self.error = error
+        say(f"online-dispatch: cannot write {self._path} ({error.strerror}); checking goes on without it")
+        self.close()
+
+
+def _new_rank_folder(out_dir: Path, rank: int) -> Path:
+    """`rank0`, or `rank0-2` and so on: an earlier run is never overwritten."""
+    folder = out_dir / f"rank{rank}"
+    try:
+        out_dir.mkdir(parents=True, exist_ok=True)
+        matches = filter(None, (RANK_FOLDER.fullmatch(path.name) for path in out_dir.iterdir()))
+        latest = max((int(match[2] or 1) for match in matches if int(match[1]) == rank), default=0)
+        for attempt in itertools.count(latest + 1):
+            folder = out_dir / (f"rank{rank}" if attempt == 1 else f"rank{rank}-{attempt}")
+            try:
+                folder.mkdir()
+                break
+            except FileExistsError:
+                continue
+    except OSError as error:
+        if not is_disk_full(error):
+            raise InputError(f"cannot write results to {out_dir}: {error.strerror}") from None
+    return folder
+
+
+class RunWriter:
+    def __init__(self, out_dir: Path, rank: int, header: dict[str, Any]) -> None:
+        self.folder = _new_rank_folder(out_dir, rank)
+        self._records, self._table = Stream(self.folder / RECORDS), Stream(self.folder / TABLE)
+        # By identity: the locator hands out one tuple for each distinct stack.
+        self._stacks: dict[int, tuple[int, Stack]] = {}
+        self._unwritten: list[tuple[Call, str | None]] = []
+        self._write({"type": "run", "format": FORMAT, "version": VERSION, "rank": rank, **header})
+        self._table.write_rows([COLUMNS])
+
+    @property
+    def error(self) -> OSError | None:
+        return self._records.error or self._table.error
+
+    def write_call(self, call: Call) -> None:
+        if len(self._stacks) >= _MAX_STACKS:
+            self._stacks.clear()
+        dump = call.dump and Path(call.dump).relative_to(self.folder).as_posix()
+        # Formatted by hand, which takes a third of the time that the json module does.
+        outputs = ",".join([_output_json(output) for output in call.outputs])
+        status = call.status
+        self._records.write(
+            f'{{"type":"call","index":{call.index},"rank":{call.rank},"step":{call.step},"status":"{status}",'
+            f"{_site_json(call.op, call.phase, call.module, call.device, call.inputs, dump)},"
+            f'"stack":{self._stack_id(call.stack)},"forward_stack":{self._stack_id(call.forward_stack)},'
+            f'"outputs":[{outputs}]}}\n'
+        )
+        self._unwritten.append((call, dump))
+        if status != PASS or len(self._unwritten) >= _TABLE_BATCH:
+            self._write_table()
+
+    def _write_table(self) -> None:
+        calls, self._unwritten = self._unwritten, []
+        self._table.write_rows(
+            (
+                *(call.rank, call.index, call.step, call.phase, call.op, as_text(call.module)),
+                *(
+                    as_text(str(call.source or "")),
+                    out.name,
+                    out.dtype,
+                    list(out.shape),
+                    out.status,
+                    out.kind,
+                ),
+                *_figures(
+                    *(out.ratio, out.cosine, out.max_abs_error, out.max_rel_error, out.max_ulps),
+                    *(out.device.max, out.device.min, out.device.mean),
+                    *(out.reference.max, out.reference.min, out.reference.mean),
+                    missing="",
+                ),
+                *(out.reason, dump, VERSION),
+            )
+            for call, dump in calls
+            for out in call.outputs
+        )
+
+    def write_skip(self, skip: Skip) -> None:
+        self._write({"type": "skip", **vars(skip)})
+
+    def close(self, summary: Summary) -> None:
+        for skip in summary.skips.values():
+            if skip.calls > 1:
+                self.write_skip(skip)
+        self._write({"type": "end", "notes": summary.notes})
+        self._write_table()
+        self._records.close()
+        self._table.close()
+
+    def _stack_id(self, stack: Stack) -> int | str:
+        if not stack:
+            return "null"
+        if id(stack) not in self._stacks:
+            self._stacks[id(stack)] = (len(self._stacks), stack)
+            self._write({"type": "stack", "id": len(self._stacks) - 1, "frames": stack})
+        return self._stacks[id(stack)][0]
+
+    def _write(self, record: dict[str, Any]) -> None:
+        self._records.write(_encode(record) + "\n")

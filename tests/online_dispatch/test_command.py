@@ -1,0 +1,142 @@
+"""`online-dispatch run`, and what all the commands share."""
+
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import online_dispatch
+from online_dispatch._reader import open_run
+from tests.harness.processes import REPOSITORY, run_python
+
+FAULTY = """
+import sys, torch
+from tests.online_dispatch.devices import aten, scaled
+from tests.online_dispatch import emulated_npu
+emulated_npu.KERNELS[aten.tanh] = scaled(2)
+torch.ones(3).to("npu").tanh()
+print("finished")
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def write(text, name="train.py"):
+        (tmp_path / name).write_text(f"import sys, torch\n{text}")
+        return name
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "command", [[], ["run"], ["report"], ["replay"], ["diff"], ["parse"], ["parse", "cn"]]
+)
+def test_help(cli, command):
+    status, printed = cli(*command, "--help")
+    assert status == 0 and printed.startswith(" ".join(["usage: online-dispatch", *command]))
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"online-dispatch {online_dispatch.__version__}\n")
+
+
+@pytest.mark.parametrize("how", [["train.py"], ["--", "train.py"], ["-m", "train"]], ids=str)
+def test_a_program_runs_as_under_python(cli, script, tmp_path, how):
+    script("VALUE = 7", "od_sibling.py")
+    script("import od_sibling\nprint(__name__, sys.argv[1:], torch.ones(od_sibling.VALUE).sum().item())")
+    status, printed = cli("run", "--ops", "sum", *how, "--ops", "x", "-m", "--", "-h")
+    assert status == 0 and "__main__ ['--ops', 'x', '-m', '--', '-h'] 7.0" in printed
+    (call,) = open_run(tmp_path / "online-dispatch-out")[0].calls()
+    assert call.op == "aten.sum.default" and call.source.line == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*NOTHING WAS CHECKED")
+@pytest.mark.parametrize(
+    ("text", "expected", "words"),
+    [
+        ("torch.ones(2) / 0", 0, "1 warned"),
+        ("torch.ones(2); sys.exit(5)", 5, "1 passed"),
+        ("torch.ones(2); sys.exit('gave up')", 1, "gave up"),
+        ("torch.ones(2); 1 / 0", 1, 'last):\n  File "train.py", line 2'),
+        ("torch.ones(2); raise KeyboardInterrupt", 130, "1 passed"),
+        ("pass", 3, "NOTHING WAS CHECKED"),
+    ],
+)
+def test_exit_status(cli, script, text, expected, words):
+    status, printed = cli("run", script(text))
+    assert status == expected and words in printed
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["run"], "name a script"),
+        (["run", "absent.py"], "no script absent.py"),
+        (["run", "-m", "od_absent"], "no module od_absent"),
+        (["run", "--sample", "2", "train.py"], "sample must be"),
+        (["run", "--import", "od_absent", "train.py"], "--import od_absent"),
+        (["report", "absent"], "absent does not exist"),
+        (["report", "."], "holds no run"),
+        (["report", ".", "-o", "calls.jsonl"], "must end in .html"),
+        (["diff", "train.py", "."], "is not a run"),
+    ],
+    ids=str,
+)
+def test_bad_input_is_named_and_leaves_nothing_behind(cli, script, tmp_path, args, words):
+    script("")
+    status, printed = cli(*args)
+    assert status == 2 and words in printed and os.listdir(tmp_path) == ["train.py"]
+
+
+def test_a_failure_on_a_device_gives_status_1_and_can_stop_the_program(script):
+    done = run_python("-m", "online_dispatch", "run", "-x", script(FAULTY), check=False)
+    assert done.returncode == 1 and "1. aten.tanh.default: mismatch" in done.stderr
+    assert "finished" not in done.stdout and "Traceback" not in done.stderr
+
+
+def test_a_terminal_shows_progress_and_failures_while_the_program_runs(script):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "online_dispatch", "run", script(FAULTY + "sys.stdin.read()")]
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        seen = b""
+        while b"checked, 1 failed" not in seen or b"FAIL aten.tanh.default" not in seen:
+            seen += os.read(ours, 4096)
+    os.close(ours)
+    assert process.returncode == 1
+
+
+def test_under_torchrun_each_rank_writes_its_own_and_the_report_joins_them(cli, script):
+    name = script("""
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(2):
+    model(torch.randn(2, 4)).sum().backward()
+    optimizer.step()
+total = torch.ones(1)
+torch.distributed.all_reduce(total)
+assert total == 2
+torch.tensor([float(1 - torch.distributed.get_rank())]).log()
+
+from torch.distributed.fsdp import fully_shard
+sharded = fully_shard(torch.nn.Linear(4, 4), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+sharded(torch.randn(2, 4)).sum().backward()
+torch.optim.AdamW(sharded.parameters()).step()
+torch.distributed.destroy_process_group()
+""")
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    run_python(*launcher, "-m", "online_dispatch", "run", "-o", "out", name, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert sorted(os.listdir("out")) == ["rank0", "rank1"]
+    status, printed = cli("report", "out")
+    assert status == 0 and "0 failed, 1 warned" in printed and "first on rank 1, step 2" in printed
+    assert "is a collective" in printed and "error in online-dispatch" not in printed
+    assert "aten.addcdiv_.default" in [call.op for call in open_run(Path("out"))[1].calls()]
