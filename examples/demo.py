@@ -1,0 +1,67 @@
+"""Compile a Hugging Face language model, and compare it with eager PyTorch."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+import transformers
+
+import dvm_fusion
+
+
+def load(name: str | None) -> torch.nn.Module:
+    torch.manual_seed(0)
+    if name is None:
+        config = transformers.GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=1000)
+        config.bos_token_id = config.eos_token_id = 0
+        return transformers.GPT2LMHeadModel(config).eval()
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, use_safetensors=True)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot load {name!r} as a causal language model: {error}")
+
+
+def timed(fn: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    fn()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a pretrained model's name or folder (default: a seeded GPT-2)")
+    name = parser.parse_args().model or None
+    model = load(name).requires_grad_(False)
+    ids = torch.randint(model.config.vocab_size, (2, 64))
+
+    def eager() -> torch.Tensor:
+        return model(input_ids=ids, use_cache=False).logits
+
+    expected = eager()
+    compiled = torch.compile(eager, backend="dvm")
+    first_call = timed(compiled)
+    error = (compiled() - expected).abs().max()
+    rounds = [(timed(eager), timed(compiled)) for _ in range(30)]
+    eager_time, compiled_time = (statistics.median(times) for times in zip(*rounds, strict=True))
+    report = dvm_fusion.explain(eager)
+
+    print(f"{name or 'GPT-2, 4 layers, seeded weights'}; batch 2 x 64, {torch.get_num_threads()} threads\n")
+    print(str(report).splitlines()[0])
+    for kernel, count in Counter(kernel.name for kernel in report.kernels).most_common():
+        print(f"{count:5}x {kernel}")
+    for (op, reason), count in Counter((each.op, each.reason) for each in report.fallbacks).most_common():
+        print(f"{count:5}x {op}: {reason}")
+    print(f"\nlargest error  {error:.1e}, in logits of up to {expected.abs().max():.1f}")
+    print(f"first call     {first_call:.1f} s")
+    print(
+        f"later calls    {compiled_time * 1e3:.1f} ms; eager {eager_time * 1e3:.1f} ms "
+        f"({eager_time / compiled_time:.2f}x)"
+    )
+
+
+if __name__ == "__main__":
+    main()

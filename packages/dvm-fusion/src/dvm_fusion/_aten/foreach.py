@@ -1,0 +1,41 @@
+"""Foreach operators as one call for each tensor, so that each tensor's update becomes a kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .registry import functional_overloads
+
+aten = torch.ops.aten
+
+_SAME_NAME = (
+    "abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp "
+    "expm1 floor frac lerp log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh "
+    "sqrt sub tan tanh trunc zero"
+)
+_RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm", "max": "max"}
+
+
+def _one_by_one(op: Any, *args: Any, **kwargs: Any) -> Any:
+    lists = [arg for arg in args if isinstance(arg, list | tuple)]
+    takes_value = op in (aten.addcmul, aten.addcdiv) and len(args) == 4
+    if not all(t.is_cpu for t in lists[0]) or (takes_value and isinstance(args[3], torch.Tensor)):
+        return NotImplemented
+    results = []
+    for n in range(len(lists[0])):
+        own = [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]
+        if op is aten.linalg_vector_norm and len(own) == 3:
+            kwargs["dtype"] = own.pop()
+        results.append(op(*own[:3], value=own[3]) if takes_value else op(*own, **kwargs))
+    return results
+
+
+@functools.cache
+def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
+    return {
+        overload: functools.partial(_one_by_one, getattr(aten, single))
+        for name, single in ({name: name for name in _SAME_NAME.split()} | _RENAMED).items()
+        for overload in functional_overloads(getattr(aten, f"_foreach_{name}"))
+    }

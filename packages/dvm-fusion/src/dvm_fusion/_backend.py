@@ -1,0 +1,38 @@
+"""The torch.compile backend, which Dynamo finds by its entry point."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ._aten.foreach import foreach_decompositions
+from ._fx.compile import CompiledGraph, compile_graph
+from ._torch import trace_to_aten
+
+Observer = Callable[[str, CompiledGraph], None]
+
+
+def compile_with(
+    module: fx.GraphModule, inputs: Sequence[Any], observe: Observer | None
+) -> Callable[..., Any]:
+    def compiler(phase: str) -> Callable[[fx.GraphModule, Any], Any]:
+        def compile_phase(aten_module: fx.GraphModule, _: Any) -> Any:
+            compiled = compile_graph(aten_module)
+            if observe:
+                observe(phase, compiled)
+            # Dynamo may be active when autograd calls the backward, and must not trace it.
+            run: Any = torch.compiler.disable(compiled.run) if phase == "backward" else compiled.run
+            run._boxed_call = True
+            return run
+
+        return compile_phase
+
+    backward = torch.compiler.disable(compiler("backward"))
+    return trace_to_aten(module, inputs, compiler("forward"), backward, foreach_decompositions())
+
+
+def dvm(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    if settings:
+        raise TypeError(f"the dvm backend takes no {' or '.join(settings)}")
+    return compile_with(module, inputs, None)

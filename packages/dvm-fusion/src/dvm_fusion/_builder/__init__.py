@@ -1,0 +1,1 @@
+"""The `@kernel` decorator: tensor graphs written by hand, in the dialect of torch_npu."""

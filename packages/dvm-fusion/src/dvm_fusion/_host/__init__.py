@@ -1,0 +1,1 @@
+"""The CPU target: tensor graph -> loop kernels -> bytecode."""

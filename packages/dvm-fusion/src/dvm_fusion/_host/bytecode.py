@@ -1,0 +1,196 @@
+"""Assembling a loop kernel into bytecode.
+
+Bytecode lives only in memory. It is a sequence of int64 words, in which a list starts with its
+length, a size is a position among the launch's sizes, and "+1" marks a number that is 0 for none:
+
+    MAGIC, the number of sizes
+    list of scalars:   type
+    list of axes:      size, reduced
+    list of tensors:   dtype, flat, list of sizes
+    list of accesses:  tensor+1, scope, clipped, list of (dimension, axis+1, size)
+    list of registers: type, scope
+    the number of sweeps
+    for each section, a list of instructions: opcode, [result], sources..., aimed, [operand]
+"""
+
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from .. import _vm
+from .._ir import loop
+from .._ir.loop import Scope
+from .._ir.primitives import COMPUTE_DTYPE, dtype_name
+from .._ir.sizes import Size
+from .superinstructions import merge_chains
+from .sweeps import Section, Step, into_sections, protect_stored_loads
+
+MAGIC = 0x44564D01
+_TYPES = {torch.float32: "f", torch.float64: "d", torch.int32: "i", torch.int64: "l", torch.bool: "b"}
+_OPCODES = {signature: number for number, signature in enumerate(_vm.OPCODES)}
+
+_Key = TypeVar("_Key")
+
+
+class Instruction(NamedTuple):
+    opcode: int
+    result: int | None
+    sources: tuple[int, ...]
+    operand: int | None = None
+    note: Any = None  # the operand, for people
+    aimed: bool = False
+
+    def words(self) -> list[int]:
+        parts = (self.opcode, self.result, *self.sources, self.aimed, self.operand)
+        return [word for word in parts if word is not None]
+
+    def __str__(self) -> str:
+        name, result_type, source_types, dtype = _vm.OPCODES[self.opcode]
+        result = "" if self.result is None else f"r{self.result}{'!' * self.aimed} = "
+        operands = [f"r{source}" for source in self.sources] + [str(self.note)] * (self.note is not None)
+        return f"{result}{name}.{dtype or source_types[-1:] or result_type} {', '.join(operands)}"
+
+
+@dataclass(frozen=True)
+class Bytecode:
+    words: bytes
+    sizes: tuple[Size, ...]  # a launch passes the values of these
+    scalars: tuple[Any, ...]
+    sections: tuple[tuple[Scope, list[Instruction]], ...]
+
+    def __str__(self) -> str:
+        """In the listing, "!" marks a result that is written straight to where the next line puts it."""
+        return "\n".join(
+            line
+            for scope, instructions in self.sections
+            if instructions
+            for line in (f"{scope.name.lower()}:", *(f"  {instruction}" for instruction in instructions))
+        )
+
+
+def _numbered(table: dict[_Key, int], key: _Key) -> int:
+    return table.setdefault(key, len(table))
+
+
+def _listed(items: Iterable[Sequence[int]]) -> list[int]:
+    items = list(items)
+    return [len(items), *(word for item in items for word in item)]
+
+
+class _Assembler:
+    def __init__(self, kernel: loop.Kernel) -> None:
+        self.kernel = kernel
+        self.sizes: dict[Size, int] = {}
+        self.scalars: dict[tuple[Any, str], int] = {}
+        self.accesses: dict[tuple[loop.Access, Scope], int] = {}
+        self.kept: dict[int, int] = {}
+        self.registers: list[tuple[str, Scope]] = []
+        self.free: dict[str, list[int]] = defaultdict(list)
+        self.lasting: dict[int, int] = {}  # the registers of uniform and row values
+
+    def type_of(self, value: int) -> str:
+        return _TYPES[self.kernel.values[value].dtype]
+
+    def allocate(self, value: int, scope: Scope) -> int:
+        kind = self.type_of(value)
+        if scope == Scope.SWEEP and self.free[kind]:
+            return self.free[kind].pop()
+        self.registers.append((kind, scope))
+        return len(self.registers) - 1
+
+    def reads(self, step: Step) -> tuple[int, ...]:
+        if step.action in ("compute", "reduce"):
+            return self.kernel.values[step.value].args
+        return () if step.action == "recall" else (step.value,)
+
+    def describe(self, step: Step, scope: Scope) -> tuple[str, str, int | None, Any]:
+        """A step's opcode name and tensor dtype, and its operand with a note."""
+        op, dtype, _, attribute = self.kernel.values[step.value]
+        if step.action in ("keep", "recall"):
+            slot = _numbered(self.kept, step.value)
+            return step.action, "", slot if step.action == "recall" else None, f"slot {slot}"
+        if step.action == "spread":
+            return "spread", "", None, None
+        if step.action == "store":
+            op, attribute = "store", step.access
+        if isinstance(attribute, loop.Access):
+            in_memory = attribute.tensor is not None and op != "index"
+            stored = dtype_name(self.kernel.tensors[attribute.tensor or 0].dtype) if in_memory else ""
+            return op, stored, _numbered(self.accesses, (attribute, scope)), attribute
+        if op == "scalar":
+            return op, "", _numbered(self.scalars, (attribute, _TYPES[dtype])), attribute
+        if op == "constant" and dtype.is_floating_point:
+            return op, "", struct.unpack("q", struct.pack("d", attribute))[0], attribute
+        if op == "constant":
+            return op, "", -attribute if dtype == torch.bool else attribute, attribute
+        return op, "", None, None
+
+    def can_aim(self, step: Step, following: Step) -> bool:
+        value = self.kernel.values[step.value]
+        if step.action != "compute" or value.attribute is not None or following.value != step.value:
+            return False
+        if following.access is None:
+            return following.action == "keep"
+        dtype = self.kernel.tensors[following.access.tensor or 0].dtype
+        return dtype != torch.bool and COMPUTE_DTYPE[dtype] == dtype
+
+    def assemble(self, section: Section) -> list[Instruction]:
+        in_sweep = section.scope == Scope.SWEEP
+        local = {} if in_sweep else self.lasting
+        last_read = {value: at for at, step in enumerate(section.steps) for value in self.reads(step)}
+        instructions = []
+        for at, step in enumerate(section.steps):
+            reads = self.reads(step)
+            sources = tuple(local[value] if value in local else self.lasting[value] for value in reads)
+            result = None
+            if step.action == "reduce":
+                result = self.lasting[step.value] = self.allocate(step.value, Scope.ROW)
+            elif step.action not in ("store", "keep"):
+                result = local[step.value] = self.allocate(step.value, section.scope)
+            name, dtype, operand, note = self.describe(step, section.scope)
+            result_type = "-" if result is None else self.type_of(step.value)
+            opcode = _OPCODES[name, result_type, "".join(map(self.type_of, reads)), dtype]
+            aimed = in_sweep and at + 1 < len(section.steps) and self.can_aim(step, section.steps[at + 1])
+            instructions.append(Instruction(opcode, result, sources, operand, note, aimed))
+            if in_sweep:
+                for value in (*reads, step.value):
+                    if value in local and last_read.get(value, at) <= at:
+                        self.free[self.type_of(value)].append(local.pop(value))
+        return instructions
+
+    def access_words(self, access: loop.Access, scope: Scope) -> list[int]:
+        terms = [
+            (dim, axis + 1, _numbered(self.sizes, size))
+            for dim, affine in enumerate(access.position)
+            for axis, size in (*affine.terms, (-1, affine.offset))
+            if size != 0
+        ]
+        return [0 if access.tensor is None else access.tensor + 1, scope, access.clipped, *_listed(terms)]
+
+    def tensor_words(self, tensor: loop.Argument) -> list[int]:
+        shape = _listed([_numbered(self.sizes, size)] for size in tensor.shape or ())
+        return [_vm.DTYPES.index(dtype_name(tensor.dtype)), tensor.shape is None, *shape]
+
+    def run(self) -> Bytecode:
+        sections = tuple((section.scope, self.assemble(section)) for section in into_sections(self.kernel))
+        words = [
+            *_listed([ord(kind)] for _, kind in self.scalars),
+            *_listed((_numbered(self.sizes, size), reduced) for size, reduced in self.kernel.axes),
+            *_listed(map(self.tensor_words, self.kernel.tensors)),
+            *_listed(self.access_words(*key) for key in self.accesses),
+            *_listed((ord(kind), scope) for kind, scope in self.registers),
+            sum(scope == Scope.SWEEP for scope, _ in sections),
+        ]
+        for _, instructions in sections:
+            words += _listed(instruction.words() for instruction in instructions)
+        encoded = array("q", [MAGIC, len(self.sizes), *words]).tobytes()
+        return Bytecode(encoded, tuple(self.sizes), tuple(scalar for scalar, _ in self.scalars), sections)
+
+
+def assemble(kernel: loop.Kernel) -> Bytecode:
+    return _Assembler(merge_chains(protect_stored_loads(kernel))).run()

@@ -1,0 +1,186 @@
+"""Turning tensor-graph nodes into a loop kernel's values, by pushing an index down through them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .. import _vm
+from .._ir import loop
+from .._ir.primitives import ELEMENTWISE, REDUCTIONS
+from .._ir.sizes import (
+    ZERO,
+    Affine,
+    Index,
+    Shape,
+    Size,
+    canonical,
+    common_factors,
+    exact_quotient,
+    surely_nonnegative,
+)
+from .._ir.tensor import Node
+
+
+class SplitAxis(Exception):
+    """An axis runs over several dimensions of a reshaped tensor. Start again with it cut in two."""
+
+    def __init__(self, axis: int, inner: Size) -> None:
+        self.axis, self.inner = axis, inner
+
+    def applied_to(self, axes: Sequence[loop.Axis]) -> list[loop.Axis]:
+        size, reduced = axes[self.axis]
+        halves = loop.Axis(exact_quotient(size, self.inner), reduced), loop.Axis(self.inner, reduced)
+        return [*axes[: self.axis], *halves, *axes[self.axis + 1 :]]
+
+
+class NotAffine(Exception):
+    """No strides express this reshape, so its source has to be in memory."""
+
+    def __init__(self, reshape: Node | None = None) -> None:
+        self.reshape = reshape
+
+
+# Gives the value of a node that is not computed in place, or None. The flag is `Access.clipped`.
+Fetch = Callable[[Node, Index, bool], int | None]
+
+
+def _broadcast(index: Index, shape: Shape) -> Index:
+    trailing = index[len(index) - len(shape) :]
+    return tuple(ZERO if size == 1 else i for i, size in zip(trailing, shape, strict=True))
+
+
+class Emitter:
+    def __init__(self, builder: loop.Builder, fetch: Fetch) -> None:
+        self.builder = builder
+        self.fetch = fetch
+        self.computed: dict[Node, None] = {}
+        self._values: dict[tuple[Node, Index, int | None], int] = {}
+        self._extents = {axis: size for axis, (size, _) in enumerate(builder.axes)}
+
+    def index_over(self, axes: Sequence[int], shape: Shape) -> Index:
+        """The index that runs through `shape` in step with these axes."""
+        return self._reshaped(tuple(map(Affine.of, axes)), tuple(self._extents[a] for a in axes), shape)
+
+    def value(self, node: Node, index: Index, active: int | None = None) -> int:
+        """`active` is the mask under which the value is used. Elsewhere the index may be out of range."""
+        key = node, index, active
+        value = self._values.get(key)
+        if value is None:
+            value = self.fetch(node, index, active is not None)
+            self._values[key] = value = self.compute(node, index, active) if value is None else value
+        return value
+
+    def compute(self, node: Node, index: Index, active: int | None = None) -> int:
+        """For a reduction, `index` runs over its operand."""
+        builder, op = self.builder, node.op
+        self.computed[node] = None
+        if op in ELEMENTWISE:
+            args = [self.value(arg, _broadcast(index, arg.shape), active) for arg in node.args]
+            if op == "int_div":
+                args[1] = builder.check_divisor(args[1], active=active)
+            return builder.apply(op, *args)
+        if op == "scalar":
+            return builder.scalar(node.attribute, node.dtype)
+        if op == "iota":
+            return builder.index(index[0])
+        if op == "cat":
+            return self._cat(node, index, active)
+        source = node.args[0]
+        if op == "view":
+            index = tuple(affine.substitute(index) for affine in node.attribute)
+        elif op == "gather":
+            index = self._gathered(node, index, active)
+        elif op == "reshape":
+            try:
+                index = self._reshaped(index, node.shape, source.shape)
+            except NotAffine:
+                raise NotAffine(node) from None
+        value = self.value(source, _broadcast(index, source.shape), active)
+        if op == "convert":
+            return builder.convert(value, node.dtype)
+        if op == "cast":
+            return builder.rounded(
+                builder.convert(builder.rounded(value, source.dtype), node.dtype), node.dtype
+            )
+        return builder.reduce(op, value) if op in REDUCTIONS else value
+
+    def _cat(self, node: Node, index: Index, active: int | None) -> int:
+        builder, dim = self.builder, node.attribute
+        position = index[dim]
+        choices = []
+        for number, part in enumerate(node.args):
+            inside, last = active, number == len(node.args) - 1
+            ends_later = builder.is_negative(position.shifted(-part.shape[dim]))
+            conditions = [builder.apply("bit_not", builder.is_negative(position))] * bool(number)
+            for condition in conditions + [ends_later] * (not last):
+                inside = condition if inside is None else builder.apply("bit_and", inside, condition)
+            part_index = _broadcast((*index[:dim], position, *index[dim + 1 :]), part.shape)
+            choices.append((ends_later, self.value(part, part_index, inside)))
+            position = position.shifted(-part.shape[dim])
+        _, result = choices.pop()
+        for condition, value in reversed(choices):
+            result = builder.apply("where", condition, value, result)
+        return result
+
+    def _gathered(self, node: Node, index: Index, active: int | None) -> Index:
+        source, *positions = node.args
+        dims, wraps = node.attribute
+        result = []
+        for size, dim in zip(source.shape, dims, strict=True):
+            if dim is not None:
+                result.append(index[dim])
+                continue
+            position = positions.pop(0)
+            value = self.value(position, _broadcast(index, position.shape), active)
+            assert self.builder.dtype(value) == torch.int64
+            variable = ~self.builder.check_index(value, size, wraps=wraps, active=active)
+            self._extents[variable] = size
+            result.append(Affine.of(variable))
+        return tuple(result)
+
+    def _reshaped(self, index: Index, shape: Shape, source_shape: Shape) -> Index:
+        factors = common_factors(shape, source_shape)
+        if factors is None:
+            raise NotAffine
+        rest = list(index)
+        result = [ZERO] * len(source_shape)
+        weights: list[Size] = [1] * len(source_shape)
+        for at in reversed(range(len(factors))):
+            size, dim, source_dim = factors[at]
+            digit = rest[dim]
+            if at and factors[at - 1].left == dim:
+                rest[dim], digit = self._divmod(digit, size)
+            result[source_dim] = Affine.combine([(result[source_dim], 1), (digit, weights[source_dim])])
+            weights[source_dim] *= size
+        return tuple(result)
+
+    def _divmod(self, affine: Affine, divisor: Size) -> tuple[Affine, Affine]:
+        high, low = [], []
+        high_offset: Size
+        if type(affine.offset) is int and type(divisor) is int:
+            high_offset, low_offset = divmod(affine.offset, divisor)
+        elif (high_offset := exact_quotient(affine.offset, divisor)) is not None:
+            low_offset = 0
+        else:
+            high_offset, low_offset = 0, affine.offset
+        lowest = highest = low_offset
+        for variable, coefficient in affine.terms:
+            extent = self._extents[variable]
+            if (quotient := exact_quotient(coefficient, divisor)) is not None:
+                high.append((variable, quotient))
+                continue
+            rising = surely_nonnegative(coefficient)
+            period = exact_quotient(divisor, coefficient if rising else canonical(-coefficient))
+            splits = period is not None and exact_quotient(extent, period) not in (None, 1)
+            if splits and variable >= 0 and len(self.builder.axes) < _vm.MAX_AXES:
+                raise SplitAxis(variable, period)
+            low.append((variable, coefficient))
+            if rising:
+                highest += coefficient * (extent - 1)
+            elif surely_nonnegative(-coefficient):
+                lowest += coefficient * (extent - 1)
+            else:
+                raise NotAffine
+        if not (surely_nonnegative(lowest) and surely_nonnegative(divisor - 1 - highest)):
+            raise NotAffine
+        return Affine(tuple(high), high_offset), Affine(tuple(low), low_offset)

@@ -1,0 +1,1 @@
+"""Fusion under stock Inductor. Only `patch` may be imported before it is wanted."""

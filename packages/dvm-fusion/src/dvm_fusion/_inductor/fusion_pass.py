@@ -1,0 +1,107 @@
+"""The post-grad pass that replaces each group with a call of dvm::fused."""
+
+import hashlib
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config as autograd_config
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+from .._aten.registry import DVM_OP_REGISTRY
+from .._fx.partition import Group, lower_group, partition
+from .._fx.support import Role, Support, traced
+from .._fx.symbols import Binding, any_dynamic
+from .._host.program import HostTarget
+from .._ir.serialize import to_json
+from .operator import FUSED
+
+__all__ = ["FUSION_PASS", "autograd_config", "inductor_config"]
+
+
+class _Rewriter:
+    """Moves the nodes, in running order, to just before the graph's output."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.end = graph.output_node()
+        self.support = Support(graph, HostTarget(), owns_wrapper=False)
+        self.placed: set[fx.Node] = set()
+
+    def call(self, target: Any, args: tuple[Any, ...], value: Any) -> fx.Node:
+        with self.graph.inserting_before(self.end):
+            node = self.graph.call_function(target, args)
+        node.meta["val"] = value
+        return node
+
+    def read(self, binding: Binding) -> fx.Node:
+        node, method, dim = binding
+        if method is None:
+            return node
+        op = getattr(torch.ops.aten, f"sym_{method}").int
+        return self.call(op, (node, dim), getattr(traced(node), method)(dim))
+
+    def place(self, node: fx.Node) -> None:
+        for arg in node.all_input_nodes:
+            if self.support.roles.get(arg) is Role.VIEW and arg not in self.placed:
+                self.place(arg)
+        if node.op not in ("placeholder", "output"):
+            self.end.prepend(node)
+        self.placed.add(node)
+
+    def run(self) -> None:
+        items = partition(self.graph, self.support)
+        lowered = {item: lower_group(item, self.support) for item in items if isinstance(item, Group)}
+        replacements: dict[fx.Node, fx.Node] = {}
+        for item in items:
+            if not isinstance(item, Group):
+                self.place(item)
+            elif item.outputs:
+                graph, inputs = lowered[item].graph, lowered[item].inputs
+                symbols = [self.read(self.support.symbols.bindings[symbol]) for symbol in graph.symbols]
+                tensors = [replacements.get(node, node) for node in inputs]
+                # Fresh examples: a stale one may claim to alias an input.
+                values = [_fresh(traced(node)) for node in item.outputs]
+                call = self.call(
+                    FUSED, (tensors, symbols, to_json(graph), any_dynamic(item.nodes + inputs)), values
+                )
+                for number, node in enumerate(item.outputs):
+                    replacements[node] = self.call(operator.getitem, (call, number), values[number])
+                    node.replace_all_uses_with(replacements[node])
+        for node in reversed(list(self.support.roles)):
+            if node not in self.placed:
+                node.replace_all_uses_with(None)  # type: ignore[arg-type]
+                self.graph.erase_node(node)
+        self.graph.lint()
+
+
+def _fresh(example: Any) -> Any:
+    with example.fake_mode:
+        return torch.empty_strided(
+            example.shape, example.stride(), dtype=example.dtype, device=example.device
+        )
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class _FusionPass(CustomGraphPass):
+    """It stands aside for a late backward, which is cached along with a forward that was not patched."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        if not _in_backward():
+            _Rewriter(graph).run()
+
+    def uuid(self) -> str | None:
+        if any(info._decomposes for info in DVM_OP_REGISTRY.values()):
+            return None  # users' functions have no reliable fingerprint, so Inductor must not cache
+        sources = tuple(sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
+        state = f"{_in_backward()} {sorted(map(str, DVM_OP_REGISTRY))}"
+        return hashlib.sha256(get_hash_for_files(sources) + state.encode()).hexdigest()
+
+
+FUSION_PASS = _FusionPass()

@@ -1,0 +1,1 @@
+"""The two intermediate forms: graphs of whole tensors, and loop kernels."""

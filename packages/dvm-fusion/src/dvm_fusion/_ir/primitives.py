@@ -1,0 +1,91 @@
+"""The operations that both IRs are made of, with their types and their meaning."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+
+# The type in which each dtype is computed.
+COMPUTE_DTYPE = {
+    torch.bool: torch.bool,
+    torch.uint8: torch.int32,
+    torch.int8: torch.int32,
+    torch.int16: torch.int32,
+    torch.int32: torch.int32,
+    torch.int64: torch.int64,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+
+FLOATS = frozenset({torch.float32, torch.float64})
+INTEGERS = frozenset({torch.int32, torch.int64})
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {torch.bool}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Primitive(NamedTuple):
+    arity: int
+    dtypes: frozenset[torch.dtype]  # of the operands, which all have the same one
+    meaning: Callable[..., torch.Tensor]
+    cost: int = 1  # in additions, roughly
+    compares: bool = False  # the result is a bool
+
+
+def _like_torch(names: str, arity: int, dtypes: frozenset[torch.dtype], cost: int) -> dict[str, Primitive]:
+    return {name: Primitive(arity, dtypes, getattr(torch, name), cost) for name in names.split()}
+
+
+def _int_div(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    quotient = torch.div(a, torch.where((b == 0) | (b == -1), 1, b), rounding_mode="trunc")
+    return torch.where(b == 0, 0, torch.where(b == -1, -a, quotient))
+
+
+ELEMENTWISE: dict[str, Primitive] = {
+    **_like_torch("neg abs", 1, NUMBERS, 1),
+    **_like_torch("add sub mul", 2, NUMBERS, 1),
+    **_like_torch("copysign", 2, FLOATS, 1),
+    **_like_torch("div", 2, FLOATS, 3),
+    **_like_torch("round floor ceil trunc sqrt", 1, FLOATS, 4),
+    **_like_torch("exp exp2 expm1 log log2 log1p tanh sigmoid erf", 1, FLOATS, 10),
+    **_like_torch("sin cos tan asin acos atan sinh cosh asinh acosh atanh log10 erfc", 1, FLOATS, 20),
+    **_like_torch("pow atan2 hypot fmod", 2, FLOATS, 20),
+    **{name: Primitive(2, NUMBERS, getattr(torch, name), compares=True) for name in ("eq", "ne", "lt", "le")},
+    # NaN wins. Of two zeros, the first does.
+    "maximum": Primitive(2, NUMBERS, lambda a, b: torch.where((b > a) | (b != b), b, a)),
+    "minimum": Primitive(2, NUMBERS, lambda a, b: torch.where((b < a) | (b != b), b, a)),
+    "fma": Primitive(3, FLOATS, lambda a, b, c: (a.double() * b + c).to(a.dtype)),
+    "bit_not": Primitive(1, BITS, torch.bitwise_not),
+    "bit_and": Primitive(2, BITS, torch.bitwise_and),
+    "bit_or": Primitive(2, BITS, torch.bitwise_or),
+    "bit_xor": Primitive(2, BITS, torch.bitwise_xor),
+    "shift_left": Primitive(2, INTEGERS, torch.bitwise_left_shift),
+    "shift_right": Primitive(2, INTEGERS, torch.bitwise_right_shift),
+    "int_div": Primitive(2, INTEGERS, _int_div, 20),  # towards zero
+    "int_pow": Primitive(2, INTEGERS, torch.pow, 20),
+    "where": Primitive(3, NUMBERS | BITS, torch.where),  # its first operand is a bool
+}
+
+REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    "sum": torch.sum,
+    "prod": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+}
+
+
+def result_dtype(op: str, operands: list[torch.dtype]) -> torch.dtype:
+    """Check an elementwise primitive's operands."""
+    primitive = ELEMENTWISE[op]
+    dtype = operands[-1]
+    expected = [torch.bool, dtype, dtype] if op == "where" else [dtype] * primitive.arity
+    if operands != expected or dtype not in primitive.dtypes:
+        raise TypeError(f"{op} is not defined for ({', '.join(map(dtype_name, operands))})")
+    return torch.bool if primitive.compares else dtype

@@ -1,0 +1,314 @@
+#include "driver.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+
+namespace dvm {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr double kWorkPerThread = 1 << 17;      // waking a thread for less costs more than it saves
+constexpr int64_t kLastingScratch = 4 << 20;    // bytes that a thread holds on to between launches
+constexpr int64_t kRegisterLanes = kTile + kBlock;
+
+class Scratch {
+ public:
+  ~Scratch() { std::free(memory_); }
+
+  // Null if there is not that much memory.
+  char* reserve(double bytes) {
+    if (bytes <= capacity_) return memory_;
+    release();
+    if (bytes > 0x1p56) return nullptr;
+    const int64_t size = round_up(int64_t(bytes), kCacheLine);
+    memory_ = static_cast<char*>(std::aligned_alloc(kCacheLine, size));
+    if (!memory_) return nullptr;
+    capacity_ = size;
+    // Padding lanes are computed on too, and leftovers that read as subnormals would be slow.
+    std::memset(memory_, 0, std::min(size, kLastingScratch));
+    return memory_;
+  }
+
+  void trim() {
+    if (capacity_ > kLastingScratch) release();
+  }
+
+ private:
+  void release() {
+    std::free(memory_);
+    memory_ = nullptr;
+    capacity_ = -1;
+  }
+
+  char* memory_ = nullptr;
+  int64_t capacity_ = -1;
+};
+
+thread_local Scratch worker_scratch, launch_scratch;
+
+Tile make_tile(int64_t row, int64_t column, int64_t rows, int64_t columns) {
+  const int64_t count = rows * columns;
+  return {row, column, rows, columns, count, std::max(round_up(count, kBlock), count - columns + round_up(columns, kBlock))};
+}
+
+// What all threads of a launch share.
+struct Launch {
+  const Program& program;
+  const Plan& plan;
+  void* const* tensors;
+  const Scalar* scalars;
+
+  // When a reduction is cut into chunks, each sweep is a stage of its own, and what one stage
+  // leaves for the next lives here rather than with a thread.
+  bool staged = plan.chunks > 1 && program.has_reduced_axes;
+  size_t stage = 0;
+  char* accumulators = nullptr;
+  char* kept = nullptr;
+
+  int64_t accumulator_pitch = round_up(plan.band * kAccumulatorBytes, kCacheLine);
+  int64_t accumulator_bytes = accumulator_pitch * program.accumulators;
+  int64_t kept_tile_bytes = round_up(make_tile(0, 0, plan.across ? plan.inner_step : plan.band_step,
+                                               plan.across ? plan.band_step : plan.inner_step)
+                                         .reach,
+                                     kBlock) *
+                            program.kept_width;
+  int64_t kept_pitch = ceil_div(plan.band, plan.band_step) * plan.steps * kept_tile_bytes;
+  double kept_bytes = double(ceil_div(plan.band, plan.band_step)) * plan.steps * kept_tile_bytes * program.kept_slots;
+
+  std::atomic<bool> failed{false};
+  Failure failure{};
+
+  char* partial(int64_t band, int64_t chunk) const {
+    return accumulators + (band * plan.chunks + chunk) * accumulator_bytes;
+  }
+
+  void fail(Failure cause) {
+    if (!failed.exchange(true)) failure = cause;
+  }
+};
+
+class Worker {
+ public:
+  explicit Worker(Launch& launch) : launch_(launch), program_(launch.program), plan_(launch.plan) {
+    const size_t registers = program_.registers.size(), accesses = program_.accesses.size();
+    const int64_t table_bytes =
+        round_up(registers * sizeof(Register) + accesses * (sizeof(Cursor) + sizeof(int64_t)), kCacheLine);
+    int64_t buffer_bytes = kRegisterLanes * 8;
+    for (const RegisterInfo& info : program_.registers) buffer_bytes += bytes_of(info);
+    const double own_bytes = launch.staged ? 0 : launch.accumulator_bytes + launch.kept_bytes;
+    char* memory = worker_scratch.reserve(table_bytes + buffer_bytes + own_bytes);
+    if (!memory) {
+      frame_.failure.fault = Fault::kOutOfMemory;
+      return;
+    }
+    frame_.across = plan_.across;
+    frame_.scalars = launch.scalars;
+    frame_.accumulator_pitch = launch.accumulator_pitch;
+    frame_.kept_pitch = launch.kept_pitch;
+    frame_.registers = reinterpret_cast<Register*>(memory);
+    frame_.cursors = reinterpret_cast<Cursor*>(frame_.registers + registers);
+    band_origins_ = reinterpret_cast<int64_t*>(frame_.cursors + accesses);
+    memory += table_bytes;
+    frame_.spare = memory;
+    memory += kRegisterLanes * 8;
+    for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++])) frame_.registers[r] = {memory, 0, memory};
+    frame_.accumulators = memory;
+    kept_ = launch.staged ? nullptr : memory + launch.accumulator_bytes;
+    for (size_t a = 0; a < accesses; ++a) frame_.cursors[a] = cursor_for(program_.accesses[a], plan_.accesses[a]);
+    run_once(program_.prologue);
+  }
+
+  ~Worker() {
+    if (!healthy()) launch_.fail(frame_.failure);
+    worker_scratch.trim();
+  }
+
+  bool healthy() const { return frame_.failure.fault == Fault::kNone; }
+
+  void run_once(const Section& section) {
+    frame_.tile = make_tile(0, 0, 1, 1);
+    run(section);
+  }
+
+  void run_task(int64_t task) {
+    const size_t sweeps = program_.sweeps.size(), stage = launch_.stage;
+    if (launch_.staged && stage == sweeps) return run_stage(task, 0, stage);
+    // Neighbouring tasks take neighbouring memory.
+    const int64_t band = plan_.across ? task % plan_.bands : task / plan_.chunks;
+    const int64_t chunk = plan_.across ? task / plan_.bands : task % plan_.chunks;
+    if (launch_.staged) return run_stage(band, chunk, stage);
+    enter_band(band);
+    for (size_t s = 0; s < sweeps; ++s) {
+      run_rows(program_.rows[s]);
+      sweep(program_.sweeps[s], chunk);
+      finish_reductions(program_.sweeps[s]);
+    }
+    run_rows(program_.rows[sweeps]);
+  }
+
+ private:
+  static int64_t bytes_of(const RegisterInfo& info) {
+    return (info.scope == Scope::kUniform ? kBlock : kRegisterLanes) * type_bytes(info.type);
+  }
+
+  Cursor cursor_for(const AccessInfo& info, const PlannedAccess& access) const {
+    Cursor cursor{nullptr, 0, access.offset, access.strides[plan_.band_axis], access.strides[plan_.inner_axis]};
+    if (info.tensor >= 0) cursor.data = launch_.tensors[info.tensor], cursor.span = plan_.spans[info.tensor];
+    if (plan_.across || info.scope == Scope::kRow) std::swap(cursor.row_stride, cursor.column_stride);
+    return cursor;
+  }
+
+  void run(const Section& section) {
+    for (const Instruction& in : section.instructions) in.handler(in, frame_);
+  }
+
+  // Recomputes the band's row values from the earlier stages' results, and sweeps one chunk.
+  void run_stage(int64_t band, int64_t chunk, size_t stage) {
+    enter_band(band);
+    frame_.accumulators = launch_.partial(band, 0);
+    for (size_t s = 0; s < stage; ++s) {
+      run_rows(program_.rows[s]);
+      finish_reductions(program_.sweeps[s]);
+    }
+    run_rows(program_.rows[stage]);
+    if (stage == program_.sweeps.size()) return;
+    frame_.accumulators = launch_.partial(band, chunk);
+    kept_ = launch_.kept + band * launch_.kept_pitch * program_.kept_slots;
+    sweep(program_.sweeps[stage], chunk);
+  }
+
+  void enter_band(int64_t band) {
+    int64_t position[kMaxAxes + 2];
+    const int axis = plan_.band_axis;
+    position[axis] = band % plan_.bands_per_line * plan_.band;
+    band_size_ = std::min(plan_.band, plan_.sizes[axis] - position[axis]);
+    unravel(band / plan_.bands_per_line, 0, axis, position);
+    for (size_t a = 0; a < plan_.accesses.size(); ++a)
+      frame_.cursors[a].origin = band_origins_[a] = plan_.accesses[a].offset + distance(a, 0, axis + 1, position);
+  }
+
+  void enter_line(const Section& section, int64_t line) {
+    int64_t position[kMaxAxes + 2];
+    const int first = plan_.band_axis + 1;
+    if (first == plan_.inner_axis) return;
+    unravel(line, first, plan_.inner_axis, position);
+    for (const int a : section.accesses)
+      frame_.cursors[a].origin = band_origins_[a] + distance(a, first, plan_.inner_axis, position);
+  }
+
+  void unravel(int64_t index, int first, int end, int64_t* position) const {
+    for (int axis = end - 1; axis >= first; index /= plan_.sizes[axis--]) position[axis] = index % plan_.sizes[axis];
+  }
+
+  int64_t distance(size_t access, int first, int end, const int64_t* position) const {
+    int64_t total = 0;
+    for (int axis = first; axis < end; ++axis) total += position[axis] * plan_.accesses[access].strides[axis];
+    return total;
+  }
+
+  void run_rows(const Section& section) {
+    frame_.tile = make_tile(0, 0, 1, band_size_);
+    run(section);
+  }
+
+  void sweep(const Section& section, int64_t chunk) {
+    for (const int i : section.reductions) {
+      const Instruction& in = section.instructions[i];
+      in.opcode->reducer.reset(frame_.accumulators + in.operand * frame_.accumulator_pitch, band_size_);
+    }
+    const int64_t first = chunk * plan_.chunk_steps, end = std::min(first + plan_.chunk_steps, plan_.steps);
+    if (first >= end) return;
+    const int64_t inner = plan_.sizes[plan_.inner_axis];
+    const int64_t first_line = first / plan_.steps_per_line, first_along = first % plan_.steps_per_line * plan_.inner_step;
+    char* kept = kept_ + first * launch_.kept_tile_bytes;
+    for (int64_t point = 0; point < band_size_; point += plan_.band_step, kept += plan_.steps * launch_.kept_tile_bytes) {
+      const int64_t points = std::min(plan_.band_step, band_size_ - point);
+      int64_t line = first_line, along = first_along;
+      frame_.kept = kept;
+      enter_line(section, line);
+      for (int64_t step = first; step < end; ++step, along += plan_.inner_step, frame_.kept += launch_.kept_tile_bytes) {
+        if (along >= inner) along = 0, enter_line(section, ++line);
+        const int64_t length = std::min(plan_.inner_step, inner - along);
+        frame_.tile = plan_.across ? make_tile(along, 0, length, points) : make_tile(point, along, points, length);
+        run(section);
+      }
+    }
+  }
+
+  void finish_reductions(const Section& section) {
+    for (const int i : section.reductions) {
+      const Instruction& in = section.instructions[i];
+      Register& result = frame_.registers[in.result];
+      in.opcode->reducer.finish(result.home, frame_.accumulators + in.operand * frame_.accumulator_pitch, band_size_);
+      result.step = kBlock;
+    }
+  }
+
+  Launch& launch_;
+  const Program& program_;
+  const Plan& plan_;
+  Frame frame_{};
+  int64_t* band_origins_ = nullptr;
+  int64_t band_size_ = 0;
+  char* kept_ = nullptr;
+};
+
+void run_tasks(Launch& launch, int64_t tasks, double work, ParallelFor parallel_for) {
+  const auto body = [](int64_t begin, int64_t end, void* context) {
+    Worker worker(*static_cast<Launch*>(context));
+    for (int64_t task = begin; task < end && worker.healthy(); ++task) worker.run_task(task);
+  };
+  if (!tasks) return;
+  if (!parallel_for || tasks == 1 || work < 2 * kWorkPerThread) return body(0, tasks, &launch);
+  const auto grain = std::max<int64_t>(int64_t(tasks * kWorkPerThread / work), 1);
+  if (parallel_for(0, tasks, grain, body, &launch)) launch.fail({Fault::kOutOfMemory});
+}
+
+void merge_chunks(const Launch& launch, const Section& sweep) {
+  const Plan& plan = launch.plan;
+  for (int64_t band = 0; band < plan.bands; ++band) {
+    const int64_t points = std::min(plan.band, plan.sizes[plan.band_axis] - band % plan.bands_per_line * plan.band);
+    for (const int i : sweep.reductions) {
+      const Instruction& in = sweep.instructions[i];
+      const int64_t offset = in.operand * launch.accumulator_pitch;
+      for (int64_t chunk = 1; chunk < plan.chunks; ++chunk)
+        in.opcode->reducer.merge(launch.partial(band, 0) + offset, launch.partial(band, chunk) + offset, points);
+    }
+  }
+}
+
+void run_in_stages(Launch& launch, ParallelFor parallel_for) {
+  const Plan& plan = launch.plan;
+  const auto& sweeps = launch.program.sweeps;
+  const int64_t tasks = plan.bands * plan.chunks;
+  launch.accumulators = launch_scratch.reserve(kCacheLine + tasks * launch.accumulator_bytes + plan.bands * launch.kept_bytes);
+  if (!launch.accumulators) return launch.fail({Fault::kOutOfMemory});
+  launch.kept = launch.accumulators + tasks * launch.accumulator_bytes;
+  for (; launch.stage < sweeps.size() && !launch.failed; ++launch.stage) {
+    run_tasks(launch, tasks, plan.work / sweeps.size(), parallel_for);
+    if (!launch.failed) merge_chunks(launch, sweeps[launch.stage]);
+  }
+  if (!launch.failed) run_tasks(launch, plan.bands, 0, nullptr);
+  launch_scratch.trim();
+}
+
+}  // namespace
+
+Failure execute(const Program& program, const Plan& plan, void* const* tensors, const Scalar* scalars,
+                ParallelFor parallel_for) {
+  Launch launch{program, plan, tensors, scalars};
+  if (launch.staged) {
+    run_in_stages(launch, parallel_for);
+  } else {
+    run_tasks(launch, plan.bands * plan.chunks, plan.work, parallel_for);
+  }
+  if (!launch.failed && !program.epilogue.instructions.empty()) {
+    Worker worker(launch);
+    if (worker.healthy()) worker.run_once(program.epilogue);
+  }
+  return launch.failure;
+}
+
+}  // namespace dvm

@@ -1,0 +1,262 @@
+// Instructions that bring values into registers and take them out again.
+#include "formats.h"
+#include "handlers.h"
+
+namespace dvm {
+namespace {
+
+constexpr int kShortRow = 8;  // below this, looping down the columns has less overhead
+
+DVM_INLINE bool within(int64_t offset, int64_t span) { return uint64_t(offset) < uint64_t(span); }
+
+DVM_INLINE bool covers(int64_t first, int64_t down, int64_t along, int64_t span) {
+  return within(first, span) && within(first + down, span) && within(first + along, span) &&
+         within(first + down + along, span);
+}
+
+// Copies 4-byte elements in squares of four, to[r][c] = from[c][r].
+template <class T>
+DVM_INLINE void transpose(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t rows, int64_t columns) {
+  using V = Vec<T, 4>;
+  for (int64_t c = 0; c < columns; c += 4) {
+    for (int64_t r = 0; r < rows; r += 4) {
+      const T* source = from + c * from_pitch + r;
+      const V a = load<V>(source), b = load<V>(source + from_pitch);
+      const V x = load<V>(source + 2 * from_pitch), y = load<V>(source + 3 * from_pitch);
+      const V low_ab{a[0], b[0], a[1], b[1]}, high_ab{a[2], b[2], a[3], b[3]};
+      const V low_xy{x[0], y[0], x[1], y[1]}, high_xy{x[2], y[2], x[3], y[3]};
+      T* target = to + r * to_pitch + c;
+      store(target, V{low_ab[0], low_ab[1], low_xy[0], low_xy[1]});
+      store(target + to_pitch, V{low_ab[2], low_ab[3], low_xy[2], low_xy[3]});
+      store(target + 2 * to_pitch, V{high_ab[0], high_ab[1], high_xy[0], high_xy[1]});
+      store(target + 3 * to_pitch, V{high_ab[2], high_ab[3], high_xy[2], high_xy[3]});
+    }
+  }
+}
+
+template <class Format>
+DVM_INLINE bool transposable(const Cursor& cursor, const Tile& tile) {
+  return Format::kAsIs && sizeof(typename Format::Value) == 4 && cursor.row_stride == 1 &&
+         (tile.rows | tile.columns) % 4 == 0;
+}
+
+// Elements outside the tensor read as zero. Only the unused side of a `where` gets there.
+template <class Format>
+void read_clipped(typename Format::Value* to, const Cursor& cursor, int64_t first, const Tile& tile) {
+  const auto* data = static_cast<const typename Format::Stored*>(cursor.data);
+  const int64_t columns = tile.columns, stride = cursor.column_stride, span = cursor.span;
+  for (int64_t r = 0; r < tile.rows; ++r, to += columns, first += cursor.row_stride) {
+    if (stride == 1 && (first <= -columns || first >= span)) {
+      fill<typename Format::Value>(to, 0, columns);
+    } else if (stride == 1 && covers(first, 0, columns - 1, span)) {
+      format::read_run<Format>(to, data + first, columns);
+    } else {
+      for (int64_t c = 0, at = first; c < columns; ++c, at += stride)
+        to[c] = within(at, span) ? Format::read(data[at]) : 0;
+    }
+  }
+}
+
+template <class Format>
+void read_rows(typename Format::Value* __restrict to, const typename Format::Stored* __restrict from,
+               const Cursor& cursor, const Tile& tile) {
+  const int64_t rows = tile.rows, columns = tile.columns, down = cursor.row_stride, along = cursor.column_stride;
+  if (along == 0) {
+    for (int64_t r = 0; r < rows; ++r) fill(to + r * columns, Format::read(from[r * down]), columns);
+  } else if (columns < kShortRow) {
+    for (int64_t c = 0; c < columns; ++c)
+      for (int64_t r = 0; r < rows; ++r) to[r * columns + c] = Format::read(from[r * down + c * along]);
+  } else if (along == 1) {
+    for (int64_t r = 0; r < rows; ++r) format::read_run<Format>(to + r * columns, from + r * down, columns);
+  } else if (transposable<Format>(cursor, tile)) {
+    if constexpr (Format::kAsIs) transpose(to, columns, from, along, rows, columns);
+  } else {
+    for (int64_t r = 0; r < rows; ++r)
+      for (int64_t c = 0; c < columns; ++c) to[r * columns + c] = Format::read(from[r * down + c * along]);
+  }
+}
+
+template <class Format>
+DVM_INLINE void read_tile(Register& r, const Cursor& cursor, int64_t first, const Tile& tile) {
+  using T = typename Format::Value;
+  const auto* data = static_cast<const typename Format::Stored*>(cursor.data);
+  if (in_order(cursor, tile) && covers(first, 0, tile.reach - 1, cursor.span)) {
+    if constexpr (Format::kAsIs) {
+      r.data = data + first;
+      r.step = kBlock;
+    } else {
+      format::read_run<Format>(claim_home<T>(r), data + first, tile.count);
+    }
+    return;
+  }
+  const int64_t down = (tile.rows - 1) * cursor.row_stride, along = (tile.columns - 1) * cursor.column_stride;
+  if (!down && !along) return set_uniform<T>(r, within(first, cursor.span) ? Format::read(data[first]) : 0);
+  if (!covers(first, down, along, cursor.span)) return read_clipped<Format>(claim_home<T>(r), cursor, first, tile);
+  if (in_order(cursor, tile)) return format::read_run<Format>(claim_home<T>(r), data + first, tile.count);
+  read_rows<Format>(claim_home<T>(r), data + first, cursor, tile);
+}
+
+template <class Format>
+void load_tile(const Instruction& in, Frame& frame) {
+  const Cursor& cursor = frame.cursors[in.operand];
+  read_tile<Format>(frame.registers[in.result], cursor, corner(cursor, frame.tile), frame.tile);
+}
+
+// A load whose element offsets are moved by a register's.
+template <class Format>
+void gather_tile(const Instruction& in, Frame& frame) {
+  const Cursor cursor = frame.cursors[in.operand];
+  const Tile tile = frame.tile;
+  const Register& source = frame.registers[in.sources[0]];
+  const auto* moves = static_cast<const int64_t*>(source.data);
+  int64_t first = corner(cursor, tile);
+  if (!source.step) return read_tile<Format>(frame.registers[in.result], cursor, first + *moves, tile);
+  const auto* data = static_cast<const typename Format::Stored*>(cursor.data);
+  auto* to = claim_home<typename Format::Value>(frame.registers[in.result]);
+  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns, moves += tile.columns) {
+    int64_t differences = 0;
+    for (int64_t c = 0; c < tile.columns; ++c) differences |= moves[c] ^ moves[0];
+    if (!differences && cursor.column_stride == 1 && covers(first + *moves, 0, tile.columns - 1, cursor.span)) {
+      format::read_run<Format>(to, data + (first + *moves), tile.columns);
+      continue;
+    }
+    for (int64_t c = 0; c < tile.columns; ++c) {
+      const int64_t at = first + c * cursor.column_stride + moves[c];
+      to[c] = within(at, cursor.span) ? Format::read(data[at]) : 0;
+    }
+  }
+}
+
+// The planner has checked that every store stays inside its tensor.
+template <class Format>
+void store_tile(const Instruction& in, Frame& frame) {
+  const Cursor& cursor = frame.cursors[in.operand];
+  const Tile& tile = frame.tile;
+  auto* to = static_cast<typename Format::Stored*>(cursor.data) + corner(cursor, tile);
+  const auto* from = expanded<typename Format::Value>(frame.registers[in.sources[0]], frame);
+  if (static_cast<const void*>(from) == to && in_order(cursor, tile)) return;
+  const int64_t rows = tile.rows, columns = tile.columns, down = cursor.row_stride, along = cursor.column_stride;
+  if (in_order(cursor, tile)) {
+    format::write_run<Format>(to, from, tile.count);
+  } else if (columns < kShortRow) {
+    for (int64_t c = 0; c < columns; ++c)
+      for (int64_t r = 0; r < rows; ++r) to[r * down + c * along] = Format::write(from[r * columns + c]);
+  } else if (along == 1) {
+    for (int64_t r = 0; r < rows; ++r) format::write_run<Format>(to + r * down, from + r * columns, columns);
+  } else if (transposable<Format>(cursor, tile)) {
+    if constexpr (Format::kAsIs) transpose(to, along, from, columns, columns, rows);
+  } else {
+    for (int64_t r = 0; r < rows; ++r)
+      for (int64_t c = 0; c < columns; ++c) to[r * down + c * along] = Format::write(from[r * columns + c]);
+  }
+}
+
+void index_tile(const Instruction& in, Frame& frame) {
+  const Cursor cursor = frame.cursors[in.operand];
+  const Tile tile = frame.tile;
+  int64_t first = corner(cursor, tile);
+  if ((tile.rows == 1 || !cursor.row_stride) && (tile.columns == 1 || !cursor.column_stride))
+    return set_uniform(frame.registers[in.result], first);
+  int64_t* to = claim_home<int64_t>(frame.registers[in.result]);
+  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns)
+    for (int64_t c = 0; c < tile.columns; ++c) to[c] = first + c * cursor.column_stride;
+}
+
+// index < 0, which is how concatenation and padding choose a side.
+void index_is_negative(const Instruction& in, Frame& frame) {
+  const Cursor cursor = frame.cursors[in.operand];
+  const Tile tile = frame.tile;
+  int64_t first = corner(cursor, tile);
+  const int64_t down = (tile.rows - 1) * cursor.row_stride, along = (tile.columns - 1) * cursor.column_stride;
+  const int corners = (first < 0) + (first + down < 0) + (first + along < 0) + (first + down + along < 0);
+  if (corners % 4 == 0) return set_uniform<int32_t>(frame.registers[in.result], corners ? -1 : 0);
+  int32_t* to = claim_home<int32_t>(frame.registers[in.result]);
+  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns) {
+    if (cursor.column_stride == 1) {
+      const int64_t negatives = first >= 0 ? 0 : first <= -tile.columns ? tile.columns : -first;
+      fill(to, -1, negatives);
+      fill(to + negatives, 0, tile.columns - negatives);
+    } else {
+      for (int64_t c = 0; c < tile.columns; ++c) to[c] = -(first + c * cursor.column_stride < 0);
+    }
+  }
+}
+
+template <class T>
+void constant(const Instruction& in, Frame& frame) {
+  const auto value = load<Scalar>(&in.operand);
+  set_uniform(frame.registers[in.result], std::is_integral_v<T> ? T(value.integer) : T(value.real));
+}
+
+template <class T>
+void scalar(const Instruction& in, Frame& frame) {
+  set_uniform(frame.registers[in.result], load<T>(frame.scalars + in.operand));
+}
+
+template <class T>
+void spread(const Instruction& in, Frame& frame) {
+  const Register& source = frame.registers[in.sources[0]];
+  Register& r = frame.registers[in.result];
+  const T* values = static_cast<const T*>(source.data);
+  const Tile tile = frame.tile;
+  if (!source.step) return set_uniform(r, *values);
+  if (!frame.across && tile.rows == 1) return set_uniform(r, values[tile.row]);
+  T* to = claim_home<T>(r);
+  if (!frame.across) {
+    for (int64_t row = 0; row < tile.rows; ++row) fill(to + row * tile.columns, values[tile.row + row], tile.columns);
+  } else if (tile.rows == 1) {
+    r.data = values;
+  } else {
+    for (int64_t row = 0; row < tile.rows; ++row)
+      format::read_run<format::Plain<T, T>>(to + row * tile.columns, values, tile.columns);
+  }
+}
+
+template <class T>
+void keep(const Instruction& in, Frame& frame) {
+  const T* from = expanded<T>(frame.registers[in.sources[0]], frame);
+  if (void* to = kept_tile(in, frame); to != from) std::memcpy(to, from, frame.tile.count * sizeof(T));
+}
+
+void recall(const Instruction& in, Frame& frame) {
+  frame.registers[in.result].data = kept_tile(in, frame);
+  frame.registers[in.result].step = kBlock;
+}
+
+template <class Format, class T = typename Format::Value>
+void add_format(OpcodeTable& table, DType dtype) {
+  declare<T>(table, "load", Kind::kLoad, load_tile<Format>).dtype = dtype;
+  declare<T, int64_t>(table, "gather", Kind::kLoad, gather_tile<Format>, 4).dtype = dtype;
+  declare<void, T>(table, "store", Kind::kStore, store_tile<Format>).dtype = dtype;
+}
+
+template <class T>
+void add_moves(OpcodeTable& table) {
+  declare<T>(table, "constant", Kind::kConstant, constant<Held<T>>);
+  declare<T, T>(table, "spread", Kind::kSpread, spread<Held<T>>, 0);
+  declare<void, T>(table, "keep", Kind::kKeep, keep<Held<T>>, 0);
+  declare<T>(table, "recall", Kind::kRecall, recall, 0);
+}
+
+}  // namespace
+
+void DVM_ISA::add_memory(OpcodeTable& table) {
+  add_format<format::boolean, Bool>(table, DType::kBool);
+  add_format<format::uint8>(table, DType::kUInt8);
+  add_format<format::int8>(table, DType::kInt8);
+  add_format<format::int16>(table, DType::kInt16);
+  add_format<format::int32>(table, DType::kInt32);
+  add_format<format::int64>(table, DType::kInt64);
+  add_format<format::float16>(table, DType::kFloat16);
+  add_format<format::bfloat16>(table, DType::kBFloat16);
+  add_format<format::float32>(table, DType::kFloat32);
+  add_format<format::float64>(table, DType::kFloat64);
+  add_moves<float>(table), add_moves<double>(table), add_moves<int32_t>(table), add_moves<int64_t>(table);
+  add_moves<Bool>(table);
+  declare<double>(table, "scalar", Kind::kScalar, scalar<double>);
+  declare<int64_t>(table, "scalar", Kind::kScalar, scalar<int64_t>);
+  declare<int64_t>(table, "index", Kind::kIndex, index_tile);
+  declare<Bool>(table, "is_negative", Kind::kIndex, index_is_negative);
+}
+
+}  // namespace dvm

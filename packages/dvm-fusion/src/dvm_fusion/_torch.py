@@ -1,0 +1,101 @@
+"""The private parts of torch that the compiler uses. Inductor's are in `_inductor`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
+
+import sympy
+import torch
+import torch._inductor.inductor_prims  # defines prims.fma, to which Dynamo traces addcmul_
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy import functions as size_functions
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "OpOverload",
+    "OpOverloadPacket",
+    "PythonPrinter",
+    "TorchDispatchMode",
+    "empty_strided_cpu",
+    "reinterpret_tensor",
+    "size_functions",
+    "statically_known_true",
+    "tree_leaves",
+    "tree_map",
+]
+
+# Half the cost of torch.empty_strided and as_strided, which go through the dispatcher.
+_fast_paths: Any = torch._C._dynamo.guards
+empty_strided_cpu = _fast_paths._empty_strided_cpu
+reinterpret_tensor = _fast_paths._reinterpret_tensor
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def expression(value: Any) -> sympy.Expr:
+    return value.node.expr
+
+
+def hint(value: Any) -> Any:
+    """The value that a symbolic number had while tracing, or None if it depends on data."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_functional(op: OpOverload) -> bool:
+    schema = op._schema
+    return not schema.is_mutable and any("Tensor" in str(result.type) for result in schema.returns)
+
+
+def mutates(op: Any) -> bool:
+    return isinstance(op, OpOverload) and bool(op._schema.is_mutable)
+
+
+def without_python_frame(op: Any) -> Any:
+    return op._op if type(op) is OpOverload else op
+
+
+def compiling_backward_at_once() -> Any:
+    from torch._functorch import config
+
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
+def trace_to_aten(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, decompositions: Any
+) -> Callable[..., Any]:
+    """AOTAutograd, without Dynamo's `aot_autograd` helper, which imports Inductor's compiler."""
+    from torch._dynamo.utils import flatten_graph_inputs
+    from torch._functorch import config
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        # That pass imports Inductor's compiler too, and our kernels merge equal values themselves.
+        with config.patch(cse=False):
+            return min_cut_rematerialization_partition(*args, **kwargs)
+
+    def trace(flat_module: Any, flat_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return aot_module_simplified(
+            flat_module,
+            flat_inputs,
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=forward,
+            partition_fn=partition,
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
+        )
+
+    if any(isinstance(value, list | tuple | dict) for value in inputs):  # compiled autograd
+        return flatten_graph_inputs(module, inputs, trace)
+    return trace(module, inputs)

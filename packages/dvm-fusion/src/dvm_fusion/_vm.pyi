@@ -1,0 +1,20 @@
+import torch
+
+INSTRUCTION_SETS: tuple[str, ...]
+"""Those that this processor runs, best first."""
+OPCODES: tuple[tuple[str, str, str, str], ...]
+"""By number: name, result type ("-" for none), source types, and the dtype of a load or store."""
+DTYPES: tuple[str, ...]
+MAX_AXES: int
+
+class Kernel:
+    plans_made: int
+    launches: int
+    def __init__(self, name: str, bytecode: bytes, instruction_set: str, /) -> None: ...
+    def launch(self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor) -> None:
+        """Check the arguments, plan if their sizes or strides are new, and run without the GIL."""
+
+    def plan(
+        self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor
+    ) -> dict[str, int]:
+        """Make the plan that `launch` would. The tensors may be meta tensors."""

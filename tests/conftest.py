@@ -1,0 +1,4 @@
+import os
+
+# Test workers share the cores, and an OpenMP thread that spins while it waits starves the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

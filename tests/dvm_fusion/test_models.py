@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+import dvm_fusion
+from tests.harness import model_checks
+from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch
+
+# Whatever is not one of these counts as a pointwise or reduction op that should have been fused.
+NEITHER_POINTWISE_NOR_REDUCTION = ("mm.", "attention", "draw_dropout_mask", "embedding_dense_backward")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_forward_and_backward(name):
+    model_checks.check_forward_and_backward(name, "dvm")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training(name):
+    model_checks.check_training(name, "dvm")
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_share_of_fused_ops(name):
+    report = dvm_fusion.explain(build_model(name, layers=1), **make_batch(name))
+    left = [f.op for f in report.fallbacks if not any(w in f.op for w in NEITHER_POINTWISE_NOR_REDUCTION)]
+    assert {kernel.phase for kernel in report.kernels} == {"forward", "backward"}
+    assert report.fused_ops / (report.fused_ops + len(left)) >= 0.95, left
+
+
+def test_channels_last_resnet():
+    model = build_model("resnet").to(memory_format=torch.channels_last)
+    pixels = make_batch("resnet", length=32)["pixel_values"].to(memory_format=torch.channels_last)
+    results = [
+        torch.autograd.grad(forward(pixels).logits.square().sum(), list(model.parameters()))
+        for forward in (torch.compile(model, backend="dvm"), model)
+    ]
+    model_checks.assert_close_overall(*results)
+    assert dvm_fusion.explain(model, pixels).fused_ops > 20
+
+
+@pytest.mark.slow
+def test_pretrained_model_generates_the_same_tokens():
+    model_checks.generates_the_same_tokens("dvm")

@@ -1,0 +1,293 @@
+"""The native core against the reference interpreter, and against bad input."""
+
+import random
+import sys
+import threading
+from array import array
+
+import pytest
+import torch
+
+from dvm_fusion import _vm
+from dvm_fusion._host.launcher import Launcher
+from dvm_fusion._ir import loop
+from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, REDUCTIONS
+from dvm_fusion._ir.reference import interpret
+from dvm_fusion._ir.sizes import ZERO, Affine
+from tests.harness.compilers import assert_same_zeros
+from tests.harness.processes import run_python
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-40, 1e30, -1e30, torch.inf, -torch.inf, torch.nan]
+
+
+def launch(kernel, *tensors):
+    launcher = Launcher("dvm_test", kernel)
+    launcher.native.launch(launcher.bytecode.sizes, (), *tensors)
+    return launcher
+
+
+def assert_like_reference(kernel, inputs, outputs, **tolerance):
+    expected = [torch.zeros_like(output) for output in outputs]
+    interpret(kernel, [*inputs, *expected])
+    launch(kernel, *inputs, *outputs)
+    torch.testing.assert_close(outputs, expected, equal_nan=True, **tolerance)
+    return expected
+
+
+def vector_kernel(compute, inputs, dtype=None):
+    builder = loop.Builder([loop.Axis(len(inputs[0]))])
+    index = (Affine.of(0),)
+    value = compute(builder, *(builder.load(builder.tensor(x.dtype, tuple(x.shape)), index) for x in inputs))
+    output = torch.empty(len(inputs[0]), dtype=dtype or builder.dtype(value))
+    builder.store(builder.tensor(output.dtype, tuple(output.shape)), index, value)
+    return builder.finish(), output
+
+
+def special_values(dtype):
+    if dtype.is_floating_point:
+        return torch.tensor(SPECIAL).to(dtype)
+    if dtype == torch.bool:
+        return torch.tensor([False, True])
+    limits = torch.iinfo(dtype)
+    return torch.tensor([0, 1, -1, 2, -3, 7, 31, 32, 64, 100, limits.min, limits.max]).to(dtype)
+
+
+@pytest.mark.parametrize("op", ELEMENTWISE)
+def test_primitive_on_special_values(op, instruction_set):
+    for dtype in ELEMENTWISE[op].dtypes:
+        dtypes = [torch.bool, dtype, dtype] if op == "where" else [dtype] * ELEMENTWISE[op].arity
+        columns = [special_values(d) for d in dtypes]
+        choices = torch.meshgrid([torch.arange(len(column)) for column in columns], indexing="ij")
+        inputs = [column[choice.flatten()] for column, choice in zip(columns, choices, strict=True)]
+        if op == "fmod":  # eager's vector code gives NaN where the quotient overflows
+            inputs = [x[(inputs[0] / inputs[1]).abs() < 1e37] for x in inputs]
+        kernel, output = vector_kernel(lambda builder, *args: builder.apply(op, *args), inputs)
+        tolerance = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 1e-44} if output.is_floating_point() else {}
+        (expected,) = assert_like_reference(kernel, inputs, [output], **tolerance)
+        assert_same_zeros(output, expected)
+
+
+@pytest.mark.parametrize("source", COMPUTE_DTYPE)
+def test_casts(source, instruction_set):
+    for target in COMPUTE_DTYPE:
+        x = torch.cat([special_values(source), (torch.randn(600) * 40).to(source)])
+        if source.is_floating_point and not target.is_floating_point and target != torch.bool:
+            x = x[x.abs() < 128]  # beyond the target's range, C++ leaves the result undefined
+        kernel, output = vector_kernel(lambda b, v, t=target: b.rounded(b.convert(v, t), t), [x], target)
+        launch(kernel, x, output)
+        torch.testing.assert_close(output, x.to(target), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_rounds_as_torch_does(dtype, instruction_set):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    kernel, wide = vector_kernel(lambda _, value: value, [every])
+    launch(kernel, every, wide)
+    torch.testing.assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
+    midpoints = (wide[:-1] / 2 + wide[1:] / 2).view(torch.int32)
+    x = torch.cat([midpoints - 1, midpoints, midpoints + 1]).view(torch.float32)
+    for target in (dtype, torch.float32):
+        kernel, output = vector_kernel(lambda builder, value: builder.rounded(value, dtype), [x], target)
+        launch(kernel, x, output)
+        torch.testing.assert_close(output, x.to(dtype).to(target), rtol=0, atol=0, equal_nan=True)
+
+
+FUNCTIONS = [
+    op for op, primitive in ELEMENTWISE.items() if primitive.cost >= 10 and torch.float32 in primitive.dtypes
+]
+
+
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_float32_function_is_within_four_ulp(op, instruction_set):
+    sweep = torch.arange(-(2**31), 2**31, 16411).int().view(torch.float32)
+    x = torch.cat([sweep, torch.randn(50_000), torch.randn(50_000) * 30])
+    inputs = [x, torch.randn(len(x)) * 4][: ELEMENTWISE[op].arity]
+    kernel, output = vector_kernel(lambda builder, *args: builder.apply(op, *args), inputs)
+    launch(kernel, *inputs, output)
+    exact = ELEMENTWISE[op].meaning(*(x.double() for x in inputs))
+    finite = exact.float().isfinite()
+    torch.testing.assert_close(output[~finite], exact.float()[~finite], equal_nan=True)
+    ulp = (exact.frexp().exponent - 24).clamp(min=-149).double().exp2().where(exact != 0, 2.0**-149)
+    assert ((output - exact).abs() / ulp)[finite].max() <= 4
+
+
+def strided(rng, shape, dtype, *, may_broadcast):
+    """A tensor with its dimensions in any order in memory, some with gaps, and some repeated."""
+    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else range(len(shape))
+    strides, span = [0] * len(shape), 1
+    for dim in reversed(order):
+        if not (may_broadcast and rng.random() < 0.2):
+            strides[dim] = span * rng.choice([1, 1, 1, 2])
+            span = strides[dim] * max(shape[dim], 1) + rng.choice([0, 0, 3])
+    return torch.randint(-4, 5, (span,)).to(dtype).as_strided(shape, strides)
+
+
+def random_kernel(seed):
+    """Small whole numbers keep every order of summation exact."""
+    rng = random.Random(seed)
+    while True:
+        shape = [
+            rng.choice([1, 2, 3, 7, 16, 33, 64, 515, 1100, 9001, 70_001]) for _ in range(rng.randint(1, 4))
+        ]
+        if (100_000 if seed % 3 == 0 else 0) < torch.Size(shape).numel() < 600_000:
+            break
+    reduced = [rng.random() < 0.4 for _ in shape]
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8])
+    builder = loop.Builder([loop.Axis(*axis) for axis in zip(shape, reduced, strict=True)])
+    index = tuple(Affine.of(axis) for axis in range(len(shape)))
+    inputs = [strided(rng, shape, dtype, may_broadcast=True) for _ in range(2)]
+    a, b = (builder.load(builder.tensor(dtype, tuple(shape)), index) for _ in inputs)
+    position = builder.convert(builder.is_negative(index[-1].shifted(-shape[-1] // 2)), dtype)
+    value = builder.apply("add", builder.apply("mul", a, b), position)
+    results = []
+    for _ in range(rng.randint(1, 3) * any(reduced)):
+        row = builder.reduce(rng.choice([op for op in REDUCTIONS if op != "prod"]), value)
+        results.append((row, tuple(ZERO if r else i for i, r in zip(index, reduced, strict=True))))
+        bounded = builder.apply("minimum", builder.apply("abs", row), builder.scalar(5, dtype))
+        value = builder.apply("sub", value, bounded)
+    results += [(value, index)] * (not results or rng.random() < 0.6)
+    outputs = []
+    for result, where in results:
+        sizes = [1 if i is ZERO else size for i, size in zip(where, shape, strict=True)]
+        outputs.append(strided(rng, sizes, COMPUTE_DTYPE[dtype], may_broadcast=False))
+        builder.store(builder.tensor(outputs[-1].dtype, tuple(sizes)), where, result)
+    return builder.finish(), inputs, outputs
+
+
+def test_random_layouts_and_reductions(instruction_set):
+    plans = set()
+    for seed in range(200):
+        kernel, inputs, outputs = random_kernel(seed)
+        assert_like_reference(kernel, inputs, outputs, rtol=0, atol=0)
+        launcher = Launcher("dvm_test", kernel)
+        plan = launcher.native.plan(launcher.bytecode.sizes, (), *inputs, *outputs)
+        plans.add((plan["across"], plan["chunks"] > 1))
+    assert len(plans) == 4
+
+
+def normalising_kernel(shape, reduced):
+    builder = loop.Builder([loop.Axis(size, axis in reduced) for axis, size in enumerate(shape)])
+    index = tuple(Affine.of(axis) for axis in range(len(shape)))
+    x = builder.apply("exp", builder.load(builder.tensor(torch.float32, shape), index))
+    builder.store(
+        builder.tensor(torch.float32, shape), index, builder.apply("div", x, builder.reduce("sum", x))
+    )
+    return builder.finish()
+
+
+@pytest.mark.parametrize("reduced", [[0], [1], [0, 1]])
+def test_same_bits_for_any_number_of_threads(reduced):
+    x, results, threads = torch.randn(700, 900), [], torch.get_num_threads()
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            results.append(torch.empty_like(x))
+            launch(normalising_kernel((700, 900), reduced), x, results[-1])
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_thread_count_is_torchs_and_a_fork_survives():
+    script = """
+import os, torch
+from tests.dvm_fusion.test_vm import launch, normalising_kernel
+threads = lambda: len(os.listdir("/proc/self/task"))
+torch.set_num_threads(1)
+x, out, kernel = torch.ones(2000, 1000), torch.empty(2000, 1000), normalising_kernel((2000, 1000), [1])
+before = threads()
+launch(kernel, x, out)
+assert threads() == before
+torch.set_num_threads(3)
+before = threads()
+launch(kernel, x, out)
+assert threads() == before + 2
+out[-1, -1] = 0
+if not os.fork():
+    launch(kernel, x, out)
+    os._exit(abs(out[-1, -1].item() - 0.001) > 1e-8)
+assert os.wait()[1] == 0
+"""
+    run_python("-c", script)
+
+
+def test_gil_is_released():
+    x = torch.ones(1, 1).expand(3000, 3000)
+    launcher, output = Launcher("dvm_test", normalising_kernel((3000, 3000), [1])), torch.empty(3000, 3000)
+    go, ran = threading.Lock(), []
+    go.acquire()
+    other = threading.Thread(target=lambda: ran.append(go.acquire()))
+    interval = sys.getswitchinterval()
+    other.start()
+    sys.setswitchinterval(1000)  # the other thread runs only when this one lets go by itself
+    try:
+        go.release()
+        for _ in range(200):
+            if not ran:
+                launcher.native.launch(launcher.bytecode.sizes, (), x, output)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [
+        (lambda: None, TypeError, "tensor 0 is a NoneType, not a Tensor"),
+        (lambda: torch.ones(4, 6), ValueError, r"tensor 0 has shape \[4, 6\], not \[4, 5\]"),
+        (lambda: torch.ones(20), ValueError, r"has shape \[20\]"),
+        (lambda: torch.ones(4, 5).int(), TypeError, "has dtype torch.int32, not torch.float32"),
+        (lambda: torch.ones(4, 5, device="meta"), ValueError, "must be a dense CPU tensor, but .* on meta"),
+        (
+            lambda: torch.ones(4, 5).to_sparse(),
+            ValueError,
+            "must be a dense CPU tensor, but is torch.sparse_coo",
+        ),
+        (lambda: torch._efficientzerotensor((4, 5)), ValueError, "no memory of its own"),
+    ],
+)
+def test_wrong_tensor_is_refused(bad, error, message):
+    with pytest.raises(error, match=message):
+        launch(normalising_kernel((4, 5), [1]), bad(), torch.empty(4, 5))
+
+
+def test_wrong_sizes_are_refused():
+    launcher, tensors = (
+        Launcher("dvm_test", normalising_kernel((4, 5), [1])),
+        (torch.ones(4, 5), torch.ones(4, 5)),
+    )
+    for place in range(len(launcher.bytecode.sizes)):
+        for wrong in (-1, 77, 2**62):
+            sizes = list(launcher.bytecode.sizes)
+            sizes[place] = wrong
+            with pytest.raises(ValueError, match="dvm_test: "):
+                launcher.native.launch(tuple(sizes), (), *tensors)
+    with pytest.raises(TypeError, match="expected sizes, scalars and 2 tensors"):
+        launcher.native.launch(launcher.bytecode.sizes, (), tensors[0])
+
+
+def test_damaged_bytecode_raises_or_runs_within_its_tensors():
+    rng, refused, ran = random.Random(0), 0, 0
+    for seed in range(40):
+        kernel, inputs, outputs = random_kernel(seed)
+        bytecode = Launcher("dvm_test", kernel).bytecode
+        for _ in range(60):
+            words = array("q", bytecode.words)
+            place = rng.randrange(len(words))
+            words[place] = rng.choice(
+                [words[place] + 1, words[place] - 1, 0, 1, rng.randrange(300), -(2**63)]
+            )
+            try:
+                native = _vm.Kernel("damaged", words.tobytes(), _vm.INSTRUCTION_SETS[0])
+                native.launch(bytecode.sizes, (), *inputs, *outputs)
+                ran += 1
+            except (TypeError, ValueError, IndexError, RuntimeError):
+                refused += 1
+    assert min(refused, ran) > 200
+
+
+def test_unknown_instruction_set(monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_ISA", "mmx")
+    with pytest.raises(ValueError, match="DVM_FUSION_ISA is 'mmx', but this processor runs"):
+        Launcher("dvm_test", normalising_kernel((4, 5), [1]))

@@ -1,0 +1,69 @@
+"""Whole models under a compiler, against eager."""
+
+import copy
+
+import torch
+
+from .compilers import tensors_in, watch
+from .models import build_model, make_batch
+
+SIZES = [(2, 16), (3, 24), (5, 19)]  # the second makes the graph dynamic, and the third reuses it
+
+
+def assert_close_overall(got, want, tolerance=2e-5):
+    """Against the largest value of all, because some gradients are only rounding noise."""
+    got, want = (torch.cat([t.flatten().double() for t in tensors_in(each)]) for each in (got, want))
+    torch.testing.assert_close(got, want, rtol=0, atol=tolerance * want.abs().max().item())
+
+
+def check_forward_and_backward(name, backend, sizes=SIZES):
+    model = build_model(name, layers=1).eval()
+    compiled = torch.compile(model, backend=backend)
+
+    def run(forward, batch):
+        output = forward(**batch)
+        return (output.loss, output.logits), torch.autograd.grad(output.loss, list(model.parameters()))
+
+    for size, length in sizes:
+        batch = make_batch(name, batch=size, length=length)
+        for got, want in zip(run(compiled, batch), run(model, batch), strict=True):
+            assert_close_overall(got, want)
+    assert len(watch(run, compiled, batch).kernels) >= 10
+
+
+def check_training(name, backend):
+    """Seeded steps in train mode, with dropout, batch statistics and a compiled optimizer."""
+    ours = build_model(name, layers=1)
+    outcomes = []
+    for model, wrap in (
+        (copy.deepcopy(ours), lambda f: f),
+        (ours, lambda f: torch.compile(f, backend=backend)),
+    ):
+        # A large eps keeps Adam from blowing a gradient that is only noise up to a full step.
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
+        forward, update = wrap(model), wrap(optimizer.step)
+        torch.manual_seed(1)
+        losses = []
+        for step in range(3):
+            optimizer.zero_grad()
+            losses.append(forward(**make_batch(name, seed=step)).loss)
+            losses[-1].backward()
+            activity = watch(update) if step == 2 else update()
+        outcomes.append((losses, list(model.state_dict().values()), torch.rand(2)))
+    for got, want in zip(*outcomes, strict=True):
+        assert_close_overall(got, want)
+    assert activity.kernels
+    assert not activity.aten
+
+
+def generates_the_same_tokens(backend):
+    import transformers as hf
+
+    name = "distilbert/distilgpt2"
+    model = hf.AutoModelForCausalLM.from_pretrained(name)
+    prompt = hf.AutoTokenizer.from_pretrained(name)("A compiler is a program that", return_tensors="pt")
+    settings = {"max_new_tokens": 20, "do_sample": False, "pad_token_id": model.config.eos_token_id}
+    expected = model.generate(**prompt, **settings)
+    model.forward = torch.compile(model.forward, backend=backend)
+    assert torch.equal(model.generate(**prompt, **settings), expected)
+    assert len(watch(model.generate, **prompt, **settings).kernels) > 20 * model.config.n_layer
