@@ -89,16 +89,19 @@ def verdicts(directory):
     return [(verdict["kind"], verdict["ranks"]) for verdict in summary(directory)["verdicts"]]
 
 
-def torchrun(ranks=2):
-    """The arguments of `python` that start a job's ranks on the loopback address."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+        return server.getsockname()[1]
+
+
+def torchrun():
+    """The arguments of `python` that start two ranks on the loopback address."""
     return [
         "-m",
         "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
+        "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
     ]
 
 

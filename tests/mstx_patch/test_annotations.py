@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset
@@ -180,7 +181,9 @@ def test_a_forked_child_records_its_own_ranges_and_none_of_the_parents(trace):
         range_end(inherited)
         with annotate("child"):
             gc.collect(0)
-        train(2)
+        optimizer = torch.optim.SGD([torch.ones(1)])
+        optimizer.step()
+        optimizer.step()
 
     with apply_mstx_patch(trace), annotate("open in the parent"):
         train(1)

@@ -20,38 +20,14 @@ from torch.utils.data import DataLoader
 import mstx_patch
 from mstx_patch import _steps, apply_mstx_patch, remove_mstx_patch
 from mstx_patch._intercept import Patches, Probe
+from tests.harness.processes import run_python
 
+from .snapshot import snapshot
 from .support import counts, make_model, ranges, train
 
 
 def save_something():
     torch.save(1, io.BytesIO())
-
-
-def snapshot():
-    owners = [
-        torch,
-        torch.serialization,
-        torch.storage,
-        torch.autograd,
-        torch.autograd.profiler.profile,
-        torch.nn.Module,
-        torch.optim.SGD,
-        torch.optim.Optimizer,
-        sys.modules["torch.optim.optimizer"],
-        dist.distributed_c10d,
-        DataLoader,
-        torch.utils.data.dataloader,
-        torch.utils.data.dataloader._BaseDataLoaderIter,
-    ]
-    members = {(owner, name): value for owner in owners for name, value in vars(owner).items()}
-    functions = [value for value in members.values() if type(value) is types.FunctionType]
-    codes = [
-        (function.__code__, inspect.unwrap(function).__code__)
-        for function in functions
-        if type(inspect.unwrap(function)) is types.FunctionType
-    ]
-    return {key: id(value) for key, value in members.items()}, codes, list(gc.callbacks), list(sys.meta_path)
 
 
 def test_removal_leaves_everything_as_it_was(trace):
@@ -262,6 +238,14 @@ def test_a_bad_option_is_named_and_changes_nothing(trace, options, complaint):
         apply_mstx_patch(**{"output_dir": trace} | options)
     assert snapshot() == before
     assert not trace.exists()
+
+
+def test_importing_the_package_changes_nothing():
+    run_python(
+        "-c",
+        "from tests.mstx_patch.snapshot import snapshot; before = snapshot()\n"
+        "from mstx_patch import *; assert snapshot() == before",
+    )
 
 
 def test_the_public_names():

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mstx_patch import annotate, apply_mstx_patch
+from tests.harness.processes import run_python
 
 from .support import contains, counts, make_loader, make_model, ranges, summary, train
 
@@ -200,6 +201,14 @@ def test_a_checkpoint_is_one_range_however_it_is_made(trace, tmp_path, write, re
     assert [event["name"] for event in ranges(trace)] == ["save_checkpoint", "load_checkpoint"]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_a_checkpoint(trace, tmp_path):
+    with apply_mstx_patch(trace):
+        torch.jit.save(torch.jit.script(make_model()), tmp_path / "model")
+        torch.jit.load(tmp_path / "model")
+    assert counts(trace) == {"save_checkpoint": 1, "load_checkpoint": 1}
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_an_asynchronous_save_is_split_into_the_stall_and_the_background(trace, tmp_path):
     with apply_mstx_patch(trace):
@@ -251,6 +260,35 @@ def test_backward_within_backward_is_one_range(trace):
         checkpoint(make_model(), inputs, use_reentrant=True).sum().backward()
         torch.autograd.backward([inputs.sum()])
     assert counts(trace) == {"backward": 2}
+
+
+# Past a depth of 60 the engine goes on in a thread of its own, as it always does for a device.
+DEEP_BACKWARD = """
+import sys, threading, torch, mstx_patch
+
+class Nested(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inputs, depth):
+        ctx.depth = depth
+        return inputs.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        print(threading.get_ident())
+        if ctx.depth:
+            with torch.enable_grad():
+                Nested.apply(torch.ones(1, requires_grad=True), ctx.depth - 1).backward()
+        return gradient, None
+
+with mstx_patch.apply_mstx_patch(sys.argv[1]):
+    Nested.apply(torch.ones(1, requires_grad=True), 64).backward()
+"""
+
+
+def test_backward_within_backward_on_the_engines_thread_is_no_range(trace):
+    # In a process of its own: once the engine has threads, forked children cannot go backward.
+    threads = set(run_python("-c", DEEP_BACKWARD, trace).stdout.split())
+    assert (len(threads), counts(trace)) == (2, {"backward": 1})
 
 
 def test_a_collection_is_a_range_on_the_thread_that_it_stopped(trace):

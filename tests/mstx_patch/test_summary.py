@@ -40,6 +40,7 @@ def every(period, time):
     [
         pytest.param([loop()], [], id="healthy"),
         pytest.param([loop(warm_up=5000)], [], id="slow start"),
+        pytest.param([[*loop(), span("dataloader", 200, 700)]], [], id="slow to stop workers"),
         pytest.param([loop(1, loader=500)], [], id="one step"),
         pytest.param([loop(loader=0.2, forward=0.1, backward=0.1, optimizer=0.1)], [], id="tiny job"),
         pytest.param([loop(save=every(10, 30))], [], id="brief saves"),

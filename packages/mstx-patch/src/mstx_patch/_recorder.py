@@ -1,7 +1,7 @@
 """Open ranges, and the buffer that finished ones wait in.
 
 This is the hot path. It takes no lock, because signal handlers and the garbage collector re-enter it,
-and relies on single list and dict operations being atomic.
+and relies on single list, deque and dict operations being atomic.
 """
 
 import itertools
@@ -126,15 +126,14 @@ class Recorder:
 
     def finish_all(self) -> None:
         for thread in _all_threads():
-            stack, thread.stack = thread.stack, deque()
+            stack, thread.stack = thread.stack.copy(), deque()
             for _, label, start, started in reversed(stack):
                 self.finish(label, thread.track, start, started, nested=True)
         for range_id in list(self._unended):
             self.end_range(range_id)
 
     def forget_parent(self) -> None:
-        """After a fork: what is open or buffered is the parent's to finish."""
-        self.events.clear()
+        """After a fork: what is open is the parent's to finish."""
         self._unended.clear()
         _threads.clear()
         local.__init__()  # type: ignore[misc]

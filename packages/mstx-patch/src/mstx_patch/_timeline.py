@@ -143,8 +143,8 @@ class Timeline:
         return start, max((end for ranges in work for _, end in ranges), default=0.0)
 
     @cached_property
-    def steady_extent(self) -> Interval:
-        return max(self.extent[0], self._first_step_end), self.extent[1]
+    def steady_start(self) -> float:
+        return max(self.extent[0], self._first_step_end)
 
     @cached_property
     def _pauses(self) -> Coverage:

@@ -30,10 +30,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(numbers[:8])}" + f" and {len(numbers) - 8} more" * (len(numbers) > 8)
 
 
-def _steady_time(timeline: Timeline, *phases: str) -> tuple[float, float]:
-    """The time in these phases after the first step, and its share."""
-    spent = Coverage(timeline.intervals(PHASE, *phases)).within(*timeline.steady_extent)
-    return spent, spent / max(timeline.recorded(*timeline.steady_extent), spent, 1)
+def _steady_time(timeline: Timeline, phases: list[str], until: float) -> tuple[float, float]:
+    """The time in these phases between the first step's end and `until`, and its share."""
+    stretch = timeline.steady_start, until
+    spent = Coverage(timeline.intervals(PHASE, *phases)).within(*stretch)
+    return spent, spent / max(timeline.recorded(*stretch), spent, 1)
 
 
 def _verdict(kind: str, shares: dict[int, float], ranks: dict[int, Timeline], words: str) -> list[Verdict]:
@@ -48,7 +49,9 @@ def _verdict(kind: str, shares: dict[int, float], ranks: dict[int, Timeline], wo
 def _waiting_on_input(ranks: dict[int, Timeline]) -> list[Verdict]:
     shares = {}
     for rank, timeline in ranks.items():
-        spent, share = _steady_time(timeline, DATALOADER)
+        # After the last step, a loader is only stopping its workers or feeding a final evaluation.
+        until = timeline.steps[-1][1] if timeline.steps else timeline.extent[1]
+        spent, share = _steady_time(timeline, [DATALOADER], until)
         turns = len(timeline.steady_steps if timeline.steps else timeline.intervals(PHASE, DATALOADER))
         if share >= INPUT_SHARE and turns and spent >= INPUT_US_PER_STEP * turns:
             shares[rank] = share
@@ -59,7 +62,7 @@ def _waiting_on_input(ranks: dict[int, Timeline]) -> list[Verdict]:
 def _stalled_on_checkpoints(ranks: dict[int, Timeline]) -> list[Verdict]:
     shares = {}
     for rank, timeline in ranks.items():
-        spent, share = _steady_time(timeline, SAVE, LOAD)
+        spent, share = _steady_time(timeline, [SAVE, LOAD], until=timeline.extent[1])
         if timeline.steady_steps and share >= CHECKPOINT_SHARE and spent >= CHECKPOINT_US:
             shares[rank] = share
     words = (
