@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -21,7 +23,8 @@ def checked(tmp_path):
     """Runs a function under the checker, on a device with the given kernels, and returns the run."""
 
     def run_checked(function, kernels=None, out="out", **options):
-        with Device(kernels or {}), online_dispatch.check(tmp_path / out, quiet=True, **options) as run:
+        device = Device(kernels) if kernels else contextlib.nullcontext()
+        with device, online_dispatch.check(tmp_path / out, quiet=True, **options) as run:
             function()
         assert not any(reason == INTERNAL_ERROR for _, reason in run.skipped), run.summary()
         return run

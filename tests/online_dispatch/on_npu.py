@@ -55,6 +55,14 @@ def test_a_dump_fails_again_on_the_device_and_passes_on_the_cpu(checked, kernels
     assert cli("replay", call.dump, "--device", "cpu")[0] == 0
 
 
+def test_workers_need_no_device(kernels, tmp_path, monkeypatch):
+    monkeypatch.setattr("online_dispatch._msprobe.dispatch.perform", lambda task: 1 / 0)
+    kernels.update(BAD_TANH)
+    with online_dispatch.PtdbgDispatch(dump_path=tmp_path, process_num=1) as run:
+        ones(3).tanh()
+    assert run.counts["pass"] == 2 and len(run.failures) == 1
+
+
 def test_a_clobbered_input_is_seen_on_the_device(checked, kernels):
     kernels[aten.neg.default] = lambda op, x: x.neg_().clone()
     assert [call.kind for call in checked(ones(4).neg).failures] == ["clobber"]

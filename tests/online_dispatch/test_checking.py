@@ -1,5 +1,6 @@
 """The mode in a user's program: where it says a call came from, what it selects, and what it leaves alone."""
 
+import copy
 import inspect
 import random
 import threading
@@ -270,13 +271,14 @@ def quantized():
 
 def fake():
     with torch._subclasses.FakeTensorMode():
-        torch.ones(2) + 1
+        x = torch.ones(2) + 1
+    return x + torch.ones(()).item()
 
 
 SKIPPED = {
     "sparse": (lambda: torch.eye(3).to_sparse() @ torch.ones(3, 3), "sparse"),
     "meta": (lambda: torch.ones(2, device="meta") + 1, "meta or fake"),
-    "fake": (fake, "meta or fake"),
+    "fake": (fake, "fake tensors"),
     "quantized": (quantized, "dtype qint8"),
     "nested": (lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]) * 2, "nested"),
     "decomposition": (lambda: torch.linalg.svd(torch.ones(2, 2)), "many right answers"),
@@ -292,6 +294,27 @@ def test_what_cannot_be_compared_is_skipped_with_a_reason(checked, case):
     run = checked(program, max_op_mb=1)
     assert not run.failures and any(words in reason for _, reason in run.skipped), run.skipped
     assert words in run.summary()
+
+
+def test_transforms_and_tracers_work_as_before(checked):
+    x, results = torch.randn(3, 4), []
+
+    def program():
+        exported = torch.export.export(Block(), (x,)).run_decompositions()
+        return [
+            torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x),
+            torch.func.jvp(torch.sin, (x,), (x,)),
+            torch.func.functionalize(lambda x: x.clone().add_(1))(x),
+            len(exported.graph.nodes),
+            copy.deepcopy(x),
+        ]
+
+    try:
+        run = checked(lambda: results.extend(program()))
+        torch.testing.assert_close(results, program(), rtol=0, atol=0)
+    finally:
+        torch._dynamo.utils.counters.clear()
+    assert not run.failures and run.counts["pass"] > 5
 
 
 def test_fp8_complex_empty_and_wrapped_tensors_are_checked(checked):

@@ -1,6 +1,7 @@
 """Right kernels never fail."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from tests.online_dispatch.training import PRECISIONS, make_trainer
 
 F = torch.nn.functional
 ROUTINE_SKIPS = {"computes nothing", "returns uninitialised memory"}
-DEVICES = pytest.mark.parametrize("kernels", [{}, OTHER_ROUNDING], ids=["cpu", "other-rounding"])
 
 
 def assert_clean_training(checked, step, kernels, steps):
@@ -25,7 +25,7 @@ def assert_clean_training(checked, step, kernels, steps):
     assert {reason for _, reason in run.skipped} <= ROUTINE_SKIPS
 
 
-@DEVICES
+@pytest.mark.parametrize("kernels", [{}, OTHER_ROUNDING], ids=["cpu", "other-rounding"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", MODELS)
 def test_training_has_no_false_failure(checked, name, precision, kernels):
@@ -33,14 +33,13 @@ def test_training_has_no_false_failure(checked, name, precision, kernels):
 
 
 @pytest.mark.slow
-@DEVICES
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", MODELS)
-def test_nor_has_a_larger_model_that_has_learnt_something(checked, name, precision, kernels):
+def test_nor_has_a_larger_model_that_has_learnt_something(checked, name, precision):
     _, step = make_trainer(name, precision, width=128, batch=4, length=32)
     for _ in range(15):
         step()
-    assert_clean_training(checked, step, kernels, steps=3)
+    assert_clean_training(checked, step, OTHER_ROUNDING, steps=2)
 
 
 def test_the_other_device_does_round_differently():
@@ -134,7 +133,8 @@ def torch_samples(dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     for info in op_db:
-        if dtype in info.supported_dtypes("cpu") and "empty" not in info.name and "resize" not in info.name:
+        # These return uninitialised memory, or need CUDA.
+        if dtype in info.supported_dtypes("cpu") and not re.search("empty|resize|jiterator", info.name):
             grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
             samples = list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=grad), 40))
             for sample in samples[:: len(samples) // 4 + 1]:

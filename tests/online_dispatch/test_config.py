@@ -29,7 +29,7 @@ SPELLINGS = {
     "a repeated name": TEXT.replace("- add_", "- add_\n  - mm\n  -").encode(),
     "a repeated key": (TEXT.replace("  - add_\n", "") + "aten_ops_blacklist: add_\n").encode(),
     "empty keys": (
-        TEXT + "  float16:\nnpu_adjust_autogard:\naten_ops_blacklist: ~\ntolerances: {}\n"
+        TEXT + "  float16:\n  mm: {atol: }\nnpu_adjust_autogard:\naten_ops_blacklist: ~\ntolerances: {}\n"
     ).encode(),
     "one line": TEXT.replace("\n  - mm\n  - add_", " mm, add_").encode(),
     "pasted spaces": TEXT.replace("  ", "\xa0 ").replace(": 0.5", ":\t0.5\t").encode(),

@@ -14,7 +14,7 @@ F = torch.nn.functional
 
 def test_on_an_emulated_npu():
     done = run_python("-m", "pytest", "-q", Path(__file__).with_name("on_npu.py"), cwd=REPOSITORY)
-    assert "14 passed" in done.stdout
+    assert "15 passed" in done.stdout
 
 
 def rotary(x, cos, sin, rotary_mode="half", rotate=None):

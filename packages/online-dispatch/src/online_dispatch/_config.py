@@ -142,7 +142,8 @@ def _read_tolerances(node: yaml.Node, config: Config) -> None:
     for key, value in _entries(node, "tolerances"):
         if key.value in ("rtol", "atol"):
             _refuse(key, f"{key.value} goes under a dtype or an op, as in `float16: {{{key.value}: 1e-3}}`")
-        bounds = {_known_key(name, ("rtol", "atol")): _bound(n) for name, n in _entries(value, key.value)}
+        given = ((_known_key(name, ("rtol", "atol")), number) for name, number in _entries(value, key.value))
+        bounds = {name: _bound(number) for name, number in given if not _is_empty(number)}
         dtype = key.value.lower().removeprefix("torch.")
         dtype = _DTYPE_ALIASES.get(dtype, dtype)
         close = difflib.get_close_matches(dtype, _DTYPES, n=1, cutoff=0.75)

@@ -46,8 +46,6 @@ class Encoder:
             return {"device": str(value)}
         if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
             return {type(value).__name__: repr(value)}
-        if isinstance(value, torch.Generator):
-            return None
         if value is None or isinstance(value, bool | int | float | str):
             return value
         raise TypeError(f"an argument of type {type(value).__name__} cannot be saved")
@@ -163,7 +161,6 @@ def _decode(value: Any, arrays: Mapping[str, Array], tensors: dict[str, torch.Te
         case {"torch": name}:
             return _constant(name)
         case {"device": name}:
-            # The device may not exist here. Meta stands for "wherever the call runs".
             return torch.device("cpu" if name == "cpu" else "meta")
         case {"float": text}:
             return float(text)

@@ -96,7 +96,12 @@ def capture_inputs(
         tensors, lambda _, tensor: zeros_like(tensor) if id(tensor) in unread else host_copy(tensor)
     )
     evidence = Evidence(op, with_tensors(arguments, copies), copies, positional)
+    # A dump or a worker process may have no such device. Meta stands for "wherever the call runs".
+    if "generator" in arguments:
+        evidence.arguments["generator"] = None
     if is_elsewhere:
+        if (target := arguments.get("device")) is not None and target.type != "cpu":
+            evidence.arguments["device"] = torch.device("meta")
         evidence.device = str(device)
         evidence.uses_tf32 = (op.is_matmul or op.is_convolution) and _uses_tf32(op, device.type)
         evidence.on_host = tuple(path for path, tensor in tensors.items() if tensor.is_cpu)

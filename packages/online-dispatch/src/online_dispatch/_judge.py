@@ -27,6 +27,8 @@ PROPAGATED = "propagated"
 _PEER_FACTOR = 4
 # Beyond this share of the result's norm, rounding is reported as lost precision.
 _NOTABLE_LOSS = 0.1
+# Beyond this share, most kernels are wrong even if the CPU's is no better: it may be the one under test.
+_GROSS_LOSS = 0.25
 _UPDATES = frozenset(["add", "sub", "addcmul", "addcdiv", "lerp"])
 _CASTS = frozenset(["_to_copy", "copy", "npu_dtype_cast", "_npu_dtype_cast"])
 
@@ -36,7 +38,7 @@ class _Plan:
     """What follows from a call's op and dtypes alone."""
 
     wide: torch.dtype | None
-    right_dtypes: set[tuple[str, torch.dtype]] = field(default_factory=set)
+    right_dtypes: set[tuple[str, torch.dtype, torch.dtype]] = field(default_factory=set)
     """The outputs' dtypes that are known to be right, so that the CPU is asked only once."""
 
 
@@ -148,7 +150,7 @@ class Judge:
         if actual.shape != reference.shape:
             reason = f"its shape is {list(actual.shape)}, not {list(reference.shape)}"
             return output.flag(FAIL, "shape", reason)
-        key = (name, actual.dtype)
+        key = (name, actual.dtype, reference.dtype)
         if key not in self._plan.right_dtypes:
             if (expected := self.right_dtype(name)) != actual.dtype:
                 return output.flag(FAIL, "dtype", f"its dtype is {output.dtype}, not {dtype_name(expected)}")
@@ -262,7 +264,7 @@ class Judge:
     ) -> Array:
         """Some ops are inaccurate by design, such as a scatter that accumulates in half precision."""
         peer = self._peer_values(output.name, actual)
-        if peer is None:
+        if peer is None or (loss > _GROSS_LOSS and not self._op.may_be_far_off):
             return allowed
         peer_error = np.nan_to_num(np.abs(peer - best), posinf=0.0)
         if self._op.family in (Family.EXACT, Family.POINTWISE):

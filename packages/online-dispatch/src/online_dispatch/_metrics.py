@@ -18,7 +18,7 @@ from ._tensors import Array
 LARGEST = 1e300
 """Figures are capped at this, since JSON has no infinity."""
 
-_sum = np.add.reduce
+_ONES = np.ones(1 << 17, np.float32)
 _EXPONENT_BITS: dict[int, Any] = {4: np.uint32(0x7F80_0000), 8: np.uint64(0x7FF0_0000_0000_0000)}
 
 
@@ -67,10 +67,12 @@ def statistics(values: Array) -> Stats:
         stats.inf = values.size - finite.size - stats.nan
         return stats
     largest = max(high, -low)
-    if largest < 1e14:
-        mean = float(_sum(values)) / values.size
+    if largest >= 1e14:
+        mean = float((values.astype(np.float64) / largest).mean()) * largest
+    elif values.size <= _ONES.size and values.itemsize == 4:
+        mean = float(values.dot(_ONES[: values.size])) / values.size  # Twice as fast as sum().
     else:
-        mean = float(_sum(values.astype(np.float64) / largest)) / values.size * largest
+        mean = float(values.sum()) / values.size
     return Stats(high, low, mean, norm(values, largest))
 
 

@@ -151,8 +151,11 @@ class CheckingMode(modes.TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        # A forked data loader inherits the mode, but must not write to our files.
+        is_checking = self._is_checking and self._owner[0] == os.getpid()
         if not isinstance(func, torch._ops.OpOverload):
-            self._skip(f"higher_order.{func.name()}", "is a higher-order op, whose body is not seen")
+            if is_checking:
+                self._skip(f"higher_order.{func.name()}", "is a higher-order op, whose body is not seen")
             return func(*args, **kwargs)
         if types and any(map(modes.is_traceable_wrapper_subclass_type, types)):
             # DTensor and its kin turn this into ops on plain tensors, which come back here.
@@ -161,9 +164,9 @@ class CheckingMode(modes.TorchDispatchMode):
         # Under any mode these are off, so a kernel that calls conj(), as pinv does, would get wrong results.
         _set_excluded(_CONJUGATE, False)
         _set_excluded(_NEGATIVE, False)
-        # __torch_function__ has had its turn. A forked data loader inherits the mode, but not our files.
+        # __torch_function__ has had its turn.
         with torch._C.DisableTorchFunction():
-            if not self._is_checking or self._owner[0] != os.getpid():
+            if not is_checking:
                 result = self._call(op, args, kwargs)
             elif op.is_composite and not types and _would_decompose(op, args, kwargs):
                 result = self._decompose(op, args, kwargs)
@@ -199,36 +202,36 @@ class CheckingMode(modes.TorchDispatchMode):
         )
 
     def _check(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site = self._select(op)
-        if site is None:
-            return self._call(op, args, kwargs)
-        arguments = op.bind(args, kwargs)
-        tensors = op.tensors(arguments)
         evidence = None
-        with Aside(self, op):
-            evidence = capture_inputs(op, arguments, tensors, len(args), self._max_op_bytes)
+        with Aside(self, op) as other_modes:
+            if site := self._select(op, other_modes):
+                arguments = op.bind(args, kwargs)
+                tensors = op.tensors(arguments)
+                evidence = capture_inputs(op, arguments, tensors, len(args), self._max_op_bytes)
         result = self._call(op, args, kwargs)
-        if evidence is not None:
+        if evidence and site:
             with Aside(self, op):
                 capture_outputs(evidence, arguments, tensors, result, self._max_op_bytes)
                 self._examine(evidence, site)
         return result
 
-    def _select(self, op: Op) -> Site | None:
+    def _select(self, op: Op, other_modes: list[modes.TorchDispatchMode]) -> Site | None:
         """The call's site, if it is to be checked."""
         selection = self._selection
-        reason = op.skip_reason
-        if reason is None and not selection.has_op(op.name):
+        if op.skip_reason:
+            reason = op.skip_reason
+        elif other_modes and any(mode.is_infra_mode() for mode in other_modes):
+            reason = "ran on fake tensors, or while being traced"
+        elif not selection.has_op(op.name):
             reason = "is filtered out"
-        if reason is None and find_reference(op) is None:
+        elif find_reference(op) is None:
             reason = "is a custom op with no reference; see register_reference"
-        if reason is None and selection.is_sampled():
-            site = self._locator.locate()
-            if selection.has_module(site.module):
-                return site
+        elif selection.is_sampled() and selection.has_module((site := self._locator.locate()).module):
+            return site
+        else:
+            reason = "is filtered out"
         self._locator.note_autograd_node()
-        with self._lock:
-            self._skip(op.name, reason or "is filtered out")
+        self._skip(op.name, reason)
         return None
 
 
@@ -239,11 +242,12 @@ class Aside:
         self._mode = mode
         self._op = op
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> list[modes.TorchDispatchMode]:
         self._mode._lock.acquire()
         self._others = []
         while torch._C._len_torch_dispatch_stack():
             self._others.append(modes._pop_mode())
+        return self._others
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         try:

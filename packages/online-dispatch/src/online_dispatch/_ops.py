@@ -49,6 +49,10 @@ _POINTWISE = names("""
     _amp_foreach_non_finite_check_and_unscale npu_rotary_mul npu_swiglu npu_swiglu_backward
 """)
 _NEVER_CANCELLING = names("mul div sqrt rsqrt reciprocal exp exp2 log log2 log10 pow abs sigmoid tanh silu")
+_JUMPING = names("""
+    div floor_divide remainder fmod round hardshrink softshrink hardshrink_backward softshrink_backward
+    hardtanh_backward hardsigmoid_backward hardswish_backward logit logit_backward
+""")
 _MATMULS = names("mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation matmul linear")
 _BOUND_TO_DTYPE = names("nextafter nan_to_num frexp")
 _OVERWRITING = names("copy fill zero uniform normal bernoulli random exponential geometric cauchy log_normal")
@@ -130,6 +134,13 @@ class Op:
         return "convolution" in self.stem
 
     @property
+    def may_be_far_off(self) -> bool:
+        """Whether a right kernel can miss grossly: at a jump, or in a sum that stalls or underflows."""
+        if self.family is Family.SUM:
+            return not (self.is_matmul or self.is_convolution)
+        return self.family is Family.EXACT or self.stem in _JUMPING
+
+    @property
     def is_bound_to_dtype(self) -> bool:
         """Whether a wider dtype would change what the op means."""
         return self.stem in _BOUND_TO_DTYPE
@@ -151,7 +162,7 @@ class Op:
         for name in self.tensor_names:
             value: Any = arguments.get(name)
             if type(value) in _SEQUENCES:
-                found.update({f"{name}[{i}]": item for i, item in enumerate(value) if item is not None})
+                found.update({f"{name}[{i}]": item for i, item in enumerate(value) if torch.is_tensor(item)})
             elif isinstance(value, torch.Tensor):
                 found[name] = value
         return found
@@ -242,7 +253,7 @@ def _family(stem: str, namespace: str) -> Family:
         return Family.ATTENTION
     # In-place, out= and foreach variants often lack the tag that their plain op has.
     packet = getattr(getattr(torch.ops, namespace), stem, None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    overloads = [getattr(packet, name) for name in packet.overloads()] if callable(packet) else []
     if stem in _POINTWISE or any(torch.Tag.pointwise in overload.tags for overload in overloads):
         return Family.POINTWISE
     return Family.SUM

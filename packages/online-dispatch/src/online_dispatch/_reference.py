@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, overload
 
+import numpy as np
 import torch
 
 from . import _npu
 from ._console import first_line
 from ._errors import InputError
 from ._evidence import Evidence, Uncheckable
-from ._ops import Arguments, Op, argument_of, map_tensors, with_tensors
+from ._ops import Arguments, Op, argument_of, map_tensors, names, with_tensors
 from ._tensors import converted_copy, is_inexact
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,6 +20,7 @@ Perturbation = Callable[[str, torch.Tensor], object]
 """Modifies, in place, the widened copy of a tensor of the named argument."""
 
 _CPU = torch.device("cpu")
+_ARITHMETIC = names("add sub rsub mul div")
 _SEED = 0x0D15
 _registered: dict[str, Callable[..., Any]] = {}
 
@@ -88,9 +90,15 @@ def rerun(
 ) -> dict[str, Any]:
     """The reference's outputs, by name. With `wide=None` it runs in the call's own dtypes."""
     op = evidence.op
+    reference = find_reference(op)
+    assert reference is not None
+    only_reads = reference is op.function and not (op.written or perturb or evidence.clobbered)
 
     def convert(path: str, tensor: torch.Tensor) -> torch.Tensor:
-        copy = converted_copy(tensor, _widened(tensor.dtype, wide))
+        dtype = _widened(tensor.dtype, wide)
+        if dtype is tensor.dtype and only_reads:
+            return tensor
+        copy = converted_copy(tensor, dtype)
         if perturb and is_inexact(copy.dtype):
             copy = copy.contiguous()  # Its elements may share memory.
             perturb(argument_of(path), copy)
@@ -105,8 +113,8 @@ def rerun(
             arguments[name] = _CPU
         elif value is True and (wide or name != "half_to_float"):
             arguments[name] = False
-    reference = find_reference(op)
-    assert reference is not None
+    if op.stem in _ARITHMETIC and wide is torch.float64:
+        _round_numbers(arguments, evidence)
     try:
         if op.is_seeded or "generator" in op.argument_names or reference is not op.function:
             result = _call_with_private_randomness(op, reference, arguments, evidence.positional)
@@ -117,6 +125,15 @@ def rerun(
     except Exception as error:
         raise Uncheckable("could not be rerun on the CPU", first_line(error)) from error
     return op.outputs(arguments, result)
+
+
+def _round_numbers(arguments: Arguments, evidence: Evidence) -> None:
+    """A float32 kernel is given the 0.1 of `x * 0.1` as a float32. That rounding is not its error."""
+    for name, value in arguments.items():
+        if type(value) is float and 1e-37 < abs(value) < 1e38:
+            if any(tensor.dtype is not torch.float32 for tensor in evidence.tensors.values()):
+                return
+            arguments[name] = float(np.float32(value))
 
 
 def _call_with_private_randomness(

@@ -21,11 +21,12 @@ VERSION = 1
 RECORDS = "calls.jsonl"
 TABLE = "calls.csv"
 RANK_FOLDER = re.compile(r"rank(\d+)(?:-(\d+))?")
-COLUMNS = (
-    *("rank", "index", "step", "phase", "op", "module", "source", "output", "dtype", "shape"),
-    *("status", "kind", "ratio", "cosine", "max_abs_error", "max_rel_error", "max_ulps"),
+_COLUMNS = (
+    *("rank", "index", "step", "phase", "op", "module", "source", "device", "inputs", "dump"),
+    *("output", "dtype", "shape", "status", "kind", "reason"),
+    *("ratio", "cosine", "max_abs_error", "max_rel_error", "max_ulps"),
     *("device_max", "device_min", "device_mean", "reference_max", "reference_min", "reference_mean"),
-    *("reason", "dump", "format_version"),
+    "format_version",
 )
 _MAX_STACKS = 1 << 13
 _TABLE_BATCH = 64
@@ -33,35 +34,48 @@ _TABLE_BATCH = 64
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def _figures(*values: float | None, missing: str = "null") -> list[str]:
-    return [missing if value is None else f"{value:.10g}" if value else "0" for value in values]
+def _figures(*values: float | None) -> list[str]:
+    return ["null" if value is None else f"{value:.10g}" if value else "0" for value in values]
 
 
-def _stats_json(stats: Stats) -> str:
+def _stats_text(stats: Stats) -> tuple[str, str]:
     high, low, mean, norm = _figures(stats.max, stats.min, stats.mean, stats.norm)
-    return f'{{"max":{high},"min":{low},"mean":{mean},"norm":{norm},"nan":{stats.nan},"inf":{stats.inf}}}'
+    as_json = f'{{"max":{high},"min":{low},"mean":{mean},"norm":{norm},"nan":{stats.nan},"inf":{stats.inf}}}'
+    return as_json, f"{high},{low},{mean}"
 
 
-def _output_json(out: Output) -> str:
-    device = _stats_json(out.device)
-    reference = device if out.reference is out.device else _stats_json(out.reference)
-    ratio, cosine, absolute, relative, ulps = _figures(
-        out.ratio, out.cosine, out.max_abs_error, out.max_rel_error, out.max_ulps
-    )
+def _figures_text(out: Output) -> tuple[str, str]:
+    """As members of a JSON object, and as CSV cells."""
+    device = _stats_text(out.device)
+    reference = device if out.reference is out.device else _stats_text(out.reference)
+    errors = _figures(out.ratio, out.cosine, out.max_abs_error, out.max_rel_error, out.max_ulps)
+    ratio, cosine, absolute, relative, ulps = errors
     return (
-        f"{{{_verdict_json(out.name, out.dtype, out.shape, out.status, out.kind, out.reason)},"
         f'"ratio":{ratio},"cosine":{cosine},"max_abs_error":{absolute},"max_rel_error":{relative},'
-        f'"max_ulps":{ulps},"device":{device},"reference":{reference}}}'
+        f'"max_ulps":{ulps},"device":{device[0]},"reference":{reference[0]}',
+        f"{','.join(errors)},{device[1]},{reference[1]}".replace("null", ""),
     )
 
 
-def _members(*keys: str) -> Callable[..., str]:
-    """A function from these keys' values to part of a JSON object. The same values recur at every step."""
-    return lru_cache(maxsize=4096)(lambda *values: _encode(dict(zip(keys, values, strict=True)))[1:-1])
+def _words_text(*keys: str) -> Callable[..., tuple[str, str]]:
+    """The same for these keys' values, which recur at every step and so are escaped only once."""
+
+    @lru_cache(maxsize=4096)
+    def text(*values: Any) -> tuple[str, str]:
+        cells = [list(value) if isinstance(value, tuple) else as_text(value or "") for value in values]
+        return _encode(dict(zip(keys, values, strict=True)))[1:-1], _csv_text([cells]).removesuffix("\r\n")
+
+    return text
 
 
-_site_json = _members("op", "phase", "module", "device", "inputs", "dump")
-_verdict_json = _members("name", "dtype", "shape", "status", "kind", "reason")
+_call_text = _words_text("phase", "op", "module", "source", "device", "inputs", "dump")
+_output_text = _words_text("name", "dtype", "shape", "status", "kind", "reason")
+
+
+def _csv_text(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
 
 
 def is_disk_full(error: OSError) -> bool:
@@ -94,9 +108,7 @@ class Stream:
             self._fail(error)
 
     def write_rows(self, rows: Iterable[Iterable[object]]) -> None:
-        text = io.StringIO()
-        csv.writer(text).writerows(rows)
-        self.write(text.getvalue())
+        self.write(_csv_text(rows))
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -138,9 +150,9 @@ class RunWriter:
         self._records, self._table = Stream(self.folder / RECORDS), Stream(self.folder / TABLE)
         # By identity: the locator hands out one tuple for each distinct stack.
         self._stacks: dict[int, tuple[int, Stack]] = {}
-        self._unwritten: list[tuple[Call, str | None]] = []
+        self._rows: list[str] = []
         self._write({"type": "run", "format": FORMAT, "version": VERSION, "rank": rank, **header})
-        self._table.write_rows([COLUMNS])
+        self._table.write_rows([_COLUMNS])
 
     @property
     def error(self) -> OSError | None:
@@ -150,43 +162,30 @@ class RunWriter:
         if len(self._stacks) >= _MAX_STACKS:
             self._stacks.clear()
         dump = call.dump and Path(call.dump).relative_to(self.folder).as_posix()
-        # Formatted by hand, which takes a third of the time that the json module does.
-        outputs = ",".join([_output_json(output) for output in call.outputs])
+        # Put together by hand, at a third of the cost of the json and csv modules.
+        call_json, call_csv = _call_text(
+            call.phase, call.op, call.module, str(call.source or ""), call.device, call.inputs, dump
+        )
+        outputs = []
+        for out in call.outputs:
+            words = _output_text(out.name, out.dtype, out.shape, out.status, out.kind, out.reason)
+            figures = _figures_text(out)
+            outputs.append(f"{{{words[0]},{figures[0]}}}")
+            self._rows.append(
+                f"{call.rank},{call.index},{call.step},{call_csv},{words[1]},{figures[1]},{VERSION}\r\n"
+            )
         status = call.status
         self._records.write(
             f'{{"type":"call","index":{call.index},"rank":{call.rank},"step":{call.step},"status":"{status}",'
-            f"{_site_json(call.op, call.phase, call.module, call.device, call.inputs, dump)},"
-            f'"stack":{self._stack_id(call.stack)},"forward_stack":{self._stack_id(call.forward_stack)},'
-            f'"outputs":[{outputs}]}}\n'
+            f'{call_json},"stack":{self._stack_id(call.stack)},'
+            f'"forward_stack":{self._stack_id(call.forward_stack)},"outputs":[{",".join(outputs)}]}}\n'
         )
-        self._unwritten.append((call, dump))
-        if status != PASS or len(self._unwritten) >= _TABLE_BATCH:
+        if status != PASS or len(self._rows) >= _TABLE_BATCH:
             self._write_table()
 
     def _write_table(self) -> None:
-        calls, self._unwritten = self._unwritten, []
-        self._table.write_rows(
-            (
-                *(call.rank, call.index, call.step, call.phase, call.op, as_text(call.module)),
-                *(
-                    as_text(str(call.source or "")),
-                    out.name,
-                    out.dtype,
-                    list(out.shape),
-                    out.status,
-                    out.kind,
-                ),
-                *_figures(
-                    *(out.ratio, out.cosine, out.max_abs_error, out.max_rel_error, out.max_ulps),
-                    *(out.device.max, out.device.min, out.device.mean),
-                    *(out.reference.max, out.reference.min, out.reference.mean),
-                    missing="",
-                ),
-                *(out.reason, dump, VERSION),
-            )
-            for call, dump in calls
-            for out in call.outputs
-        )
+        self._table.write("".join(self._rows))
+        self._rows.clear()
 
     def write_skip(self, skip: Skip) -> None:
         self._write({"type": "skip", **vars(skip)})
