@@ -2,6 +2,7 @@
 
 import os
 import platform
+import runpy
 import shlex
 import subprocess
 import sys
@@ -14,24 +15,9 @@ ROOT = Path(__file__).parent
 SOURCES = ROOT / "src" / "dvm_fusion" / "_native"
 EXTENSION = SOURCES.parent / "_vm.abi3.so"
 
-FLAGS = [
-    "-std=c++17",
-    "-O3",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-ffp-contract=off",  # results must not depend on what the compiler chooses to fuse
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-fno-strict-aliasing",
-    "-fwrapv",  # torch's integers wrap
-    "-Wall",
-    "-Wextra",
-    "-Wno-psabi",
-]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-# The last flag quiets a false alarm inside GCC 12's own header.
-AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-Wno-uninitialized"]
-X86_SETS = {"avx2": AVX2, "avx512": AVX512}
+# By path, because the package cannot be imported before it is built.
+_flags = runpy.run_path(str(SOURCES / "flags.py"))
+FLAGS, X86_SETS = _flags["FLAGS"], _flags["INSTRUCTION_SET_FLAGS"]
 # GCC only: interleave the vectors of a block, and leave short copies inline.
 HANDLER_TUNING = ["-fschedule-insns", "-fsched-pressure", "-fno-tree-loop-distribute-patterns"]
 
@@ -55,14 +41,14 @@ def compile_objects(folder: Path, compiler: Sequence[str], machine: str, *, pyth
     jobs = [(name, name, []) for name in ("program", "plan", "driver")]
     if python:
         flags = ["-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include")]
-        jobs += [(name, name, flags) for name in ("torch_bridge", "module")]
+        jobs += [(name, name, flags) for name in ("torch_bridge", "launch", "module")]
     for source in sorted(SOURCES.glob("isa_*.cpp")):
         for isa, flags in sets.items():
             jobs.append((source.stem, f"{source.stem}_{isa}", [f"-DDVM_ISA={isa}", *flags, *tuning]))
 
     def compile_one(stem: str, name: str, flags: list[str]) -> Path:
         source, target = SOURCES / f"{stem}.cpp", folder / f"{name}.o"
-        if _is_stale(target, [source, Path(__file__), *SOURCES.glob("*.h")]):
+        if _is_stale(target, [source, Path(__file__), SOURCES / "flags.py", *SOURCES.glob("*.h")]):
             _run([*compiler, *FLAGS, *flags, "-c", source, "-o", target])
         return target
 

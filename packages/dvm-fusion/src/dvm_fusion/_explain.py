@@ -70,13 +70,13 @@ def _amount(count: int) -> str:
     return f"{count / 1000**unit:.3g} {('B', 'kB', 'MB', 'GB')[unit]}"
 
 
-def _op_name(node: fx.Node) -> str:
+def op_name(node: fx.Node) -> str:
     return str(
         node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.target)
     )
 
 
-def _source(node: fx.Node) -> str:
+def source_line(node: fx.Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     return ":".join(frames[-1]) if frames else ""
 
@@ -123,7 +123,7 @@ def _kernel_reports(phase: str, compiled: CompiledGraph) -> Iterator[KernelRepor
             unfused = sum(_bytes_touched(node) for node in nodes if node not in counted) if nodes else moved
             counted.update(nodes)
             ops = tuple(str(node.target) for node in nodes)
-            sources = tuple(dict.fromkeys(filter(None, map(_source, nodes))))
+            sources = tuple(dict.fromkeys(filter(None, map(source_line, nodes))))
             yield KernelReport(launcher.name, phase, ops, sources, moved, unfused)
 
 
@@ -138,7 +138,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True}
         torch.compile(fn, backend=backend, **settings)(*args, **kwargs)
     fallbacks = (
-        FallbackReport(_op_name(node), phase, reason, _source(node))
+        FallbackReport(op_name(node), phase, reason, source_line(node))
         for phase, compiled in graphs
         for node, reason in compiled.support.reasons.items()
     )

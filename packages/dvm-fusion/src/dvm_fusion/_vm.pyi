@@ -14,6 +14,16 @@ class Kernel:
     def launch(self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor) -> None:
         """Check the arguments, plan if their sizes or strides are new, and run without the GIL."""
 
+    def launch_through(
+        self,
+        library: tuple[int, bytes],
+        tiling: tuple[int, int, int],
+        symbols: tuple[float, ...],
+        /,
+        *tensors: torch.Tensor,
+    ) -> None:
+        """Launch by way of a library's `wrapper`, given its address and kernel key. See library.h."""
+
     def plan(
         self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor
     ) -> dict[str, int]:

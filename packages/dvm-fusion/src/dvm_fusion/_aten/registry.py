@@ -1,7 +1,10 @@
 """The one table of fusible operators."""
 
+import functools
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -84,3 +87,16 @@ def register_dvm_op(
         return function
 
     return register
+
+
+def registry_fingerprint() -> str | None:
+    """Changes whenever what is fused, or how, may have. None if users' functions make that unknowable."""
+    if any(info._decomposes for info in DVM_OP_REGISTRY.values()):
+        return None
+    return hashlib.sha256(f"{_source_digest()} {sorted(map(str, DVM_OP_REGISTRY))}".encode()).hexdigest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -83,8 +83,9 @@ def _listed(items: Iterable[Sequence[int]]) -> list[int]:
 
 
 class _Assembler:
-    def __init__(self, kernel: loop.Kernel) -> None:
+    def __init__(self, kernel: loop.Kernel, *, frugal: bool) -> None:
         self.kernel = kernel
+        self.frugal = frugal  # with registers
         self.sizes: dict[Size, int] = {}
         self.scalars: dict[tuple[Any, str], int] = {}
         self.accesses: dict[tuple[loop.Access, Scope], int] = {}
@@ -157,7 +158,7 @@ class _Assembler:
             opcode = _OPCODES[name, result_type, "".join(map(self.type_of, reads)), dtype]
             aimed = in_sweep and at + 1 < len(section.steps) and self.can_aim(step, section.steps[at + 1])
             instructions.append(Instruction(opcode, result, sources, operand, note, aimed))
-            if in_sweep:
+            if in_sweep and self.frugal:
                 for value in (*reads, step.value):
                     if value in local and last_read.get(value, at) <= at:
                         self.free[self.type_of(value)].append(local.pop(value))
@@ -176,8 +177,8 @@ class _Assembler:
         shape = _listed([_numbered(self.sizes, size)] for size in tensor.shape or ())
         return [_vm.DTYPES.index(dtype_name(tensor.dtype)), tensor.shape is None, *shape]
 
-    def run(self) -> Bytecode:
-        sections = tuple((section.scope, self.assemble(section)) for section in into_sections(self.kernel))
+    def run(self, ordered: Sequence[Section]) -> Bytecode:
+        sections = tuple((section.scope, self.assemble(section)) for section in ordered)
         words = [
             *_listed([ord(kind)] for _, kind in self.scalars),
             *_listed((_numbered(self.sizes, size), reduced) for size, reduced in self.kernel.axes),
@@ -193,4 +194,10 @@ class _Assembler:
 
 
 def assemble(kernel: loop.Kernel) -> Bytecode:
-    return _Assembler(merge_chains(protect_stored_loads(kernel))).run()
+    kernel = merge_chains(protect_stored_loads(kernel))
+    return _Assembler(kernel, frugal=True).run(into_sections(kernel))
+
+
+def assemble_plainly(kernel: loop.Kernel, sections: Sequence[Section]) -> Bytecode:
+    """One instruction for each step and one register for each value, for compiled code to take over from."""
+    return _Assembler(kernel, frugal=False).run(sections)

@@ -1,10 +1,9 @@
 """Turning tensor-graph nodes into a loop kernel's values, by pushing an index down through them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
-from .. import _vm
 from .._ir import loop
 from .._ir.primitives import ELEMENTWISE, REDUCTIONS
 from .._ir.sizes import (
@@ -12,33 +11,9 @@ from .._ir.sizes import (
     Affine,
     Index,
     Shape,
-    Size,
-    canonical,
-    common_factors,
-    exact_quotient,
-    surely_nonnegative,
 )
 from .._ir.tensor import Node
-
-
-class SplitAxis(Exception):
-    """An axis runs over several dimensions of a reshaped tensor. Start again with it cut in two."""
-
-    def __init__(self, axis: int, inner: Size) -> None:
-        self.axis, self.inner = axis, inner
-
-    def applied_to(self, axes: Sequence[loop.Axis]) -> list[loop.Axis]:
-        size, reduced = axes[self.axis]
-        halves = loop.Axis(exact_quotient(size, self.inner), reduced), loop.Axis(self.inner, reduced)
-        return [*axes[: self.axis], *halves, *axes[self.axis + 1 :]]
-
-
-class NotAffine(Exception):
-    """No strides express this reshape, so its source has to be in memory."""
-
-    def __init__(self, reshape: Node | None = None) -> None:
-        self.reshape = reshape
-
+from .indexing import IndexSpace, NotAffine
 
 # Gives the value of a node that is not computed in place, or None. The flag is `Access.clipped`.
 Fetch = Callable[[Node, Index, bool], int | None]
@@ -55,11 +30,7 @@ class Emitter:
         self.fetch = fetch
         self.computed: dict[Node, None] = {}
         self._values: dict[tuple[Node, Index, int | None], int] = {}
-        self._extents = {axis: size for axis, (size, _) in enumerate(builder.axes)}
-
-    def index_over(self, axes: Sequence[int], shape: Shape) -> Index:
-        """The index that runs through `shape` in step with these axes."""
-        return self._reshaped(tuple(map(Affine.of, axes)), tuple(self._extents[a] for a in axes), shape)
+        self.space = IndexSpace(builder.axes)
 
     def value(self, node: Node, index: Index, active: int | None = None) -> int:
         """`active` is the mask under which the value is used. Elsewhere the index may be out of range."""
@@ -92,7 +63,7 @@ class Emitter:
             index = self._gathered(node, index, active)
         elif op == "reshape":
             try:
-                index = self._reshaped(index, node.shape, source.shape)
+                index = self.space.reshaped(index, node.shape, source.shape)
             except NotAffine:
                 raise NotAffine(node) from None
         value = self.value(source, _broadcast(index, source.shape), active)
@@ -134,53 +105,6 @@ class Emitter:
             value = self.value(position, _broadcast(index, position.shape), active)
             assert self.builder.dtype(value) == torch.int64
             variable = ~self.builder.check_index(value, size, wraps=wraps, active=active)
-            self._extents[variable] = size
+            self.space.extents[variable] = size
             result.append(Affine.of(variable))
         return tuple(result)
-
-    def _reshaped(self, index: Index, shape: Shape, source_shape: Shape) -> Index:
-        factors = common_factors(shape, source_shape)
-        if factors is None:
-            raise NotAffine
-        rest = list(index)
-        result = [ZERO] * len(source_shape)
-        weights: list[Size] = [1] * len(source_shape)
-        for at in reversed(range(len(factors))):
-            size, dim, source_dim = factors[at]
-            digit = rest[dim]
-            if at and factors[at - 1].left == dim:
-                rest[dim], digit = self._divmod(digit, size)
-            result[source_dim] = Affine.combine([(result[source_dim], 1), (digit, weights[source_dim])])
-            weights[source_dim] *= size
-        return tuple(result)
-
-    def _divmod(self, affine: Affine, divisor: Size) -> tuple[Affine, Affine]:
-        high, low = [], []
-        high_offset: Size
-        if type(affine.offset) is int and type(divisor) is int:
-            high_offset, low_offset = divmod(affine.offset, divisor)
-        elif (high_offset := exact_quotient(affine.offset, divisor)) is not None:
-            low_offset = 0
-        else:
-            high_offset, low_offset = 0, affine.offset
-        lowest = highest = low_offset
-        for variable, coefficient in affine.terms:
-            extent = self._extents[variable]
-            if (quotient := exact_quotient(coefficient, divisor)) is not None:
-                high.append((variable, quotient))
-                continue
-            rising = surely_nonnegative(coefficient)
-            period = exact_quotient(divisor, coefficient if rising else canonical(-coefficient))
-            splits = period is not None and exact_quotient(extent, period) not in (None, 1)
-            if splits and variable >= 0 and len(self.builder.axes) < _vm.MAX_AXES:
-                raise SplitAxis(variable, period)
-            low.append((variable, coefficient))
-            if rising:
-                highest += coefficient * (extent - 1)
-            elif surely_nonnegative(-coefficient):
-                lowest += coefficient * (extent - 1)
-            else:
-                raise NotAffine
-        if not (surely_nonnegative(lowest) and surely_nonnegative(divisor - 1 - highest)):
-            raise NotAffine
-        return Affine(tuple(high), high_offset), Affine(tuple(low), low_offset)

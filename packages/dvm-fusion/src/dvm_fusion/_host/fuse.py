@@ -52,7 +52,8 @@ def _refined(axes: Sequence[Axis], other: Sequence[Axis], *, rows_only: bool) ->
     return result if len(result) <= _vm.MAX_AXES else None
 
 
-def _shared_space(ours: list[Axis], theirs: list[Axis]) -> list[Axis] | None:
+def shared_space(ours: list[Axis], theirs: list[Axis]) -> list[Axis] | None:
+    """Axes that serve two loops at once, each in its own row-major order."""
     if not ours or not theirs:
         return ours or theirs
     we_reduce, they_reduce = (any(axis.reduced for axis in axes) for axes in (ours, theirs))
@@ -63,6 +64,12 @@ def _shared_space(ours: list[Axis], theirs: list[Axis]) -> list[Axis] | None:
     if we_reduce == they_reduce:
         return None
     return _refined(ours, theirs, rows_only=True) if we_reduce else _refined(theirs, ours, rows_only=True)
+
+
+def axes_taken(space: Sequence[Axis], own: Sequence[Axis]) -> list[int]:
+    """The axes of a shared space that a loop of its own runs over: all, the parallel ones, or none."""
+    whole = elements(own) == elements(space)
+    return [a for a, axis in enumerate(space) if own and (whole or not axis.reduced)]
 
 
 def _is_same_point(space: list[Axis], reader: Job, node: Node, read: Signature | None) -> bool:
@@ -134,7 +141,7 @@ class _Fuser:
         for cluster in related[: 2 * UNRELATED_CANDIDATES] + recent:
             if cluster.jobs[0].is_call or cluster.length + job.length > MAX_KERNEL_LENGTH:
                 continue
-            space = _shared_space(cluster.axes, job.axes)
+            space = shared_space(cluster.axes, job.axes)
             if (
                 space is not None
                 and all(read and _is_same_point(space, *read) for read in before.get(cluster, ()))

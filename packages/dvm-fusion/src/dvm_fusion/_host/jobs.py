@@ -13,7 +13,8 @@ from .._ir import loop
 from .._ir.primitives import ELEMENTWISE, REDUCTIONS
 from .._ir.sizes import Affine, Index, Shape, Size, canonical, contiguous_strides, flatten, product
 from .._ir.tensor import Graph, Node
-from .emit import Emitter, NotAffine, SplitAxis
+from .emit import Emitter
+from .indexing import NotAffine, SplitAxis
 
 RECOMPUTED_COST = 3  # up to this, computing a value again beats storing it
 MAX_INLINED_NODES = 100  # bounds a kernel's length, and the emitter's recursion
@@ -82,7 +83,8 @@ def _broadcasts(user: Node, arg: Node) -> bool:
     return (user.op in ELEMENTWISE or user.op == "gather") and product(arg.shape) != product(user.shape)
 
 
-def _choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Node]:
+def choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Node]:
+    """The nodes that are stored rather than computed at each use, inputs included."""
     roots = forced | set(graph.inputs)
     for node in nodes:
         if node.op == "matmul":
@@ -145,7 +147,7 @@ def _study(job: Job, roots: set[Node]) -> None:
         builder = loop.Builder(job.axes)
         emitter = Emitter(builder, fetch)
         try:
-            job.evaluate(emitter, emitter.index_over(range(len(job.axes)), job.loop_shape))
+            job.evaluate(emitter, emitter.space.index_over(range(len(job.axes)), job.loop_shape))
         except SplitAxis as split:
             job.axes = split.applied_to(job.axes)
         else:
@@ -185,7 +187,7 @@ def _make_jobs(graph: Graph, nodes: list[Node], reshapes: set[Node]) -> Work:
         final_jobs.append(Job(node, buffers[target], None, overwrites=target, copies=stage))
 
     sources = {reshape.args[0] for reshape in reshapes}
-    roots = _choose_roots(graph, nodes, {*buffers, *reshapes, *sources})
+    roots = choose_roots(graph, nodes, {*buffers, *reshapes, *sources})
     jobs = []
     for node in nodes:
         if node not in roots or node.op == "input":

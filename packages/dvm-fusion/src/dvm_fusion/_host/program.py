@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +35,12 @@ def _kernel_name(graph: Graph, step: Launch) -> str:
     ops = [graph.labels[origin] for origin in origins] or [
         value.op for value in step.kernel.values if value.op in ELEMENTWISE or value.op in REDUCTIONS
     ]
+    return kernel_name("dvm", ops)
+
+
+def kernel_name(prefix: str, ops: Iterable[str]) -> str:
     words = list(dict.fromkeys(re.sub(r"\W", "_", op).strip("_") for op in ops if op)) or ["copy"]
-    return "_".join(["dvm", *words[:_NAMED_OPS], *["etc"] * (len(words) > _NAMED_OPS)])
+    return "_".join([prefix, *words[:_NAMED_OPS], *["etc"] * (len(words) > _NAMED_OPS)])
 
 
 class Program:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from .._ir import loop
 from .._ir.sizes import ZERO, Index
 from .._ir.tensor import Graph, Node
-from .emit import Emitter, SplitAxis
-from .fuse import Cluster, elements, fuse
-from .jobs import Buffer, Job, Work, plan_work
+from .emit import Emitter
+from .fuse import Cluster, axes_taken, fuse
+from .indexing import SplitAxis
+from .jobs import Buffer, Work, plan_work
 
 
 class Launch(NamedTuple):
@@ -47,13 +48,9 @@ def _emit(cluster: Cluster, axes: list[loop.Axis], work: Work, needed: set[Buffe
     def fetch(node: Node, index: Index, clipped: bool) -> int | None:
         return read(work.buffers[node], index, clipped) if node in work.buffers else None
 
-    def own_axes(job: Job) -> list[int]:
-        whole = elements(job.axes) == elements(axes)
-        return [a for a, axis in enumerate(axes) if job.axes and (whole or not axis.reduced)]
-
     emitter = Emitter(builder, fetch)
     for job in cluster.jobs:
-        index = emitter.index_over(own_axes(job), job.loop_shape)
+        index = emitter.space.index_over(axes_taken(axes, job.axes), job.loop_shape)
         value = read(job.copies.buffer, index) if job.copies else job.evaluate(emitter, index)
         position = list(index)
         if job.reduces:

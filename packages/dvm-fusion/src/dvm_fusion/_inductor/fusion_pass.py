@@ -1,17 +1,15 @@
 """The post-grad pass that replaces each group with a call of dvm::fused."""
 
-import hashlib
 import operator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from .._aten.registry import DVM_OP_REGISTRY
+from .._aten.registry import registry_fingerprint
 from .._fx.partition import Group, lower_group, partition
 from .._fx.support import Role, Support, traced
 from .._fx.symbols import Binding, any_dynamic
@@ -97,11 +95,9 @@ class _FusionPass(CustomGraphPass):
             _Rewriter(graph).run()
 
     def uuid(self) -> str | None:
-        if any(info._decomposes for info in DVM_OP_REGISTRY.values()):
-            return None  # users' functions have no reliable fingerprint, so Inductor must not cache
-        sources = tuple(sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
-        state = f"{_in_backward()} {sorted(map(str, DVM_OP_REGISTRY))}"
-        return hashlib.sha256(get_hash_for_files(sources) + state.encode()).hexdigest()
+        """Inductor caches nothing for None."""
+        fingerprint = registry_fingerprint()
+        return fingerprint and f"dvm {fingerprint} {_in_backward()}"
 
 
 FUSION_PASS = _FusionPass()

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kCacheLine = 64;
 constexpr double kWorkPerThread = 1 << 17;      // waking a thread for less costs more than it saves
 constexpr int64_t kLastingScratch = 4 << 20;    // bytes that a thread holds on to between launches
-constexpr int64_t kRegisterLanes = kTile + kBlock;
+constexpr int64_t kUncachedBytes = 4 << 20;     // prefetching a smaller tensor only costs time
 
 class Scratch {
  public:
@@ -59,6 +59,7 @@ struct Launch {
   const Plan& plan;
   void* const* tensors;
   const Scalar* scalars;
+  const Execution& execution;
 
   // When a reduction is cut into chunks, each sweep is a stage of its own, and what one stage
   // leaves for the next lives here rather than with a thread.
@@ -95,7 +96,7 @@ class Worker {
     const size_t registers = program_.registers.size(), accesses = program_.accesses.size();
     const int64_t table_bytes =
         round_up(registers * sizeof(Register) + accesses * (sizeof(Cursor) + sizeof(int64_t)), kCacheLine);
-    int64_t buffer_bytes = kRegisterLanes * 8;
+    int64_t buffer_bytes = (plan_.tile + kBlock) * 8;
     for (const RegisterInfo& info : program_.registers) buffer_bytes += bytes_of(info);
     const double own_bytes = launch.staged ? 0 : launch.accumulator_bytes + launch.kept_bytes;
     char* memory = worker_scratch.reserve(table_bytes + buffer_bytes + own_bytes);
@@ -112,7 +113,7 @@ class Worker {
     band_origins_ = reinterpret_cast<int64_t*>(frame_.cursors + accesses);
     memory += table_bytes;
     frame_.spare = memory;
-    memory += kRegisterLanes * 8;
+    memory += (plan_.tile + kBlock) * 8;
     for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++])) frame_.registers[r] = {memory, 0, memory};
     frame_.accumulators = memory;
     kept_ = launch.staged ? nullptr : memory + launch.accumulator_bytes;
@@ -142,22 +143,31 @@ class Worker {
     enter_band(band);
     for (size_t s = 0; s < sweeps; ++s) {
       run_rows(program_.rows[s]);
-      sweep(program_.sweeps[s], chunk);
+      sweep(s, chunk);
       finish_reductions(program_.sweeps[s]);
     }
     run_rows(program_.rows[sweeps]);
   }
 
  private:
-  static int64_t bytes_of(const RegisterInfo& info) {
-    return (info.scope == Scope::kUniform ? kBlock : kRegisterLanes) * type_bytes(info.type);
+  int64_t bytes_of(const RegisterInfo& info) const {
+    return (info.scope == Scope::kUniform ? kBlock : plan_.tile + kBlock) * type_bytes(info.type);
   }
 
   Cursor cursor_for(const AccessInfo& info, const PlannedAccess& access) const {
-    Cursor cursor{nullptr, 0, access.offset, access.strides[plan_.band_axis], access.strides[plan_.inner_axis]};
+    Cursor cursor{nullptr, 0, access.offset, access.strides[plan_.band_axis], access.strides[plan_.inner_axis], 0, 0};
     if (info.tensor >= 0) cursor.data = launch_.tensors[info.tensor], cursor.span = plan_.spans[info.tensor];
     if (plan_.across || info.scope == Scope::kRow) std::swap(cursor.row_stride, cursor.column_stride);
+    if (info.tensor >= 0) cursor.element_bytes = dtype_bytes(program_.tensors[info.tensor].dtype);
+    if (cursor.column_stride == 1 && cursor.span * cursor.element_bytes >= kUncachedBytes) cursor.ahead = lead(cursor);
     return cursor;
+  }
+
+  // How far ahead the memory lies that an access needs next.
+  int64_t lead(const Cursor& cursor) const {
+    if (plan_.across) return cursor.row_stride * plan_.inner_step;
+    if (program_.sweeps.size() > 1 && !launch_.staged) return cursor.row_stride * plan_.band;
+    return plan_.steps_per_line > 1 ? plan_.inner_step : cursor.row_stride * plan_.band_step;
   }
 
   void run(const Section& section) {
@@ -176,7 +186,7 @@ class Worker {
     if (stage == program_.sweeps.size()) return;
     frame_.accumulators = launch_.partial(band, chunk);
     kept_ = launch_.kept + band * launch_.kept_pitch * program_.kept_slots;
-    sweep(program_.sweeps[stage], chunk);
+    sweep(stage, chunk);
   }
 
   void enter_band(int64_t band) {
@@ -213,7 +223,17 @@ class Worker {
     run(section);
   }
 
-  void sweep(const Section& section, int64_t chunk) {
+  void run_compiled(const Section& section, const CompiledSweep& compiled) {
+    const Instruction* const first = section.instructions.data();
+    const Instruction* in = first;
+    for (; in != first + compiled.interpreted; ++in) in->handler(*in, frame_);
+    if (compiled.rest(frame_, first)) return;
+    for (; in != first + section.instructions.size(); ++in) in->handler(*in, frame_);
+  }
+
+  void sweep(size_t which, int64_t chunk) {
+    const Section& section = program_.sweeps[which];
+    const CompiledSweep* compiled = launch_.execution.sweeps;
     for (const int i : section.reductions) {
       const Instruction& in = section.instructions[i];
       in.opcode->reducer.reset(frame_.accumulators + in.operand * frame_.accumulator_pitch, band_size_);
@@ -232,7 +252,7 @@ class Worker {
         if (along >= inner) along = 0, enter_line(section, ++line);
         const int64_t length = std::min(plan_.inner_step, inner - along);
         frame_.tile = plan_.across ? make_tile(along, 0, length, points) : make_tile(point, along, points, length);
-        run(section);
+        compiled ? run_compiled(section, compiled[which]) : run(section);
       }
     }
   }
@@ -255,14 +275,15 @@ class Worker {
   char* kept_ = nullptr;
 };
 
-void run_tasks(Launch& launch, int64_t tasks, double work, ParallelFor parallel_for) {
+void run_tasks(Launch& launch, int64_t tasks, double work) {
   const auto body = [](int64_t begin, int64_t end, void* context) {
     Worker worker(*static_cast<Launch*>(context));
     for (int64_t task = begin; task < end && worker.healthy(); ++task) worker.run_task(task);
   };
   if (!tasks) return;
-  if (!parallel_for || tasks == 1 || work < 2 * kWorkPerThread) return body(0, tasks, &launch);
-  const auto grain = std::max<int64_t>(int64_t(tasks * kWorkPerThread / work), 1);
+  const auto [parallel_for, always_parallel, _] = launch.execution;
+  if (!parallel_for || tasks == 1 || (work < 2 * kWorkPerThread && !always_parallel)) return body(0, tasks, &launch);
+  const auto grain = always_parallel ? 1 : std::max<int64_t>(int64_t(tasks * kWorkPerThread / work), 1);
   if (parallel_for(0, tasks, grain, body, &launch)) launch.fail({Fault::kOutOfMemory});
 }
 
@@ -279,7 +300,7 @@ void merge_chunks(const Launch& launch, const Section& sweep) {
   }
 }
 
-void run_in_stages(Launch& launch, ParallelFor parallel_for) {
+void run_in_stages(Launch& launch) {
   const Plan& plan = launch.plan;
   const auto& sweeps = launch.program.sweeps;
   const int64_t tasks = plan.bands * plan.chunks;
@@ -287,22 +308,22 @@ void run_in_stages(Launch& launch, ParallelFor parallel_for) {
   if (!launch.accumulators) return launch.fail({Fault::kOutOfMemory});
   launch.kept = launch.accumulators + tasks * launch.accumulator_bytes;
   for (; launch.stage < sweeps.size() && !launch.failed; ++launch.stage) {
-    run_tasks(launch, tasks, plan.work / sweeps.size(), parallel_for);
+    run_tasks(launch, tasks, plan.work / sweeps.size());
     if (!launch.failed) merge_chunks(launch, sweeps[launch.stage]);
   }
-  if (!launch.failed) run_tasks(launch, plan.bands, 0, nullptr);
+  if (!launch.failed) run_tasks(launch, plan.bands, 0);
   launch_scratch.trim();
 }
 
 }  // namespace
 
 Failure execute(const Program& program, const Plan& plan, void* const* tensors, const Scalar* scalars,
-                ParallelFor parallel_for) {
-  Launch launch{program, plan, tensors, scalars};
+                const Execution& execution) {
+  Launch launch{program, plan, tensors, scalars, execution};
   if (launch.staged) {
-    run_in_stages(launch, parallel_for);
+    run_in_stages(launch);
   } else {
-    run_tasks(launch, plan.bands * plan.chunks, plan.work, parallel_for);
+    run_tasks(launch, plan.bands * plan.chunks, plan.work);
   }
   if (!launch.failed && !program.epilogue.instructions.empty()) {
     Worker worker(launch);

@@ -1,6 +1,7 @@
 // Runs a planned program. Nothing here touches Python.
 #pragma once
 
+#include "library.h"
 #include "plan.h"
 
 namespace dvm {
@@ -9,8 +10,14 @@ namespace dvm {
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
                                 void* context);
 
-// `parallel_for` may be null, to run on the calling thread alone.
+// How to run a plan. None of it bears on the result.
+struct Execution {
+  ParallelFor parallel_for;  // null: on the calling thread alone
+  bool always_parallel = false;
+  const CompiledSweep* sweeps = nullptr;
+};
+
 Failure execute(const Program& program, const Plan& plan, void* const* tensors, const Scalar* scalars,
-                ParallelFor parallel_for);
+                const Execution& execution);
 
 }  // namespace dvm

@@ -8,6 +8,31 @@ namespace {
 template <class... T>
 constexpr int kWidest = ((sizeof(T) == 8) || ...) ? 8 : 4;
 
+class Prefetcher {
+ public:
+  DVM_INLINE Prefetcher(const Instruction& in, const Frame& frame) {
+    for (int p = 0; p < kMaxPrefetches && in.prefetches[p] >= 0; ++p) {
+      const Cursor& cursor = frame.cursors[in.prefetches[p]];
+      if (!cursor.ahead) continue;
+      next_[p] = uintptr_t(cursor.data) + (corner(cursor, frame.tile) + cursor.ahead) * cursor.element_bytes;
+      steps_[p] = kBlock * cursor.element_bytes;
+    }
+  }
+
+  DVM_INLINE void next_block() {
+    for (int p = 0; p < kMaxPrefetches; ++p) {
+      if (!steps_[p]) continue;
+      __builtin_prefetch(reinterpret_cast<const void*>(next_[p]));
+      __builtin_prefetch(reinterpret_cast<const void*>(next_[p] + 64));
+      next_[p] += steps_[p];
+    }
+  }
+
+ private:
+  uintptr_t next_[kMaxPrefetches] = {};
+  int64_t steps_[kMaxPrefetches] = {};
+};
+
 template <class Op, bool Unrolled, class Out, class... In, size_t... K>
 DVM_INLINE void map_tile(const Instruction& in, Frame& frame, std::index_sequence<K...>) {
   constexpr int lanes = kVectorBytes / kWidest<Out, In...>;
@@ -27,7 +52,9 @@ DVM_INLINE void map_tile(const Instruction& in, Frame& frame, std::index_sequenc
   const auto compute = [&](int lane) __attribute__((always_inline)) {
     return Op::apply(load<Vec<In, lanes>>(from[K] + lane * sizeof(In))...);
   };
+  Prefetcher prefetcher(in, frame);
   do {
+    prefetcher.next_block();
     if constexpr (Unrolled) {
       // Storing last lets the compiler interleave the vectors' dependency chains.
       Vec<Out, lanes> block[kBlock / lanes];
@@ -144,6 +171,14 @@ struct Chain {
   }
 };
 
+template <class First, class Second>
+struct UnaryChain {
+  template <class V>
+  static DVM_INLINE V apply(V a, V b) {
+    return Second::apply(First::apply(a), b);
+  }
+};
+
 template <class Second>
 struct TwoProducts {
   template <class V>
@@ -170,6 +205,10 @@ void add_superinstructions(OpcodeTable& table) {
   CHAINS(sub);
   CHAINS(mul);
   CHAINS(maximum);
+  CHAINS(div);
+  add<Chain<op::mul, op::div>, kDivision, T, T, T, T>(table, "mul>div");
+  add<UnaryChain<op::sqrt, op::add>, kDivision, T, T, T>(table, "sqrt>add");
+  add<UnaryChain<op::sigmoid, op::mul>, kSeries, T, T, T>(table, "sigmoid>mul");
   add<Chain<op::sub, op::exp>, kSeries, T, T, T>(table, "sub>exp");
   add<TwoProducts<op::add>, kCheap, T, T, T, T, T>(table, "mul,mul>add");
   add<TwoProducts<op::sub>, kCheap, T, T, T, T, T>(table, "mul,mul>sub");

@@ -11,8 +11,9 @@
 namespace dvm {
 
 constexpr int kBlock = 32;  // handlers step by this many lanes on every instruction set
-constexpr int kTile = 512;  // the most elements in a tile
+constexpr int kTile = 512;  // the most elements in a tile, unless a kernel without reductions is tuned
 constexpr int kMaxSources = 4;
+constexpr int kMaxPrefetches = 2;
 
 // Booleans are 32-bit masks.
 enum class Type : char { kNone = '-', kFloat = 'f', kDouble = 'd', kInt = 'i', kLong = 'l', kBool = 'b' };
@@ -78,6 +79,7 @@ struct Instruction {
   bool aimed;  // the result may be written where the next instruction, a store or keep, wants it
   int64_t operand;
   const Opcode* opcode;
+  int16_t prefetches[kMaxPrefetches];  // accesses whose next tile it fetches while it works, or -1
 };
 
 struct Register {
@@ -92,6 +94,8 @@ struct Cursor {
   int64_t span;    // elements from the tensor's first to past its last
   int64_t origin;  // of row 0, column 0
   int64_t row_stride, column_stride;
+  int64_t ahead;          // from a tile to the one worth prefetching; 0 for none
+  int64_t element_bytes;
 };
 
 // Registers hold rows * columns elements, row after row.

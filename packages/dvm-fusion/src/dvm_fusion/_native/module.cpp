@@ -1,166 +1,16 @@
 // dvm_fusion._vm: the Python face of the virtual machine. _vm.pyi describes it.
-#include "torch_bridge.h"
-
-#include <sys/mman.h>
+#include "launch.h"
 
 #include <cstring>
 
 namespace dvm {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
-
-struct Kernel {
-  Program program;
-  Owned name;
-  // The last plan, and the sizes and strides it was made for. Guarded by the GIL.
-  std::shared_ptr<const Plan> plan;
-  std::vector<int64_t> plan_key;
-  int64_t plans_made = 0, launches = 0;
-};
-
 struct KernelObject {
   PyObject_HEAD Kernel* kernel;
 };
 
 Kernel& unwrap(PyObject* self) { return *reinterpret_cast<KernelObject*>(self)->kernel; }
-
-template <class Body>
-PyObject* translating_errors(PyObject* name, Body body) {
-  try {
-    return body();
-  } catch (const Error& error) {
-    PyErr_Format(error.type == Error::kTypeError ? PyExc_TypeError : PyExc_ValueError, "%V: %s", name, "dvm",
-                 error.message.c_str());
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const PythonError&) {
-  }
-  return nullptr;
-}
-
-template <class T>
-T checked(T value) {
-  if (value == -1 && PyErr_Occurred()) throw PythonError{};
-  return value;
-}
-
-void expect_tuple(PyObject* object, size_t count, const char* what) {
-  if (!PyTuple_Check(object) || size_t(PyTuple_Size(object)) != count)
-    throw Error{Error::kTypeError, "expected a tuple of " + std::to_string(count) + " " + what};
-}
-
-void append_integers(std::vector<int64_t>& to, PyObject* tuple) {
-  for (Py_ssize_t i = 0, count = checked(PyTuple_Size(tuple)); i < count; ++i)
-    to.push_back(checked(PyLong_AsLongLong(PyTuple_GetItem(tuple, i))));
-}
-
-// Starts a plan's key with the launch's sizes. Each tensor then adds its rank, sizes and strides.
-std::vector<int64_t> start_key(const Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
-  const size_t tensors = kernel.program.tensors.size();
-  if (size_t(count) != 2 + tensors)
-    throw Error{Error::kTypeError, "expected sizes, scalars and " + std::to_string(tensors) + " tensors"};
-  expect_tuple(args[0], kernel.program.size_count, "sizes");
-  std::vector<int64_t> key;
-  key.reserve(kernel.plan_key.size());
-  append_integers(key, args[0]);
-  return key;
-}
-
-std::shared_ptr<const Plan> plan_for(Kernel& kernel, std::vector<int64_t>& key) {
-  if (kernel.plan && key == kernel.plan_key) return kernel.plan;
-  std::vector<Layout> layouts(kernel.program.tensors.size());
-  const int64_t* next = key.data() + kernel.program.size_count;
-  for (Layout& layout : layouts) {
-    layout = {int(next[0]), next + 1, next + 1 + next[0]};
-    next += 1 + 2 * layout.rank;
-  }
-  kernel.plan = std::make_shared<const Plan>(make_plan(kernel.program, key.data(), layouts.data()));
-  kernel.plan_key.swap(key);
-  ++kernel.plans_made;
-  return kernel.plan;
-}
-
-// Writing a large new tensor is bound by page faults, and a huge page takes one for 512.
-void ask_for_huge_pages(const Program& program, const Plan& plan, void* const* tensors) {
-#ifdef MADV_HUGEPAGE
-  for (size_t t = 0; t < program.tensors.size(); ++t) {
-    const uintptr_t bytes = plan.spans[t] * dtype_bytes(program.tensors[t].dtype);
-    if (!program.tensors[t].written || bytes < 4 * kHugePage) continue;
-    const auto start = reinterpret_cast<uintptr_t>(tensors[t]);
-    const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1), end = (start + bytes) & ~(kHugePage - 1);
-    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-  }
-#endif
-}
-
-PyObject* raise(const Kernel& kernel, const Failure& failure) {
-  if (failure.fault == Fault::kOutOfMemory) return PyErr_NoMemory();
-  if (failure.fault == Fault::kDivisionByZero)  // as eager words it
-    return PyErr_Format(PyExc_RuntimeError, "ZeroDivisionError in %U", kernel.name.get());
-  return PyErr_Format(PyExc_IndexError, "%U: index %lld is out of range for a dimension of size %lld", kernel.name.get(),
-                      static_cast<long long>(failure.index), static_cast<long long>(failure.size));
-}
-
-PyObject* launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  Kernel& kernel = unwrap(self);
-  return translating_errors(kernel.name.get(), [&]() -> PyObject* {
-    const Program& program = kernel.program;
-    const ProfilerRange range(kernel.name.get());
-    std::vector<int64_t> key = start_key(kernel, args, count);
-
-    expect_tuple(args[1], program.scalars.size(), "scalars");
-    std::vector<Scalar> scalars(program.scalars.size());
-    for (size_t i = 0; i < scalars.size(); ++i) {
-      PyObject* item = PyTuple_GetItem(args[1], i);
-      if (program.scalars[i] == Type::kDouble) {
-        scalars[i].real = checked(PyFloat_AsDouble(item));
-      } else {
-        scalars[i].integer = checked(PyLong_AsLongLong(item));
-      }
-    }
-
-    std::vector<void*> data(program.tensors.size());
-    std::vector<Owned> copies;
-    for (size_t t = 0; t < data.size(); ++t) {
-      TensorView view = view_tensor(args[2 + t], t, program.tensors[t]);
-      const Layout& layout = view.layout;
-      data[t] = view.data;
-      key.push_back(layout.rank);
-      key.insert(key.end(), layout.sizes, layout.sizes + layout.rank);
-      key.insert(key.end(), layout.strides, layout.strides + layout.rank);
-      if (view.copy) copies.push_back(std::move(view.copy));
-    }
-
-    const std::shared_ptr<const Plan> plan = plan_for(kernel, key);
-    ++kernel.launches;
-    PyThreadState* thread = PyEval_SaveThread();
-    ask_for_huge_pages(program, *plan, data.data());
-    const Failure failure = execute(program, *plan, data.data(), scalars.data(), torch_threads());
-    PyEval_RestoreThread(thread);
-    if (failure.fault != Fault::kNone) return raise(kernel, failure);
-    Py_RETURN_NONE;
-  });
-}
-
-PyObject* plan(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  Kernel& kernel = unwrap(self);
-  return translating_errors(kernel.name.get(), [&] {
-    std::vector<int64_t> key = start_key(kernel, args, count);
-    for (Py_ssize_t t = 2; t < count; ++t) {
-      const Owned shape = own(PyObject_GetAttrString(args[t], "shape"));
-      const Owned strides = own(PyObject_CallMethod(args[t], "stride", nullptr));
-      key.push_back(checked(PyTuple_Size(shape.get())));
-      expect_tuple(strides.get(), key.back(), "strides");
-      append_integers(key, shape.get());
-      append_integers(key, strides.get());
-    }
-    const std::shared_ptr<const Plan> made = plan_for(kernel, key);
-    return Py_BuildValue("{s:O,s:L,s:L,s:L}", "across", made->across ? Py_True : Py_False, "bands",
-                         static_cast<long long>(made->bands), "chunks", static_cast<long long>(made->chunks), "tile",
-                         static_cast<long long>(made->band_step * made->inner_step));
-  });
-}
 
 PyObject* new_kernel(PyTypeObject* type, PyObject* args, PyObject*) {
   PyObject *name, *bytecode;
@@ -206,13 +56,16 @@ PyObject* describe(const Opcode& opcode) {
   return Py_BuildValue("(sCss)", opcode.name, int(opcode.result), sources.c_str(), has_dtype ? dtype_name(opcode.dtype) : "");
 }
 
-template <class Function>
-PyCFunction method(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+template <PyObject* (*Method)(Kernel&, PyObject* const*, Py_ssize_t)>
+PyMethodDef method(const char* name) {
+  const auto function = +[](PyObject* self, PyObject* const* args, Py_ssize_t count) {
+    return translating_errors(unwrap(self).name.get(), [&] { return Method(unwrap(self), args, count); });
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
 }
 
 PyMethodDef kernel_methods[] = {
-    {"launch", method(launch), METH_FASTCALL, nullptr}, {"plan", method(plan), METH_FASTCALL, nullptr}, {}};
+    method<launch>("launch"), method<launch_through>("launch_through"), method<plan>("plan"), {}};
 
 PyGetSetDef kernel_fields[] = {
     {"plans_made", [](PyObject* self, void*) { return PyLong_FromLongLong(unwrap(self).plans_made); }, {}, {}, {}},

@@ -53,7 +53,9 @@ int64_t checked_span(int which, const TensorInfo& info, const Layout& layout, co
 
 class Planner {
  public:
-  Planner(const Program& program, const int64_t* sizes, const Layout* tensors) : program_(program) {
+  Planner(const Program& program, const int64_t* sizes, const Layout* tensors, int64_t tile) : program_(program) {
+    if (tile < kTile || tile > kTaskElements || tile % kBlock) refuse("no tile can have " + std::to_string(tile) + " elements");
+    plan_.tile = program.has_reduced_axes ? kTile : tile;
     axis_count_ = int(program.axes.size());
     int64_t elements = 1;
     for (int a = 0; a < axis_count_; ++a) {
@@ -198,8 +200,8 @@ class Planner {
       p.inner_step = std::min(inner, kTile / p.band);
     } else {
       const int64_t rows = transposed ? std::min(line, kTransposedRows) : 1;
-      p.inner_step = std::min(inner, kTile / rows / kBlock * kBlock);
-      p.band_step = std::min(line, kTile / p.inner_step);
+      p.inner_step = std::min(inner, p.tile / rows / kBlock * kBlock);
+      p.band_step = std::min(line, p.tile / p.inner_step);
       const int64_t wanted = (repeated ? kCachedElements : kTaskElements) / swept;
       p.band = std::min(line, std::max<int64_t>(std::min<int64_t>(wanted, kTile) / p.band_step, 1) * p.band_step);
     }
@@ -233,8 +235,8 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(const Program& program, const int64_t* sizes, const Layout* tensors) {
-  return Planner(program, sizes, tensors).run();
+Plan make_plan(const Program& program, const int64_t* sizes, const Layout* tensors, int64_t tile) {
+  return Planner(program, sizes, tensors, tile).run();
 }
 
 }  // namespace dvm

@@ -27,6 +27,7 @@ struct Plan {
   int band_axis, inner_axis;
   std::vector<PlannedAccess> accesses;
   std::vector<int64_t> spans;  // by tensor
+  int64_t tile;                // the most elements in a tile
   bool across;                 // a tile's columns run along the band
   int64_t band;                // points in a band
   int64_t band_step;           // of which a tile takes this many
@@ -37,7 +38,7 @@ struct Plan {
   double work;  // in additions, roughly
 };
 
-Plan make_plan(const Program& program, const int64_t* sizes, const Layout* tensors);
+Plan make_plan(const Program& program, const int64_t* sizes, const Layout* tensors, int64_t tile);
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -39,10 +39,28 @@ class Decoder {
     program_.rows.push_back(section(Scope::kRow, true));
     program_.epilogue = section(Scope::kUniform, true);
     require(next_ == end_, "words after the end");
+    assign_prefetches();
     return std::move(program_);
   }
 
  private:
+  // Left alone, an instruction that touches memory would wait for it while all others leave it idle.
+  // So the slowest instructions fetch ahead for the accesses, a cache line at a time.
+  void assign_prefetches() {
+    std::vector<Instruction*> hosts;
+    for (Section& sweep : program_.sweeps)
+      for (Instruction& in : sweep.instructions)
+        if (in.opcode->kind == Kind::kCompute) hosts.push_back(&in);
+    std::stable_sort(hosts.begin(), hosts.end(), [](auto* a, auto* b) { return a->opcode->cost > b->opcode->cost; });
+    size_t next = 0;
+    for (size_t a = 0; a < program_.accesses.size() && next < hosts.size() * kMaxPrefetches; ++a) {
+      const AccessInfo& access = program_.accesses[a];
+      if (access.scope != Scope::kSweep || !(access.loaded || access.stored)) continue;
+      hosts[next % hosts.size()]->prefetches[next / hosts.size()] = int16_t(a);
+      ++next;
+    }
+  }
+
   int64_t word() {
     require(next_ != end_, "cut short");
     return *next_++;
@@ -123,7 +141,7 @@ class Decoder {
 
   Instruction instruction(Scope scope, bool may_store, Section& section) {
     const Opcode& opcode = table_.opcodes[below(table_.count, "no such opcode")];
-    Instruction in{opcode.handler, 0, {}, false, 0, &opcode};
+    Instruction in{opcode.handler, 0, {}, false, 0, &opcode, {-1, -1}};
     section.cost += opcode.cost;
     const auto typed_register = [&](Type type) {
       const int r = below(program_.registers.size(), "no such register");

@@ -100,15 +100,18 @@ TensorView view_tensor(PyObject* object, size_t position, const TensorInfo& expe
   return view;
 }
 
-ProfilerRange::ProfilerRange(PyObject* name) {
-  if (PyDict_GetItem(profiler_globals, profiler_flag) != Py_True) return;
-  Owned range = own(PyObject_CallFunctionObjArgs(record_function, name, nullptr));
+bool profiler_is_running() { return PyDict_GetItem(profiler_globals, profiler_flag) == Py_True; }
+
+ProfilerRange::ProfilerRange(PyObject* name, PyObject* const* tensors, size_t count, const char* description) {
+  const Owned inputs = own(PyTuple_New(count));
+  for (size_t t = 0; t < count; ++t) PyTuple_SetItem(inputs.get(), t, Py_NewRef(tensors[t]));
+  const Owned keywords = own(description ? Py_BuildValue("{s:s}", "tensors", description) : PyDict_New());
+  Owned range = own(PyObject_CallFunctionObjArgs(record_function, name, inputs.get(), keywords.get(), nullptr));
   own(PyObject_CallMethod(range.get(), "__enter__", nullptr));
   range_ = std::move(range);
 }
 
 ProfilerRange::~ProfilerRange() {
-  if (!range_) return;
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   Py_XDECREF(PyObject_CallMethod(range_.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));

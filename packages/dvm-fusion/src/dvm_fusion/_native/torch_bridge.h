@@ -37,10 +37,12 @@ struct TensorView {
 
 TensorView view_tensor(PyObject* object, size_t position, const TensorInfo& expected);
 
-// A range in torch.profiler, if one is running.
+bool profiler_is_running();
+
+// A range in torch.profiler. `description` may be null.
 class ProfilerRange {
  public:
-  explicit ProfilerRange(PyObject* name);
+  ProfilerRange(PyObject* name, PyObject* const* tensors, size_t count, const char* description);
   ~ProfilerRange();
 
  private:

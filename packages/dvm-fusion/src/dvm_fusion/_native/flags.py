@@ -1,0 +1,20 @@
+"""Compiler flags that bear on results. The VM and code that must match it are both built with them."""
+
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",  # results must not depend on what the compiler chooses to fuse
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fwrapv",  # torch's integers wrap
+    "-Wall",
+    "-Wextra",
+    "-Wno-psabi",
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+# The last flag quiets a false alarm inside GCC 12's own header.
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-Wno-uninitialized"]
+INSTRUCTION_SET_FLAGS = {"avx2": AVX2, "avx512": AVX512}
