@@ -272,7 +272,7 @@ def quantized():
 def fake():
     with torch._subclasses.FakeTensorMode():
         x = torch.ones(2) + 1
-    return x + torch.ones(()).item()
+    return x + 1
 
 
 SKIPPED = {
@@ -296,6 +296,7 @@ def test_what_cannot_be_compared_is_skipped_with_a_reason(checked, case):
     assert words in run.summary()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_transforms_and_tracers_work_as_before(checked):
     x, results = torch.randn(3, 4), []
 
@@ -383,6 +384,8 @@ def test_a_custom_op_is_checked_once_it_has_a_reference(checked):
             ("output", "fail"),
             ("total", "fail"),
         ]
+        online_dispatch.register_reference(scaled_add, lambda *args: reference(*args).double())
+        assert not checked(program(2.0)).failures
         online_dispatch.register_reference("od_test::scaled_add", lambda *args: 1 / 0)
         assert "could not be rerun on the CPU (division by zero)" in checked(program(2.0)).summary()
     finally:

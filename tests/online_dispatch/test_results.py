@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import errno
 import json
 import shutil
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from online_dispatch import _run, _sites, _writer, check
+from online_dispatch import PtdbgDispatch, _run, _sites, _writer, check
 from online_dispatch._reader import open_run
 from tests.harness.processes import run_python
 from tests.online_dispatch.devices import BAD_TANH, Device, aten, scaled
@@ -141,6 +142,19 @@ def test_a_full_disk_does_not_stop_training(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().err
     assert printed.count("checking goes on") == 2 and "incomplete: No space left" in printed
     assert not list((tmp_path / "dumps").iterdir())
+
+
+@pytest.mark.parametrize(
+    "make", [check, lambda path: PtdbgDispatch("all", dump_path=path)], ids=["ours", "msprobe's"]
+)
+def test_nor_does_a_disk_that_is_full_from_the_start(tmp_path, monkeypatch, capsys, make):
+    def no_space(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "mkdir", no_space)
+    with Device(BAD_TANH), make(tmp_path) as run:
+        torch.ones(2).tanh()
+    assert len(run.failures) == 1 and "checking goes on" in capsys.readouterr().err
 
 
 def test_a_folder_that_cannot_be_made_is_an_error_at_the_start(tmp_path):

@@ -80,6 +80,12 @@ def test_an_inf_that_was_asked_for_is_no_finding(checked):
     assert not run.warnings and not run.failures
 
 
+def test_an_overflow_does_not_hide_an_error_beside_it(checked):
+    x = torch.tensor([88.9, 1.0, 2.0])
+    (call,) = checked(x.exp, {aten.exp.default: scaled(1.001)}).failures
+    assert call.worst.cosine == pytest.approx(1) and call.worst.max_rel_error == pytest.approx(1e-3, rel=1e-3)
+
+
 def test_a_device_may_saturate_where_the_cpu_overflows(checked):
     run = checked(lambda: full(300.0, half) * 300, {aten.mul.Tensor: lambda op, *ab: op(*ab).nan_to_num()})
     assert not run.failures and [call.kind for call in run.warnings] == ["overflow"]

@@ -13,7 +13,7 @@ from . import _metrics, _random
 from ._config import Config
 from ._evidence import Evidence, Uncheckable
 from ._metrics import Format, format_of, statistics, worst_ratio
-from ._ops import Family, Op, leaves
+from ._ops import Family, Op, leaves, names
 from ._records import FAIL, PASS, WARN, Output, Stats
 from ._reference import dtypes_of, rerun, wider_dtype
 from ._tensors import Array, as_tensor, dtype_name, flat_values, is_inexact, same_bytes
@@ -29,8 +29,8 @@ _PEER_FACTOR = 4
 _NOTABLE_LOSS = 0.1
 # Beyond this share, most kernels are wrong even if the CPU's is no better: it may be the one under test.
 _GROSS_LOSS = 0.25
-_UPDATES = frozenset(["add", "sub", "addcmul", "addcdiv", "lerp"])
-_CASTS = frozenset(["_to_copy", "copy", "npu_dtype_cast", "_npu_dtype_cast"])
+_UPDATES = names("add sub addcmul addcdiv lerp")
+_CASTS = names("_to_copy copy npu_dtype_cast _npu_dtype_cast")
 
 
 @dataclass
@@ -85,13 +85,17 @@ class Judge:
         expected = as_tensor(self._peer[name]).dtype if name in self._peer else None
         if not (is_inexact(actual) and is_inexact(reference)) or actual.is_complex != reference.is_complex:
             return expected or reference
+        if expected is None:
+            return actual
         # Devices differ in whether they keep saved statistics in float32.
-        is_statistic = (
-            name.startswith("output[") and name != "output[0]" and self._op.family is not Family.POINTWISE
-        )
-        return (
-            actual if expected is None or (is_statistic and torch.float32 in (actual, expected)) else expected
-        )
+        is_extra = name.startswith("output[") and name != "output[0]"
+        if is_extra and self._op.family is not Family.POINTWISE and torch.float32 in (actual, expected):
+            return actual
+        # A custom reference may compute in a dtype of its own, whatever it is given.
+        is_custom = self._op.namespace != "aten" and self._op.family is not Family.EXACT
+        if is_custom and expected == reference and actual in dtypes_of(self._evidence):
+            return actual
+        return expected
 
     def allowed_error(self, name: str) -> Array | None:
         """For each element of a floating-point output, on any device. This reruns the op several times."""
@@ -211,7 +215,12 @@ class Judge:
             self._compare_non_finite(output, actual, ours, best, flat_values(reference))
             finite = np.isfinite(ours) & np.isfinite(best)
             ours, best = np.where(finite, ours, 0), np.where(finite, best, 0)
-        if ours is best:
+            # The cosine and the tolerance need the norms of just these elements.
+            whole = output.device, output.reference
+            output.device, output.reference = statistics(ours), statistics(best)
+            self._compare_finite(output, actual, ours, best, form)
+            output.device, output.reference = whole
+        elif ours is best:
             _metrics.record_agreement(output)
         else:
             self._compare_finite(output, actual, ours, best, form)

@@ -1,6 +1,6 @@
 """`PtdbgDispatch`: our checks, with msprobe's arguments and files."""
 
-import contextlib
+import itertools
 import os
 import re
 import time
@@ -21,7 +21,7 @@ from .._reference import find_reference
 from .._run import MAX_OP_MB, Checker, rank_and_world_size
 from .._selection import Selection
 from .._sites import Site
-from .._writer import Stream
+from .._writer import Stream, is_disk_full
 from . import tables
 from .outcome import FILE_MODE, Outcome, Task, perform
 from .workers import Workers
@@ -99,26 +99,25 @@ class PtdbgDispatch(Checker):
         self._make_folder(Path(dump_path).absolute(), f"msprobe_{f'{tag}_' if tag else ''}rank{self._rank}_")
 
     def _make_folder(self, parent: Path, prefix: str) -> None:
-        moment = time.time()
-        try:
-            while True:
-                stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(moment))
-                self.folder = parent / f"{prefix}{stamp}"
-                """Where the results are."""
-                with contextlib.suppress(FileExistsError):
-                    self.folder.mkdir(_FOLDER_MODE)
-                    break
-                moment += 1  # Another checker was made in the same second.
-            for side in ("npu", "cpu"):
-                (self.folder / side).mkdir(_FOLDER_MODE)
+        # Another checker may have been made in the same second.
+        for moment in itertools.count(int(time.time())):
+            stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(moment))
+            self.folder = parent / f"{prefix}{stamp}"
             self._result_path = self.folder / f"{tables.RESULT_PREFIX}{stamp}.csv"
             self._details_path = self.folder / f"{tables.DETAILS_PREFIX}{stamp}.csv"
             headers = {self._result_path: tables.RESULT_COLUMNS, self._details_path: tables.DETAILS_COLUMNS}
-            for path, columns in headers.items():
-                path.touch(FILE_MODE)
-                path.write_bytes(f"{','.join(columns)}\r\n".encode("utf-8-sig"))
-        except OSError as error:
-            _refuse(f"cannot write to dump_path {parent}: {error.strerror}")
+            try:
+                for folder in (self.folder, self.folder / "npu", self.folder / "cpu"):
+                    folder.mkdir(_FOLDER_MODE)
+                for path, columns in headers.items():
+                    path.touch(FILE_MODE)
+                    path.write_bytes(f"{','.join(columns)}\r\n".encode("utf-8-sig"))
+            except FileExistsError:
+                continue
+            except OSError as error:
+                if not is_disk_full(error):
+                    _refuse(f"cannot write to dump_path {parent}: {error.strerror}")
+            return
 
     def _open(self) -> None:
         self._results, self._details = Stream(self._result_path), Stream(self._details_path)

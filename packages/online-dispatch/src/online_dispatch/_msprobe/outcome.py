@@ -13,7 +13,7 @@ from .._config import Config
 from .._evidence import Evidence
 from .._judge import Judge
 from .._ops import leaves
-from .._records import FAIL, PASS, Output
+from .._records import FAIL, Output
 from .._tensors import as_tensor, flat_values, to_numpy
 from . import tables
 
@@ -69,7 +69,7 @@ def _details(output: Output, actual: Any, reference: Any) -> list[object]:
         *(_decimal(balance), _decimal(output.max_abs_error), worst_absolute),
         *(_decimal(output.max_rel_error), worst_relative, "", _decimal(threshold)),
         output.status != FAIL,
-        tables.message(output) if output.status != PASS else "",
+        tables.message(output),
     ]
 
 
