@@ -51,8 +51,8 @@ def test_version(cli):
 def test_a_program_runs_as_under_python(cli, script, tmp_path, how):
     script("VALUE = 7", "od_sibling.py")
     script("import od_sibling\nprint(__name__, sys.argv[1:], torch.ones(od_sibling.VALUE).sum().item())")
-    status, printed = cli("run", "--ops", "sum", *how, "--ops", "x", "-m", "--", "-h")
-    assert status == 0 and "__main__ ['--ops', 'x', '-m', '--', '-h'] 7.0" in printed
+    status, printed = cli("run", "--ops", "sum", *how, "--ops", "--s", "-m", "--", "-h")
+    assert status == 0 and "__main__ ['--ops', '--s', '-m', '--', '-h'] 7.0" in printed
     (call,) = open_run(tmp_path / "online-dispatch-out")[0].calls()
     assert call.op == "aten.sum.default" and call.source.line == 3
 

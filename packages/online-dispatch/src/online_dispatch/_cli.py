@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from . import __version__
 from ._config import load_config
@@ -103,14 +104,17 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
+    # With abbreviations, argparse would refuse a script's own `--s` as ambiguous.
     parser = argparse.ArgumentParser(
-        prog="online-dispatch", description="Name the PyTorch operator that computes wrongly."
+        allow_abbrev=False,
+        prog="online-dispatch",
+        description="Name the PyTorch operator that computes wrongly.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, handler: object, text: str, **more: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=text, description=text, **more)  # type: ignore[arg-type]
+    def command(name: str, handler: object, text: str, **more: Any) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text, allow_abbrev=False, **more)
         subparser.set_defaults(handler=handler)
         return subparser
 
