@@ -1,29 +1,18 @@
 """torch.compile(backend="dvm") as a user meets it."""
 
-import concurrent.futures
 import logging
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from tests.harness.compilers import assert_same_call, assert_same_values, check, watch
-from tests.harness.edge_cases import CASES
+from tests.harness.backend_suite import *  # noqa: F403
+from tests.harness.compilers import check
 from tests.harness.processes import run_python
 
-LEFT_TO_ATEN = {"overlapping_arguments": {"as_strided_scatter"}}
 
-
-@pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.parametrize("name", CASES)
-def test_edge_case(name, dynamic):
-    fn, make_inputs = CASES[name]
-    compiled = torch.compile(fn, backend="dvm", fullgraph=True, dynamic=dynamic)
-    for call in range(len(make_inputs())):
-        assert_same_call(compiled, fn, lambda call=call: make_inputs()[call])
-    activity = watch(compiled, *make_inputs()[-1])
-    assert activity.kernels
-    assert activity.aten - {"copy_"} == LEFT_TO_ATEN.get(name, set())
+@pytest.fixture
+def backend():
+    return "dvm"
 
 
 def test_needs_no_import_no_compiler_and_no_inductor():
@@ -60,202 +49,7 @@ def test_options_are_refused():
         torch.compile(torch.sin, backend="dvm", mode="max-autotune")(torch.ones(2))
 
 
-def test_backward_is_fused():
-    def fn(x, weight):
-        return F.gelu(F.layer_norm(x, (33,), weight)).logsumexp(-1).sum()
-
-    args = torch.randn(7, 33, requires_grad=True), torch.randn(33, requires_grad=True)
-    compiled = torch.compile(fn, backend="dvm")
-    torch.autograd.grad(compiled(*args), args)
-    loss = compiled(*args)
-    activity = watch(torch.autograd.grad, loss, args, torch.ones(()))
-    assert activity.kernels
-    assert not activity.aten
-    torch.testing.assert_close(activity.result, torch.autograd.grad(fn(*args), args))
-
-
-def test_new_shapes_build_no_new_graph():
-    def fn(x, bias):
-        left, right = (x + bias).chunk(2, -1)
-        return torch.cat([right, -left], -1).view(-1, x.shape[-1]).softmax(-1) / x.shape[0]
-
-    compiled = torch.compile(fn, backend="dvm", dynamic=True)
-    compiled(torch.randn(3, 5, 8), torch.randn(8))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for shape in [(2, 7, 12), (9, 4, 600), (31, 3, 34)]:
-            args = torch.randn(shape), torch.randn(shape[-1])
-            activity = watch(compiled, *args)
-            torch.testing.assert_close(activity.result, fn(*args))
-            assert activity.kernels
-            assert not activity.aten
-
-
-def test_sizes_that_depend_on_data():
-    def fn(x):
-        chosen = x[x > 0]
-        return (chosen.log() * 2).sum(), chosen + 1
-
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        check("dvm", fn, (torch.randn(50),), (-torch.ones(50),), (torch.randn(50),), aten={"index"})
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(dtype):
-    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.LayerNorm(32))
-    x = torch.randn(5, 16)
-
-    def step(forward, enabled=True):
-        with torch.autocast("cpu", dtype, enabled):
-            y = forward(x)
-        return y, *torch.autograd.grad(y.float().sin().sum(), list(model.parameters()))
-
-    compiled = torch.compile(model, backend="dvm")
-    step(compiled)
-    activity = watch(step, compiled)
-    for got, want, exact in zip(activity.result, step(model), step(model, enabled=False), strict=True):
-        assert_same_values(got, want, exact.detach)
-    assert len(activity.kernels) >= 4
-
-
-def test_graph_break():
-    def fn(x):
-        y = x.sin() + 1
-        return y.cos() * 2 if y.sum() > 0 else y
-
-    x = torch.rand(9)
-    compiled = torch.compile(fn, backend="dvm")
-    compiled(x)
-    activity = watch(compiled, x)
-    torch.testing.assert_close(activity.result, fn(x))
-    assert len(activity.kernels) == 2
-
-
-def update_in_place(x, y):
-    x.mul_(y).add_(1)
-    return x.sum(-1)
-
-
-def swap(x, y):
-    old = x.clone()
-    x.copy_(y)
-    y.copy_(old)
-    return old * 2
-
-
-def normalise_in_place(x, y):
-    x.div_(x.abs().sum(-1, keepdim=True))
-    y.sub_(x.amax())
-
-
-def transpose_in_place(x, y):
-    x.copy_(x.t() * 2 + y[0])
-
-
-def use_old_value_later(x, y):
-    before = x * 3
-    x.zero_()
-    return before.cumsum(0) + before + x
-
-
-def update_a_slice(x, y):
-    x[3:9, ::2] += y[:6, 1::2]
-    y[0] = x[4]
-
-
-@pytest.mark.parametrize("size", [10, 600])
-@pytest.mark.parametrize(
-    "fn", [update_in_place, swap, normalise_in_place, transpose_in_place, use_old_value_later, update_a_slice]
-)
-def test_mutated_inputs(fn, size):
-    aten = {"cumsum"} if fn is use_old_value_later else ()
-    check("dvm", fn, (torch.randn(size, size), torch.randn(size, size)), aten=aten)
-
-
-def test_mutation_is_seen_by_autograd():
-    x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
-    loss = (x * weight).sum()
-    torch.compile(lambda x: x.mul_(2), backend="dvm")(x)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-@pytest.mark.parametrize("p", [0.3, 1.0])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_seeded_run_draws_eagers_numbers(p, transposed):
-    def fn(x):
-        return F.dropout(x.tanh(), p) + torch.rand(x.shape)
-
-    x = torch.randn(40, 70).t() if transposed else torch.randn(70, 40)
-    compiled = torch.compile(fn, backend="dvm")
-    results = []
-    for function in (compiled, fn):
-        torch.manual_seed(1)
-        results.append((function(x), torch.rand(3)))
-    torch.testing.assert_close(*results)
-    activity = watch(compiled, x)
-    assert len(activity.kernels) == 1
-    assert "mul" not in activity.aten
-
-
 def test_unsupported_op_runs_in_aten_with_a_reason(caplog):
     with caplog.at_level(logging.DEBUG, "dvm_fusion"):
         check("dvm", lambda x: (x * 2).cumsum(0).exp(), (torch.randn(9),), kernels=2, aten={"cumsum"})
     assert "aten.cumsum.default runs in ATen: not in DVM_OP_REGISTRY" in caplog.messages
-
-
-def test_complex_tensors_run_in_aten():
-    x = torch.randn(9, dtype=torch.complex64)
-    check("dvm", lambda x: (x * x).abs() + 1, (x,), kernels=1, aten={"mul", "abs"})
-
-
-def test_negated_view():
-    x = torch.randn(9, dtype=torch.complex64).conj().imag
-    assert x.is_neg()
-    torch.testing.assert_close(torch.compile(lambda x: x * 2 + 1, backend="dvm")(x), x * 2 + 1)
-
-
-@pytest.mark.parametrize("index", [5, -1, 2**40])
-def test_index_out_of_range_raises(index):
-    compiled = torch.compile(lambda table, ids: F.embedding(ids, table) * 2, backend="dvm")
-    with pytest.raises(IndexError, match=f"dvm_embedding_mul: index {index} is out of range .* size 5"):
-        compiled(torch.randn(5, 3), torch.tensor([0, index, 1]))
-
-
-def test_integer_division_by_zero_raises():
-    compiled = torch.compile(lambda a, b: a // b + 1, backend="dvm")
-    with pytest.raises(RuntimeError, match="ZeroDivisionError in dvm_"):
-        compiled(torch.arange(5), torch.tensor([1, 2, 0, 4, 5]))
-
-
-def test_unused_side_of_a_cat_raises_nothing():
-    def fn(a, b, ids):
-        return torch.cat([a.div(b, rounding_mode="trunc"), a[ids], a]) + 1
-
-    check("dvm", fn, (torch.arange(5), torch.arange(1, 6), torch.tensor([4, -5])), kernels=1)
-
-
-def test_callable_from_several_threads():
-    def fn(x):
-        return (x * 2).softmax(-1), x.sum(0)
-
-    compiled = torch.compile(fn, backend="dvm", dynamic=True)
-    inputs = [torch.randn(50 + 7 * n, 900 + n) for n in range(4)]
-    expected = [compiled(x) for x in inputs]
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(compiled, inputs * 25))
-    torch.testing.assert_close(results, expected * 25, rtol=0, atol=0)
-    torch.testing.assert_close(expected, [fn(x) for x in inputs])
-
-
-def test_activation_checkpointing():
-    def fn(x):
-        block = lambda x: F.dropout(x.sin() @ x, 0.5).tanh()  # noqa: E731
-        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False).sum()
-
-    x = torch.randn(6, 6, requires_grad=True)
-    gradients = []
-    for function in (torch.compile(fn, backend="dvm"), fn):
-        torch.manual_seed(1)
-        gradients.append(watch(lambda f=function: torch.autograd.grad(f(x), x)))
-    torch.testing.assert_close(gradients[0].result, gradients[1].result)
-    assert gradients[0].kernels

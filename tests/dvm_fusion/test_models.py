@@ -5,9 +5,6 @@ import dvm_fusion
 from tests.harness import model_checks
 from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch
 
-# Whatever is not one of these counts as a pointwise or reduction op that should have been fused.
-NEITHER_POINTWISE_NOR_REDUCTION = ("mm.", "attention", "draw_dropout_mask", "embedding_dense_backward")
-
 
 @pytest.mark.parametrize("name", MODELS)
 def test_forward_and_backward(name):
@@ -22,9 +19,8 @@ def test_training(name):
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_share_of_fused_ops(name):
     report = dvm_fusion.explain(build_model(name, layers=1), **make_batch(name))
-    left = [f.op for f in report.fallbacks if not any(w in f.op for w in NEITHER_POINTWISE_NOR_REDUCTION)]
     assert {kernel.phase for kernel in report.kernels} == {"forward", "backward"}
-    assert report.fused_ops / (report.fused_ops + len(left)) >= 0.95, left
+    model_checks.assert_mostly_fused(report.fused_ops, [fallback.op for fallback in report.fallbacks])
 
 
 def test_channels_last_resnet():

@@ -8,6 +8,13 @@ from .compilers import tensors_in, watch
 from .models import build_model, make_batch
 
 SIZES = [(2, 16), (3, 24), (5, 19)]  # the second makes the graph dynamic, and the third reuses it
+# Whatever is not one of these counts as a pointwise or reduction op that should have been fused.
+NEITHER_POINTWISE_NOR_REDUCTION = ("mm.", "attention", "draw_dropout_mask", "embedding_dense_backward")
+
+
+def assert_mostly_fused(fused, left_to_aten):
+    missed = [op for op in left_to_aten if not any(word in op for word in NEITHER_POINTWISE_NOR_REDUCTION)]
+    assert fused / (fused + len(missed)) >= 0.95, missed
 
 
 def assert_close_overall(got, want, tolerance=2e-5):

@@ -62,6 +62,13 @@ DVM_INLINE int64_t corner(const Cursor& cursor, const Tile& tile) {
   return cursor.origin + tile.row * cursor.row_stride + tile.column * cursor.column_stride;
 }
 
+DVM_INLINE bool within(int64_t offset, int64_t span) { return uint64_t(offset) < uint64_t(span); }
+
+DVM_INLINE bool covers(int64_t first, int64_t down, int64_t along, int64_t span) {
+  return within(first, span) && within(first + down, span) && within(first + along, span) &&
+         within(first + down + along, span);
+}
+
 DVM_INLINE bool in_order(const Cursor& cursor, const Tile& tile) {
   return cursor.column_stride == 1 && (tile.rows == 1 || cursor.row_stride == tile.columns);
 }

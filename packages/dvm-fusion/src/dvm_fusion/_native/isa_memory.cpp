@@ -7,13 +7,6 @@ namespace {
 
 constexpr int kShortRow = 8;  // below this, looping down the columns has less overhead
 
-DVM_INLINE bool within(int64_t offset, int64_t span) { return uint64_t(offset) < uint64_t(span); }
-
-DVM_INLINE bool covers(int64_t first, int64_t down, int64_t along, int64_t span) {
-  return within(first, span) && within(first + down, span) && within(first + along, span) &&
-         within(first + down + along, span);
-}
-
 // Copies 4-byte elements in squares of four, to[r][c] = from[c][r].
 template <class T>
 DVM_INLINE void transpose(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t rows, int64_t columns) {

@@ -77,12 +77,6 @@ TensorView view_tensor(PyObject* object, size_t position, const TensorInfo& expe
   if (!PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type)))
     refuse(Error::kTypeError, "is a " + attribute_text(reinterpret_cast<PyObject*>(Py_TYPE(object)), "__name__") + ", not a Tensor");
   TensorView view{};
-  // DLPack drops the bit that marks a lazily negated view.
-  if (own(PyObject_CallFunctionObjArgs(is_neg, object, nullptr)).get() == Py_True) {
-    if (expected.written) refuse(Error::kValueError, "is written, but is a negated view");
-    view.copy = own(PyObject_CallMethod(object, "resolve_neg", nullptr));
-    object = view.copy.get();
-  }
   DLTensor tensor;
   const bool viewed = exchange->view(object, &tensor) == 0;
   if (!viewed) PyErr_Clear();
@@ -95,8 +89,17 @@ TensorView view_tensor(PyObject* object, size_t position, const TensorInfo& expe
   bool empty = false;
   for (int d = 0; d < tensor.ndim; ++d) empty |= tensor.shape[d] == 0;
   if (!tensor.data && !empty) refuse(Error::kValueError, "has no memory of its own: it is fake, freed or a wrapper");
-  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   view.layout = {tensor.ndim, tensor.shape, tensor.strides};
+  // DLPack drops the bit that marks a lazily negated view. A negated copy of its memory stands in.
+  if (!empty && own(PyObject_CallFunctionObjArgs(is_neg, object, nullptr)).get() == Py_True) {
+    if (expected.written) refuse(Error::kValueError, "is written, but is a negated view");
+    long long span = 1;
+    for (int d = 0; d < tensor.ndim; ++d) span += (tensor.shape[d] - 1) * tensor.strides[d];
+    const Owned memory = own(PyObject_CallMethod(object, "as_strided", "(L)(i)", span, 1));
+    view.copy = own(PyObject_CallMethod(memory.get(), "resolve_neg", nullptr));
+    if (exchange->view(view.copy.get(), &tensor)) throw PythonError{};
+  }
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   return view;
 }
 

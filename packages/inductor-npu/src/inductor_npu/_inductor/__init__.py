@@ -1,0 +1,1 @@
+"""The Inductor backend proper. Only this package imports Inductor."""

@@ -1,0 +1,169 @@
+"""The last graph pass: each node gets one of our lowerings, stays with Inductor's, or is left to ATen.
+
+A scheduled group has no ATen equivalent, so this is the last moment at which an op can be refused.
+"""
+
+import functools
+import hashlib
+import logging
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config, ir, lowering
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+from dvm_fusion._extension import (
+    DVM_OP_REGISTRY,
+    HostTarget,
+    Role,
+    Support,
+    draw_dropout_mask,
+    label,
+    op_name,
+    registry_fingerprint,
+    split_dropout,
+)
+
+from .._options import Options
+from .._summary import Summary, add_to_total
+from .lowering import lower
+
+log = logging.getLogger("inductor_npu")
+aten = torch.ops.aten
+
+# Inductor lowers these to library calls, plain copies or bookkeeping, and chooses good layouts for them.
+_INDUCTORS_OWN = {
+    *(aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.copy_, aten.set_, aten.resize_),
+    *(
+        aten.empty,
+        aten.empty_like,
+        aten.empty_strided,
+        aten.new_empty,
+        aten.view_as_complex,
+        aten.view_as_real,
+    ),
+}
+
+_library = torch.library.Library("inductor_npu", "FRAGMENT")
+_library.define(
+    "dropout_mask(SymInt[] shape, SymInt[] strides, float keep) -> Tensor",
+    tags=torch.Tag.nondeterministic_seeded,
+)
+_library.impl("dropout_mask", draw_dropout_mask, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "inductor_npu::dropout_mask",
+    lambda shape, strides, keep: torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu"),
+    lib=_library,
+)
+
+
+def _as_target(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor calls a target that is marked like this in place of a registered lowering."""
+
+    def target(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    target.__name__ = target.__qualname__ = name
+    target._inductor_lowering_function = True  # type: ignore[attr-defined]
+    return target
+
+
+def _in_aten(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """With eager's strides, on which a random or `as_strided` op's result depends."""
+    node = V.graph.current_node
+    traced = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+    args, kwargs = lowering.constrain_to_fake_tensors(args, kwargs, *traced)
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+
+
+def _dropout_mask(shape: Any, strides: Any, keep: Any) -> Any:
+    shape, strides = (
+        [n.node.expr if isinstance(n, torch.SymInt) else n for n in ns] for ns in (shape, strides)
+    )
+    return lowering.fallback_handler(torch.ops.inductor_npu.dropout_mask.default, False)(shape, strides, keep)
+
+
+def _after_earlier_draws(draws: list[str], draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The scheduler may reorder whatever does not depend on each other."""
+    known = len(V.graph.operations)
+    result = draw(*args, **kwargs)
+    call = next(op for op in reversed(V.graph.operations[known:]) if isinstance(op, ir.FallbackKernel))
+    V.graph.additional_buffer_deps[call.get_operation_name()].update(draws[-1:])
+    draws.append(call.get_name())
+    return result
+
+
+def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
+    op: Any = node.target
+    if op is draw_dropout_mask:
+        draw, node.args = functools.partial(_dropout_mask, *node.args), ()
+        node.target = _as_target("dropout_mask", functools.partial(_after_earlier_draws, draws, draw))
+        return
+    if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and not op._schema.is_mutable:
+        draw = functools.partial(_in_aten, op)
+        node.target = _as_target(label(node), functools.partial(_after_earlier_draws, draws, draw))
+        return
+    tensors = [t for each in (node, *node.all_input_nodes) for t in tree_leaves(each.meta.get("val"))]
+    on_cpu = all(tensor.is_cpu for tensor in tensors if isinstance(tensor, torch.Tensor))
+    if (
+        not on_cpu
+        or getattr(op, "namespace", None) not in ("aten", "prims")
+        or op.overloadpacket in _INDUCTORS_OWN
+    ):
+        return
+    is_view = op in DVM_OP_REGISTRY and DVM_OP_REGISTRY[op]._is_view
+    if is_view or hasattr(lowering.lowerings.get(op), "_is_fallback_handler"):
+        return
+    if op is aten.index_put.default:  # a later pass finds it by its target, and makes it work in place
+        node.meta["should_fallback"] = True
+    else:
+        node.target = _as_target(label(node), functools.partial(_in_aten, op))
+
+
+class AdmissionPass(CustomGraphPass):
+    """Its presence among the passes also marks a compile as ours, a late backward's included."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def __call__(self, graph: fx.Graph) -> None:
+        split_dropout(graph)
+        support = Support(graph, HostTarget(), owns_wrapper=False)
+        summary = Summary()
+        draws: list[str] = []  # the buffers of the random ops lowered so far
+        for node, role in support.roles.items():
+            if role is Role.FUSED and node.target is not operator.getitem:
+                summary.lowered[op_name(node)] += 1
+                node.meta["inductor_npu_op"] = label(node)
+                node.target = _as_target(label(node), functools.partial(lower, node.target))
+            elif node in support.reasons:
+                if node.target is not aten.copy_.default:  # it becomes a store of a kernel
+                    summary.fallbacks[op_name(node), support.reasons[node]] += 1
+                _leave_to_aten(node, draws)
+        add_to_total(summary)
+        log.info("%s", summary)
+        if config.trace.enabled:
+            with V.debug.fopen("inductor_npu_summary.txt") as file:
+                print(summary, file=file)
+
+    def uuid(self) -> str | None:
+        """Part of the graph cache's key. Inductor caches nothing for None."""
+        fingerprint = registry_fingerprint()
+        return fingerprint and f"inductor_npu {fingerprint} {_source_digest()} {self.options}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def active_pass() -> AdmissionPass | None:
+    passes = get_custom_graph_passes(config.post_grad_custom_post_pass)
+    return next((each for each in passes if isinstance(each, AdmissionPass)), None)

@@ -1,0 +1,1 @@
+"""The native tier: generating, compiling, caching, loading and tuning one library for each kernel."""

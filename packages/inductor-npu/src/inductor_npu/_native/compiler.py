@@ -1,0 +1,85 @@
+"""Finding and running the C++ compiler."""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from dvm_fusion._extension import FLAGS, HEADERS, INSTRUCTION_SET_FLAGS, instruction_set
+
+from .._version import __version__
+
+_HEADER_FOLDERS = (HEADERS, Path(__file__).parent)
+_running: dict[int, int] = {}  # each compiler's process group, and the process that started it
+
+
+class CannotCompile(RuntimeError):
+    pass
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    fingerprint: str  # of all besides the source that decides what comes out
+
+    def build(self, source: Path, library: Path) -> None:
+        includes = [f"-I{folder}" for folder in _HEADER_FOLDERS]
+        process = subprocess.Popen(
+            [*self.command, *includes, str(source), "-o", str(library)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            env=os.environ
+            | {"TMPDIR": str(library.parent)},  # what a killed compiler leaves is ours to remove
+            start_new_session=True,
+        )
+        _running[process.pid] = os.getpid()
+        try:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PGRP, process.pid, 19)  # the model comes first
+            messages = process.communicate()[0]
+        finally:
+            del _running[process.pid]
+        if process.returncode:
+            raise CannotCompile(
+                f"{self.command[0]} failed with status {process.returncode}: {messages[-2000:]}"
+            )
+
+
+@atexit.register
+def _stop_compilers() -> None:
+    for group, parent in list(_running.items()):
+        if parent == os.getpid():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+
+
+def find_compiler() -> Compiler:
+    return _find(os.environ.get("CXX") or "", os.environ.get("PATH", ""), instruction_set())
+
+
+@functools.cache
+def _find(chosen: str, path: str, isa: str) -> Compiler:
+    candidates = [shlex.split(chosen)] if chosen.strip() else [["c++"], ["g++"], ["clang++"]]
+    found = [[program, *rest] for name, *rest in candidates if (program := shutil.which(name, path=path))]
+    if not found:
+        raise CannotCompile(
+            f"no C++ compiler was found (tried {', '.join(c[0] for c in candidates)}); set CXX"
+        )
+    try:
+        version = subprocess.run([*found[0], "--version"], capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CannotCompile(f"{found[0][0]} does not work: {error}") from None
+    command = (*found[0], *FLAGS, *INSTRUCTION_SET_FLAGS.get(isa, ()), "-w", "-shared")
+    headers = b"".join(h.read_bytes() for folder in _HEADER_FOLDERS for h in sorted(folder.glob("*.h")))
+    facts = repr((command, platform.machine(), isa, __version__)).encode()
+    return Compiler(command, hashlib.sha256(facts + version + headers).hexdigest())

@@ -1,0 +1,121 @@
+"""Launching a loaded library, and tuning how."""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import profiler
+
+from dvm_fusion._extension import VmKernel, instruction_set
+
+from .._checks import Launch, with_copied_outputs
+from .._spec import KernelSpec
+from .compiler import CannotCompile
+from .library import INTERFACE, Library
+
+TUNING_FORMAT = 1
+_ROUNDS = 5
+_SAMPLE_SECONDS = 2e-4  # a short kernel is launched repeatedly for one timing
+_WORTH_A_CHANGE = 0.97  # anything less is noise
+
+
+class Tiling(NamedTuple):
+    """TilingData in dvm-fusion's library.h. No choice here changes a result's bits."""
+
+    tile: int = 512
+    threads: int = 0
+    layout: int = 0
+
+
+_CHOICES = {"layout": (0, 1), "tile": (512, 4096), "threads": (0, 1, 2)}
+
+
+class NpuInductorKernel:
+    """A kernel's library. `run(*tensors, *symbol_values)` launches it through its `wrapper`."""
+
+    def __init__(self, spec: KernelSpec, library: Library) -> None:
+        self._spec, self._library, self._exports = spec, library, library.exports
+        key = library.generated.kernel_key.encode()
+        if self._exports.init(INTERFACE, key):
+            raise CannotCompile(f"the library of {spec} is for another kernel or another version")
+        weakref.finalize(self, self._exports.release, key).atexit = False
+        self._handle = self._exports.wrapper_address, key
+        self._launch = VmKernel(spec.name, library.generated.bytecode, instruction_set()).launch_through
+        self._tensors = len(spec.operands)
+        self._tiling = Tiling()
+        self._log_path = spec.options.debug_log and os.fsencode(spec.options.debug_log)
+        self._exports.may_log |= bool(self._log_path)
+
+    def run(self, *args: Any) -> None:
+        exports = self._exports
+        if profiler._is_profiler_enabled is not exports.profiling:
+            exports.profiling = profiler._is_profiler_enabled
+            exports.set_prof_enabled(exports.profiling)
+        if exports.may_log:
+            exports.set_debug_log_path(self._log_path)
+        self._launch(self._handle, self._tiling, args[self._tensors :], *args[: self._tensors])
+
+
+def race(launches: Sequence[Launch], args: Sequence[Any]) -> list[float]:
+    """Each one's best time. They take turns, so that a slow moment does not decide."""
+    best = [math.inf] * len(launches)
+    for _ in range(_ROUNDS):
+        for number, launch in enumerate(launches):
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < _SAMPLE_SECONDS or not calls:
+                launch(*args)
+                calls += 1
+            best[number] = min(best[number], elapsed / calls)
+    return best
+
+
+class NpuInductorAutoTuneKernel(NpuInductorKernel):
+    """One that picks its tiling, threads and vector layout by timing them."""
+
+    def _with(self, tiling: Tiling) -> Launch:
+        return lambda *args: self._launch(self._handle, tiling, args[self._tensors :], *args[: self._tensors])
+
+    def _search(self, args: Sequence[Any], rival: Launch) -> tuple[Tiling, bool]:
+        best = Tiling()
+        for field, choices in _CHOICES.items():
+            # A reduction's tiles fix its order, and the right number of threads depends on the sizes.
+            reduces = any(axis.reduced for axis in self._spec.kernel.axes)
+            if (field == "tile" and reduces) or (field == "threads" and self._spec.symbols):
+                continue
+            candidates = [best._replace(**{field: choice}) for choice in choices]
+            times = race([self._with(candidate) for candidate in candidates], args)
+            if min(times) < _WORTH_A_CHANGE * times[0]:
+                best = candidates[times.index(min(times))]
+        ours, theirs = race([self._with(best), rival], args)
+        return best, ours <= theirs
+
+    def _stored(self, setting: str) -> tuple[Tiling, bool] | None:
+        match self._library.cache.read_tuning(self._library.key, setting):
+            case {"format": 1, "tiling": [int(), int(), int()] as numbers, "beats_vm": bool(beats_vm)}:
+                tiling = Tiling(*numbers)
+                if all(getattr(tiling, field) in choices for field, choices in _CHOICES.items()):
+                    return tiling, beats_vm
+        return None
+
+    def tune(self, args: Sequence[Any], rival: Launch) -> bool:
+        """Adopt the stored tiling, or find and store one. Returns whether it beats `rival`.
+
+        The arguments that a launch writes are copied first, so `args` stay as they are.
+        """
+        setting = f"{torch.get_num_threads()}-threads"
+        result = self._stored(setting)
+        if result is None:
+            if self._exports.may_log:
+                self._exports.set_debug_log_path(None)
+            try:
+                result = self._search(with_copied_outputs(self._spec, args), rival)
+            except (IndexError, RuntimeError):
+                return True  # these values fail, or do so once overwritten; the real launch will say which
+            record = {"format": TUNING_FORMAT, "tiling": list(result[0]), "beats_vm": result[1]}
+            self._library.cache.write_tuning(self._library.key, setting, record)
+        self._tiling, beats_vm = result
+        return beats_vm

@@ -1,0 +1,79 @@
+"""A kernel's library, loaded."""
+
+import atexit
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._cache import Cache
+from .._spec import KernelSpec
+from .codegen import Generated, generate
+from .compiler import CannotCompile, find_compiler
+
+INTERFACE = 1  # kLibraryInterface in dvm-fusion's library.h
+
+
+class Exports:
+    """The C interface. All kernels with the same source share one, and with it the profiling flag."""
+
+    def __init__(self, path: Path) -> None:
+        # PyDLL keeps the GIL: these calls are too short to be worth giving it up.
+        library = ctypes.PyDLL(str(path))
+        self.wrapper_address = ctypes.cast(library.wrapper, ctypes.c_void_p).value or 0
+        self.init, self.release = library.init, library.release
+        self.set_prof_enabled, self.set_debug_log_path = library.set_prof_enabled, library.set_debug_log_path
+        self.init.argtypes = ctypes.c_int64, ctypes.c_char_p
+        self.release.argtypes = self.set_debug_log_path.argtypes = (ctypes.c_char_p,)
+        self.set_prof_enabled.argtypes = (ctypes.c_uint8,)
+        self.profiling = False
+        self.may_log = False  # some kernel that shares it has a debug log
+
+
+@dataclass(frozen=True)
+class Library:
+    generated: Generated
+    exports: Exports
+    cache: Cache
+    key: str
+
+
+_loaded: dict[Path, Exports] = {}
+
+
+@functools.cache
+def _private_cache(problem: str) -> Cache:
+    warnings.warn(
+        f"inductor_npu keeps no kernels after this process: {problem}", RuntimeWarning, stacklevel=1
+    )
+    cache, owner = Cache(Path(tempfile.mkdtemp(prefix="inductor-npu-"))), os.getpid()
+    atexit.register(lambda: shutil.rmtree(cache.folder, ignore_errors=True) if os.getpid() == owner else None)
+    cache.prepare()
+    return cache
+
+
+def _usable_cache() -> Cache:
+    cache = Cache()
+    try:
+        cache.prepare()
+    except OSError as problem:
+        return _private_cache(str(problem))
+    return cache
+
+
+def load_library(spec: KernelSpec) -> Library:
+    """From the cache, or else by compiling it."""
+    compiler, generated = find_compiler(), generate(spec)
+    key = hashlib.sha256(f"{compiler.fingerprint}\n{generated.source}".encode()).hexdigest()[:40]
+    try:
+        cache = _usable_cache()
+        with cache.library(key, generated.source, compiler.build) as path:
+            exports = _loaded.get(path) or _loaded.setdefault(path, Exports(path))
+    except OSError as error:
+        raise CannotCompile(f"a library could not be built or loaded: {error}") from error
+    return Library(generated, exports, cache, key)
