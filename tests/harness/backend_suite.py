@@ -1,6 +1,7 @@
 """What users expect of any torch.compile backend. A test module imports all, and defines `backend`."""
 
 import concurrent.futures
+import random
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from .compilers import assert_same_call, assert_same_values, check, watch
 from .edge_cases import CASES
+from .programs import check_program, random_program
 
 LEFT_TO_ATEN = {"overlapping_arguments": {"as_strided_scatter"}}
 
@@ -217,3 +219,29 @@ def test_activation_checkpointing(backend):
         gradients.append(watch(lambda f=function: torch.autograd.grad(f(x), x)))
     torch.testing.assert_close(gradients[0].result, gradients[1].result)
     assert gradients[0].kernels
+
+
+def test_negated_remainder_of_a_size(backend):
+    check(backend, lambda x: x.roll(2, -1) + 1, (torch.randn(3, 7),), (torch.randn(4, 9),), dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_returned_views_keep_their_strides(backend, dynamic):
+    def fn(x):
+        y = x.t() * 2
+        return y[1:].select(0, -1), x.atan().flatten()[::2][:-1], y
+
+    check(backend, fn, (torch.randn(5, 6),), dynamic=dynamic)
+
+
+def test_random_programs(backend):
+    with_kernels = 0
+    for seed in range(30):
+        torch.compiler.reset()
+        program = random_program(random.Random(seed))
+        try:
+            compiled = check_program(program, lambda fn: torch.compile(fn, backend=backend))
+        except Exception as error:
+            raise AssertionError(f"seed {seed}:\n{program}") from error
+        with_kernels += bool(watch(compiled, *program.arguments(program.calls[-1])).kernels)
+    assert with_kernels >= 25

@@ -71,11 +71,11 @@ def _aliasing(tensors):
     return [storages.index(storage) for storage in storages]
 
 
-def assert_same_call(compiled, fn, make_args, *, zeros=True):
+def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=True):
     """Compare values, dtypes, strides, aliasing and the arguments afterwards."""
     args, eager_args = make_args(), make_args()
     got, want = tensors_in(compiled(*args), args), tensors_in(fn(*eager_args), eager_args)
-    assert _aliasing(got) == _aliasing(want)
+    assert _aliasing(got) == _aliasing(want), f"aliasing {_aliasing(got)} for {_aliasing(want)}"
 
     def exact(position):
         wide = in_float64(make_args())
@@ -83,8 +83,8 @@ def assert_same_call(compiled, fn, make_args, *, zeros=True):
 
     for position, (ours, eager) in enumerate(zip(got, want, strict=True)):
         assert_same_values(ours, eager, lambda position=position: exact(position))
-        if eager.numel():
-            assert significant_strides(ours) == significant_strides(eager)
+        if strides and eager.numel():
+            assert significant_strides(ours) == significant_strides(eager), f"strides of result {position}"
         if zeros:
             assert_same_zeros(ours, eager)
 

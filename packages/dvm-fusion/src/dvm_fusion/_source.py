@@ -16,6 +16,17 @@ class _Printer(PythonPrinter):
     def _print_Float(self, expr: sympy.Expr) -> str:
         return repr(float(expr))
 
+    # sympy gives these a function's precedence, so that -Mod(2, n) would come out as -2 % n.
+    def _print_Mod(self, expr: sympy.Expr) -> str:
+        return f"(({self._print(expr.args[0])}) % ({self._print(expr.args[1])}))"
+
+    _print_PythonMod = _print_Mod
+
+    def _print_FloorDiv(self, expr: sympy.Expr) -> str:
+        return f"(({self._print(expr.args[0])}) // ({self._print(expr.args[1])}))"
+
+    _print_CleanDiv = _print_FloorDiv
+
     # These also work on SymInts without adding guards.
     def _print_Max(self, expr: sympy.Expr) -> str:
         return self._nested("torch.sym_max", expr)

@@ -78,21 +78,14 @@ constexpr double cos_term(int k) { return (k % 2 ? -1 : 1) * inverse_factorial(2
 constexpr double atan_term(int k) { return (k % 2 ? -1.0 : 1.0) / (2 * k + 1); }
 constexpr double log_term(int k) { return 2.0 / (2 * k + 1); }
 
-// term(First) + term(First + 1) x + ... + term(Last) x^(Last - First), two terms at a time, which
-// halves the chain of dependent instructions.
+// term(First) + term(First + 1) x + ... + term(Last) x^(Last - First)
 template <double (*term)(int), int First, int Last, class V>
 DVM_INLINE V series(V x) {
   constexpr double coefficient = term(First);
   if constexpr (First == Last) {
     return splat<V>(coefficient);
   } else {
-    constexpr double slope = term(First + 1);
-    const V pair = mad(x, slope, coefficient);
-    if constexpr (First + 1 == Last) {
-      return pair;
-    } else {
-      return mad(series<term, First + 2, Last>(x), x * x, pair);
-    }
+    return mad(series<term, First + 1, Last>(x), x, coefficient);
   }
 }
 

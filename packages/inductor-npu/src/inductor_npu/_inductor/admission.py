@@ -16,6 +16,7 @@ from torch import fx
 from torch._inductor import config, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
 from torch._inductor.virtualized import V
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._pytree import tree_leaves
 
 from dvm_fusion._extension import (
@@ -126,6 +127,31 @@ def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
         node.target = _as_target(label(node), functools.partial(_in_aten, op))
 
 
+def _with_traced_strides(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return lowering.constrain_to_fake_tensor(compute(*args, **kwargs), V.graph.current_node.meta["val"])
+
+
+def _keep_visible_strides(graph: fx.Graph, support: Support) -> None:
+    """Inductor would make a returned view dense. Stored as in eager, the tensor gives eager's views."""
+    output = graph.output_node()
+    results = tree_leaves(output.args)
+    visible = [results[n] for n in output.meta.get("user_visible_output_idxs", range(len(results)))]
+    nodes = [result for result in visible if isinstance(result, fx.Node)]
+    for view in nodes:
+        value = view.meta.get("val")
+        if not isinstance(value, torch.Tensor) or is_non_overlapping_and_dense_or_false(value):
+            continue
+        # With symbolic sizes, Inductor may not see that such a view needs no copy.
+        while support.roles[view] is Role.VIEW:
+            if view.target in DVM_OP_REGISTRY and isinstance(view.meta["val"], torch.Tensor):
+                view.target = _as_target(label(view), functools.partial(_in_aten, view.target))
+            view = view.all_input_nodes[0]
+    for base in set(map(support.base, nodes)):
+        if support.roles[base] is Role.FUSED and isinstance(base.meta["val"], torch.Tensor):
+            compute: Any = base.target
+            base.target = _as_target(compute.__name__, functools.partial(_with_traced_strides, compute))
+
+
 class AdmissionPass(CustomGraphPass):
     """Its presence among the passes also marks a compile as ours, a late backward's included."""
 
@@ -146,6 +172,7 @@ class AdmissionPass(CustomGraphPass):
                 if node.target is not aten.copy_.default:  # it becomes a store of a kernel
                     summary.fallbacks[op_name(node), support.reasons[node]] += 1
                 _leave_to_aten(node, draws)
+        _keep_visible_strides(graph, support)
         add_to_total(summary)
         log.info("%s", summary)
         if config.trace.enabled:

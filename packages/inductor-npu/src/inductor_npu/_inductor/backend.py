@@ -55,7 +55,14 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 def _compile_graph(*args: Any, **kwargs: Any) -> Any:
     # compile_fx's own stand-in for the table cannot be hashed, which would switch the graph cache off.
     kwargs["get_decomp_fn"] = _decompositions
-    return compile_fx_inner(*args, **kwargs)
+    compiled = compile_fx_inner(*args, **kwargs)
+    # Around the generated function, Inductor keeps books for Triton that cost as much as a small kernel.
+    generated = getattr(compiled, "current_callable", None)
+    if generated is None:
+        return compiled
+    direct: Any = functools.partial(generated)
+    direct._boxed_call = True
+    return direct
 
 
 @functools.cache
@@ -103,4 +110,6 @@ def inductor_npu(
     _register()
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
     with autograd_config.patch(enable_autograd_cache=False):
-        return compile_fx(module, inputs, _compile_graph, settings, _decompositions())
+        compiled = compile_fx(module, inputs, _compile_graph, settings, _decompositions())
+    # It comes wrapped to keep Dynamo out, which Dynamo sees to again. Each wrapper costs microseconds.
+    return getattr(compiled, "_torchdynamo_orig_callable", compiled)

@@ -178,10 +178,10 @@ def _store_reused_inputs(
     loops = len(outputs) + sum(node.op in primitives.REDUCTIONS for node in nodes)
     uses: Counter[tensor.Node] = Counter()
     for node in nodes:
-        uses.update(
-            {arg: 1 + (arg.shape != node.shape and node.op in primitives.ELEMENTWISE) for arg in node.args}
-        )
+        args = node.args[node.op == "gather" :]  # a gather looks at only a few of its source's elements
+        broadcasts = node.op in primitives.ELEMENTWISE
+        uses.update({arg: 1 + (broadcasts and arg.shape != node.shape) for arg in args})
     for node, box in boxes.items():
-        if node.shape and (uses[node] > 1 or loops > 2):
+        if node.shape and (uses[node] > 1 or (uses[node] and loops > 2)):
             box.mark_reuse(2)
             box.realize_hint()

@@ -109,9 +109,8 @@ class _SweepWriter:
             if value.op == "load":
                 self.read(step.value, _format(self.kernel.tensors[value.attribute.tensor].dtype), code)
             else:
-                self.body.append(
-                    f"const auto v{step.value} = apply<op::{value.op}, {self.type_of(step.value)}>({operands});"
-                )
+                function = f"apply<op::{value.op}, {self.type_of(step.value)}>"
+                self.body.append(f"const auto v{step.value} = {function}({operands});")
             return
         name = f"out{position}"
         if step.action == "reduce":

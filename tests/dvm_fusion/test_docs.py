@@ -1,0 +1,23 @@
+import re
+
+import pytest
+
+from tests.harness.docs import run_examples
+from tests.harness.processes import REPOSITORY, run_python
+
+
+@pytest.mark.parametrize("page", ["packages/dvm-fusion/README.md", "docs/dvm-fusion.md"])
+def test_examples_run(page, tmp_path):
+    assert run_examples(page, tmp_path).returncode == 0
+
+
+def test_demo_works_offline():
+    printed = run_python(REPOSITORY / "examples" / "demo.py", env={"HF_HUB_OFFLINE": "1"}).stdout
+    assert int(re.search(r"fused into (\d+) kernels", printed)[1]) > 10
+    assert float(re.search(r"largest error +(\S+),", printed)[1]) < 1e-5
+    assert re.search(r"first call .* s\nlater calls .* ms; eager .* ms", printed)
+
+
+def test_demo_names_a_model_that_it_cannot_load(tmp_path):
+    done = run_python(REPOSITORY / "examples" / "demo.py", "--model", tmp_path, check=False)
+    assert (done.returncode, f"cannot load '{tmp_path}'" in done.stderr) == (1, True)

@@ -1,0 +1,227 @@
+"""Random programs, as Python source, for holding a compiler to eager.
+
+A program is grown one line at a time, and each line is run in eager to learn its result. Floats are
+multiples of 1/4 and most ops keep them exact, so that a comparison or a cast downstream cannot turn a
+rounding difference into a wrong result. A value that is not exact only meets well-conditioned ops.
+"""
+
+import functools
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._pytree import tree_map_only
+
+from .compilers import assert_same_call, significant_strides
+
+FLOATS = ["float32", "float32", "float32", "float64", "float16", "bfloat16"]
+DTYPES = [*FLOATS, "int64", "int64", "int32", "int16", "int8", "uint8", "bool"]
+SIZES = [1, 2, 2, 3, 3, 4, 6, 7, 12, 35]
+SPECIAL = [math.nan, math.inf, -math.inf, -0.0, 0.0]
+
+VIEWS = [
+    "{a}.transpose({d}, {e})", "{a}.unsqueeze({d})", "{a}.squeeze({d})", "{a}.flatten()", "{a}[1:]",
+    "{a}[..., ::2]", "{a}[..., :-1]", "{a}.select({d}, -1)", "{a}.reshape(2, -1)", "{a}.reshape(-1, 3)",
+    "{a}.chunk(2, {d})[-1]", "{a}.unsqueeze(0).expand(3, *{a}.shape)", "{a}.unfold({d}, 2, 1)",
+    "{a}.diagonal(0, {d}, {e})",
+]  # fmt: skip
+MOVES = [
+    "{a}.clone()", "{a}.contiguous()", "{a}.flip({d})", "{a}.roll(2, {d})", "torch.cat([{a}, {b}], {d})",
+    "torch.cat([{a}, {a}, {b}, {a}], {d})", "torch.stack([{a}, {b}], {d})", "F.pad({a}, (1, 2))",
+    "{a}.index_select({d}, torch.arange(3) % {a}.shape[{d}])", "{a}.tril()", "-{a}", "{a}.abs()",
+    "{a}.relu()",
+]  # fmt: skip
+EXACT = [
+    "{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} + {n}", "{n} - {a}", "{a} * {n}", "{a} * scalar",
+    "{a} + scalar", "torch.add({a}, {b}, alpha=2)", "{a} < {b}", "{a} == {b}", "{a} >= {n}",
+    "torch.where({c} > 0, {a}, {b})", "{a}.masked_fill({b} > 0, {n})", "{a} & {b}", "{a} ^ {b}", "~{a}",
+    "{a} << 3", "{a} >> 1", "{a}.floor()", "{a}.round()", "{a}.sign()", "{a} // {b}", "{a} % {b}",
+    "{a} // 3", "{a} % -3", "{a}.fmod({b})", "{a} ** 2", "{a}.isnan()", "{a}.logical_or({b})", "{a}.bool()",
+    "{a}.to(torch.{float})", "{a}.nan_to_num(1, 2, -2)",
+    "{a}.nan_to_num(0, 0, 0).clamp(0, 100).to(torch.{dtype})", "{a} + torch.arange({a}.shape[-1])",
+    "{a} * {a}.shape[{d}]", "torch.full_like({a}, {n})", "{a}.cumsum({d})", "{a}.sum({d})",
+    "{a}.sum({d}, keepdim=True)", "{a}.sum()", "{a}.sum(({d}, {e}))", "{a}.any({d})", "{a}.all()",
+    "{a}.argmax({d})", "{a}.argmin()", "{a}.min({d}, keepdim=True).indices",
+    "{a} - {a}.sum({d}, keepdim=True)", "{a}.gather({d}, {a}.argmax({d}, keepdim=True))",
+]  # fmt: skip
+# Eager's own choice between 0.0 and -0.0 depends on where in a vector they meet.
+EXTREMA = [
+    "torch.maximum({a}, {b})",
+    "{a}.clamp(-1, 2)",
+    "{a}.amax({d}, keepdim=True)",
+    "{a}.amin(({d}, {e}))",
+    "{a}.max()",
+]
+ROUNDING = [
+    "{a}.tanh()", "{a}.sigmoid()", "{a}.atan()", "{a} / 3", "{a} / {b}", "{a}.abs().sqrt()", "{a}.erf()",
+    "{a}.softmax({d})", "{a}.mean({d})", "{a}.var({d}, keepdim=True)", "{a}.clamp(max=4).exp()", "{a}.sin()",
+]  # fmt: skip
+WELL_CONDITIONED = ["{a}.tanh()", "{a} * 0.5", "{a}.abs().sum({d})", "{a}.abs().sqrt()", "{a}.abs().mean()"]
+UPDATES = [
+    "{a}.add_({b})",
+    "{a}.mul_({n})",
+    "{a}.copy_({b})",
+    "{a}.neg_()",
+    "{a}.masked_fill_({b} > 0, 1)",
+    "{a}.zero_()",
+]
+
+
+@dataclass
+class Input:
+    dims: list  # positions among the program's sizes, or None for a dimension of size 1
+    dtype: torch.dtype
+    layout: str
+    seed: int
+
+    def make(self, sizes):
+        rng, generator = random.Random(self.seed), torch.Generator().manual_seed(self.seed)
+        shape = [1 if dim is None else sizes[dim] for dim in self.dims]
+        stored = {"transposed": shape[::-1], "gaps": [*shape, 2], "expanded": [1, *shape[1:]][: len(shape)]}
+        x = torch.randint(-8, 9, stored.get(self.layout, shape), generator=generator)
+        x = (x / 4 if self.dtype.is_floating_point else x.where(x != 0, rng.choice([0, 1, 1]))).to(self.dtype)
+        if x.numel() and self.dtype != torch.bool and rng.random() < 0.3:
+            pool = (
+                SPECIAL
+                if self.dtype.is_floating_point
+                else [torch.iinfo(self.dtype).max, torch.iinfo(self.dtype).min + 1]
+            )
+            for _ in range(3):
+                x.view(-1)[rng.randrange(x.numel())] = rng.choice(pool)
+        if self.layout == "transposed":
+            return x.permute(*reversed(range(len(shape)))) if shape else x
+        return x[..., 1] if self.layout == "gaps" else x.expand(shape) if self.layout == "expanded" else x
+
+
+@dataclass
+class Program:
+    source: str
+    inputs: list
+    calls: list  # the sizes and the scalar of each
+    has_exact_zeros: bool
+
+    def function(self):
+        namespace = {"torch": torch, "F": torch.nn.functional}
+        exec(self.source, namespace)
+        return namespace["program"]
+
+    def arguments(self, call):
+        sizes, scalar = call
+        return *(each.make(sizes) for each in self.inputs), scalar
+
+    def __repr__(self):
+        return f"{self.source}\n{self.inputs}\n{self.calls}"
+
+
+def _is_exact(value):
+    """Whether sums and products of such values round nowhere. Integers may overflow as they like."""
+    if not value.is_floating_point():
+        return True
+    finite = value[value.isfinite()].double()
+    limit = 4 if value.dtype in (torch.float16, torch.bfloat16) else 64
+    return bool((finite.abs() <= limit).all() and (finite * 4 == (finite * 4).round()).all())
+
+
+def _overlaps(value):
+    return any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True))
+
+
+def random_program(rng):
+    sizes = [rng.choice(SIZES) for _ in range(3)]
+    if rng.random() < 0.15:
+        sizes[rng.randrange(3)] = rng.choice([0, 64, 600, 1100])
+    calls = [(sizes, rng.choice([2, 0.5, -1.25]))]
+    if rng.random() < 0.4:
+        calls += [([size + 6 * more for size in sizes], type(calls[0][1])(-more * 1.5)) for more in (1, 2)]
+    main_dtype, inputs = rng.choice(DTYPES), []
+    for _ in range(rng.randint(1, 3)):
+        dims = [None if rng.random() < 0.15 else dim for dim in range(3)][rng.choice([0, 0, 0, 1, 1, 2, 3]) :]
+        dtype = getattr(torch, main_dtype if rng.random() < 0.7 else rng.choice(DTYPES))
+        layout = rng.choice(["dense"] * 4 + ["transposed", "gaps", "expanded"])
+        inputs.append(Input(dims, dtype, layout, rng.randrange(2**31)))
+    program = Program("", inputs, calls, True)
+    names = [f"x{n}" for n in range(len(inputs))]
+    lines, inexact, unwritable = [], set(), set()
+
+    def replay(candidate):
+        """Each call's variables after these lines."""
+        states = []
+        for call in calls:
+            state = dict(zip([*names[: len(inputs)], "scalar"], program.arguments(call), strict=True))
+            exec("\n".join(candidate), {"torch": torch, "F": torch.nn.functional}, state)
+            states.append(state)
+        return states
+
+    states = replay([])
+    for _ in range(rng.randint(3, 16)):
+        a = rng.choice(names[-3:] if rng.random() < 0.6 else names)
+        exact_names = [name for name in names if name not in inexact]
+        kinds = (
+            [VIEWS, MOVES, WELL_CONDITIONED]
+            if a in inexact
+            else [VIEWS, MOVES, EXTREMA, ROUNDING, UPDATES, *[EXACT] * 5]
+        )
+        kind, rank = rng.choice(kinds), max(states[0][a].dim(), 1)
+        expression = rng.choice(kind).format(
+            a=a, b=rng.choice(exact_names), c=rng.choice(exact_names), d=rng.randrange(-rank, rank),
+            e=rng.randrange(rank), n=rng.choice([0, 1, 2, -1, 3, 0.5]),
+            float=rng.choice(FLOATS), dtype=rng.choice(DTYPES),
+        )  # fmt: skip
+        name = f"v{len(lines)}"
+        if kind is UPDATES and (a in unwritable or _overlaps(states[0][a])):
+            continue
+        try:
+            after = replay([*lines, f"{name} = {expression}"])
+        except (RuntimeError, IndexError, TypeError, NotImplementedError):
+            continue
+        values = [state[name] for state in after]
+        if ("<<" in expression or ">>" in expression) and (
+            after[0][a].dtype == torch.bool or values[0].is_floating_point()
+        ):
+            continue  # eager allows it, but tracing does not
+        is_exact = kind is not ROUNDING and a not in inexact and all(map(_is_exact, values))
+        huge_integers = any(
+            value.is_floating_point()
+            and not state[used].is_floating_point()
+            and not _is_exact(state[used].double())
+            for state, value in zip(after, values, strict=True)
+            for used in names
+            if used in expression
+        )
+        if (
+            max(value.numel() for value in values) > 200_000
+            or huge_integers
+            or (kind is UPDATES and not is_exact)
+        ):
+            continue
+        if kind is VIEWS and (a in unwritable or _overlaps(states[0][a]) or "unfold" in expression):
+            unwritable.add(name)
+        inexact.update([name] * (not is_exact))
+        program.has_exact_zeros &= kind is not EXTREMA and is_exact
+        lines.append(f"{name} = {expression}")
+        names.append(name)
+        states = after
+    results = [names[-1], *rng.sample(names, min(len(names), rng.randint(0, 3)))]
+    body = "".join(f"    {line}\n" for line in [*lines, f"return {', '.join(results)},"])
+    program.source = f"def program({', '.join(names[: len(inputs)])}, scalar):\n{body}"
+    return program
+
+
+def _tracing_finds_the_strides(fn, make_args):
+    """A compiler can only give the strides that torch's shape functions predict, and a few of those err."""
+    with FakeTensorMode() as mode:
+        with unset_fake_temporarily():
+            args = make_args()
+        traced = fn(*tree_map_only(torch.Tensor, mode.from_tensor, args))
+    return [*map(significant_strides, traced)] == [*map(significant_strides, fn(*make_args()))]
+
+
+def check_program(program, compile_function):
+    compiled, eager = compile_function(program.function()), program.function()
+    for call in program.calls:
+        arguments = functools.partial(program.arguments, call)
+        strides = _tracing_finds_the_strides(eager, arguments)
+        assert_same_call(compiled, eager, arguments, zeros=program.has_exact_zeros, strides=strides)
+    return compiled
