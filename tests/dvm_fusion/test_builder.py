@@ -198,7 +198,7 @@ def test_bad_program_is_refused_with_its_line(message, dynamic):
         (([1.0],), TypeError, "must be a tensor, not a list"),
         ((torch.ones(4),), ValueError, r"must have shape \[3\], not \[4\]"),
         ((torch.ones(3).double(),), TypeError, "must be torch.float32, not torch.float64"),
-        ((torch.ones(3, device="meta"),), ValueError, "must be on the CPU, not on meta"),
+        ((torch.ones(3, device="meta"),), ValueError, "must be on the CPU or an NPU, not on meta"),
     ],
 )
 def test_bad_launch_is_refused(args, error, message):

@@ -267,19 +267,21 @@ def test_wrong_sizes_are_refused():
         launcher.native.launch(launcher.bytecode.sizes, (), tensors[0])
 
 
+def damaged(rng, bytecode):
+    words = array("q", bytecode)
+    place = rng.randrange(len(words))
+    words[place] = rng.choice([words[place] + 1, words[place] - 1, 0, 1, rng.randrange(300), -(2**63)])
+    return words.tobytes()
+
+
 def test_damaged_bytecode_raises_or_runs_within_its_tensors():
     rng, refused, ran = random.Random(0), 0, 0
     for seed in range(40):
         kernel, inputs, outputs = random_kernel(seed)
         bytecode = Launcher("dvm_test", kernel).bytecode
         for _ in range(60):
-            words = array("q", bytecode.words)
-            place = rng.randrange(len(words))
-            words[place] = rng.choice(
-                [words[place] + 1, words[place] - 1, 0, 1, rng.randrange(300), -(2**63)]
-            )
             try:
-                native = _vm.Kernel("damaged", words.tobytes(), _vm.INSTRUCTION_SETS[0])
+                native = _vm.Kernel("damaged", damaged(rng, bytecode.words), _vm.INSTRUCTION_SETS[0])
                 native.launch(bytecode.sizes, (), *inputs, *outputs)
                 ran += 1
             except (TypeError, ValueError, IndexError, RuntimeError):

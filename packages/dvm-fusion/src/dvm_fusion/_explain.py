@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from ._backend import compile_with
 from ._fx.compile import CompiledGraph
 from ._fx.partition import label
 from ._fx.support import Role
-from ._ir import loop
 from ._torch import OpOverload, compiling_backward_at_once, hint, tree_leaves
 
 _UNKNOWN_SIZE = 1  # for a size that depends on the data
@@ -92,23 +91,6 @@ def _bytes_touched(node: fx.Node) -> int:
     return sum(stored_elements(v) * v.element_size() for v in values if isinstance(v, torch.Tensor))
 
 
-def _bytes_moved(kernel: loop.Kernel, symbols: dict[Any, Any]) -> int:
-    def count(sizes: Iterable[Any]) -> int:
-        return math.prod(size if type(size) is int else int(size.subs(symbols)) for size in sizes)
-
-    loads = [value for value in kernel.values if value.op in ("load", "gather")]
-    total = 0
-    for accesses in ({v.attribute: v.op for v in loads}, {store.access: "store" for store in kernel.stores}):
-        visits: Counter[Any] = Counter()
-        for access, op in accesses.items():
-            axes = range(len(kernel.axes)) if op == "gather" else access.axes()
-            visits[access.tensor] += count(kernel.axes[axis].size for axis in axes)
-        for tensor, visited in visits.items():
-            dtype, shape = kernel.tensors[tensor]
-            total += min(visited, count(shape or ())) * dtype.itemsize
-    return total
-
-
 def _kernel_reports(phase: str, compiled: CompiledGraph) -> Iterator[KernelReport]:
     symbols = {}
     for symbol, (node, method, dim) in compiled.support.symbols.bindings.items():
@@ -116,15 +98,14 @@ def _kernel_reports(phase: str, compiled: CompiledGraph) -> Iterator[KernelRepor
         symbols[symbol] = _UNKNOWN_SIZE if value is None else value
     for group, program in compiled.programs:
         origins, counted = program.graph.origins, set()
-        for step, launcher in zip(program.launches, program.launchers, strict=True):
-            numbers = sorted({origins[node] for node in step.nodes if node in origins})
+        for name, computed, moved in program.facts(symbols):
+            numbers = sorted({origins[node] for node in computed if node in origins})
             nodes = [node for number in numbers if label(node := group.nodes[number])]
-            moved = _bytes_moved(step.kernel, symbols)
             unfused = sum(_bytes_touched(node) for node in nodes if node not in counted) if nodes else moved
             counted.update(nodes)
             ops = tuple(str(node.target) for node in nodes)
             sources = tuple(dict.fromkeys(filter(None, map(source_line, nodes))))
-            yield KernelReport(launcher.name, phase, ops, sources, moved, unfused)
+            yield KernelReport(name, phase, ops, sources, moved, unfused)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

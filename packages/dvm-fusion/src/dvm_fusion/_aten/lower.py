@@ -27,9 +27,9 @@ def traced_size(value: Any) -> Size:
     return value if type(value) is int else canonical(expression(value))
 
 
-def check_tensor(tensor: torch.Tensor, device_type: str) -> None:
-    if tensor.device.type != device_type:
-        raise Unsupported(f"a tensor on {tensor.device.type}")
+def check_tensor(tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise Unsupported(f"its tensors are on {device} and on {tensor.device}")
     if tensor.dtype not in COMPUTE_DTYPE:
         raise Unsupported(f"dtype {dtype_name(tensor.dtype)}")
     if not is_dense(tensor):
@@ -39,8 +39,8 @@ def check_tensor(tensor: torch.Tensor, device_type: str) -> None:
 class Lowerer:
     """Lowers calls, and notes the symbols that they need."""
 
-    def __init__(self, device_type: str) -> None:
-        self.device_type = device_type
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.symbols: set[sympy.Symbol] = set()
 
     def number(self, value: Any) -> Any:
@@ -54,7 +54,7 @@ class Lowerer:
         return tuple(value if type(value) is int else self.number(value) for value in values)
 
     def shape(self, tensor: torch.Tensor) -> Shape:
-        check_tensor(tensor, self.device_type)
+        check_tensor(tensor, self.device)
         shape = list(tensor.shape)
         for dim, size in enumerate(shape):
             # Whether a dimension broadcasts must be known.
@@ -160,5 +160,5 @@ class _Decomposing(TorchDispatchMode):
     def run(self, decomposition: Any) -> Any:
         args, kwargs = self._traced
         fake_mode = next(tensor for tensor, _ in self._nodes.values()).fake_mode  # type: ignore[attr-defined]
-        with torch.no_grad(), torch.autocast(self._lowerer.device_type, enabled=False), fake_mode, self:
+        with torch.no_grad(), torch.autocast(self._lowerer.device.type, enabled=False), fake_mode, self:
             return self._lowered(decomposition(*args, **kwargs))

@@ -34,7 +34,10 @@ def _input_gradient(grad: Node, normalised: Node, rstd: Node, dims: Sequence[int
 
 
 def _shaped(results: Sequence[Result | None], nodes: Sequence[Node]) -> list[Node | None]:
-    return [result and ir.reshape(node, result.shape) for result, node in zip(results, nodes, strict=True)]
+    return [
+        result and ir.reshape(ir.convert(node, result.dtype), result.shape)
+        for result, node in zip(results, nodes, strict=True)
+    ]
 
 
 def _last(x: Node, shape: Sequence[Size]) -> tuple[range, range]:

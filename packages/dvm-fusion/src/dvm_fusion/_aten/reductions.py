@@ -30,7 +30,7 @@ from .registry import Result, lowers
 
 def _shaped(out: Result, reduced: Node) -> Node:
     """Drops the reduced dimensions if eager does."""
-    return ir.reshape(reduced, out.shape)
+    return ir.reshape(ir.convert(reduced, out.dtype), out.shape)
 
 
 def _operand(x: Node, dtype: torch.dtype) -> Node:
@@ -96,7 +96,7 @@ for _op in ("max", "min"):
         lambda out, x, dim=None, keepdim=False, op=_op: _shaped(out, _extremum(op, x, dim)[1])
     )
     lowers(f"{_op}.dim")(
-        lambda out, x, dim, keepdim=False, op=_op: [_shaped(out[0], part) for part in _extremum(op, x, dim)]
+        lambda out, x, dim, keepdim=False, op=_op: list(map(_shaped, out, _extremum(op, x, dim)))
     )
 
 

@@ -1,5 +1,6 @@
 """The `@kernel` decorator, and the callable that it makes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 
 from .._host.program import Program
+from .._ir.tensor import Unsupported
+from .._programs import AnyProgram, result_layouts
+from .._targets import make_program
 from .._torch import storage_identity
 from .recorder import Kernel, Parameter
 from .replay import Replay
@@ -22,7 +26,18 @@ class _Variant:
         self.graph = replay.graph()
         self.tensor_positions = replay.tensor_positions
         self.symbol_sources = list(replay.symbols.values())
-        self.program = Program(self.graph)
+        self.result_layouts = result_layouts(self.graph)
+        self._programs: dict[str, AnyProgram] = {}
+        self.latest = self.program_on("cpu")
+
+    def program_on(self, device: str) -> AnyProgram:
+        if device not in self._programs:
+            try:
+                self._programs[device] = make_program(dataclasses.replace(self.graph, device=device))
+            except Unsupported as refusal:
+                raise ValueError(f"this kernel cannot run on {device}: {refusal}") from None
+        self.latest = self._programs[device]
+        return self.latest
 
     @functools.cached_property
     def program_into_given(self) -> Program:
@@ -46,8 +61,8 @@ def _problem(parameter: Parameter, value: Any, dynamic: bool) -> Exception | Non
         return None if fits else TypeError(f"must be a list of integers, not {value!r}")
     if not isinstance(value, torch.Tensor):
         return TypeError(f"must be a tensor, not a {type(value).__name__}")
-    if not value.is_cpu:
-        return ValueError(f"must be on the CPU, not on {value.device}")
+    if value.device.type not in ("cpu", "npu"):
+        return ValueError(f"must be on the CPU or an NPU, not on {value.device}")
     if value.dtype != dtype:
         return TypeError(f"must be {dtype}, not {value.dtype}")
     if dynamic:
@@ -107,6 +122,14 @@ class FusedKernel:
         self._latest = variant
         return variant
 
+    def _device(self, args: Sequence[Any]) -> str:
+        devices = sorted({str(arg.device) for arg in args if isinstance(arg, torch.Tensor)}) or ["cpu"]
+        if len(devices) > 1:
+            raise ValueError(
+                f"{self._name}: the tensors are on {' and '.join(devices)}, and must be on one device"
+            )
+        return devices[0]
+
     def _expect(self, args: Sequence[Any], outputs: int) -> None:
         inputs = len(self._recorded._parameters)
         if len(args) != inputs + outputs:
@@ -117,7 +140,7 @@ class FusedKernel:
         """One tensor for one store, and a tuple for several."""
         self._expect(inputs, 0)
         variant = self._variant(inputs)
-        results = variant.program.run(*variant.arguments(inputs))
+        results = variant.program_on(self._device(inputs)).run(*variant.arguments(inputs))
         return results[0] if len(results) == 1 else results
 
     def run(self, *args: Any, **ignored: Any) -> None:
@@ -127,9 +150,7 @@ class FusedKernel:
         inputs, outputs = args[:-stores], args[-stores:]
         variant = self._variant(inputs)
         arguments = variant.arguments(inputs)
-        wanted = [
-            shape for shape, _ in variant.program.result_layouts(*arguments[len(variant.tensor_positions) :])
-        ]
+        wanted = [shape for shape, _ in variant.result_layouts(*arguments[len(variant.tensor_positions) :])]
         for position, (shape, output, given) in enumerate(
             zip(wanted, variant.graph.outputs, outputs, strict=True)
         ):
@@ -137,12 +158,13 @@ class FusedKernel:
                 raise type(problem)(f"{self._name}: output {position} {problem}")
         read = {storage_identity(inputs[position]) for position in variant.tensor_positions}
         written = {storage_identity(output) for output in outputs}
-        if len(written) == stores and not written & read:
+        device = self._device(args)
+        if device == "cpu" and len(written) == stores and not written & read:
             variant.program_into_given.run(*arguments, *outputs)
             torch.autograd.graph.increment_version(outputs)
         else:
             with torch.no_grad():
-                for output, result in zip(outputs, variant.program.run(*arguments), strict=True):
+                for output, result in zip(outputs, variant.program_on(device).run(*arguments), strict=True):
                     output.copy_(result)
 
     @property
@@ -152,15 +174,11 @@ class FusedKernel:
 
     def dump(self) -> str:
         """The tensor graph and its loop kernels. A dynamic kernel shows those of its latest launch."""
-        if self._latest is None:
-            return ""
-        launchers = self._latest.program.launchers
-        return "\n\n".join([str(self._latest.graph), *(f"{each.name}:\n{each.kernel}" for each in launchers)])
+        return f"{self._latest.graph}\n\n{self._latest.latest.dump()}" if self._latest else ""
 
     def das(self) -> str:
         """The bytecode, disassembled."""
-        launchers = self._latest.program.launchers if self._latest else []
-        return "\n\n".join(f"{each.name}:\n{each.bytecode}" for each in launchers)
+        return self._latest.latest.das() if self._latest else ""
 
 
 def kernel(

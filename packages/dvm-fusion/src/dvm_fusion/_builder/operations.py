@@ -101,7 +101,9 @@ def unary(replay: Replay, op: str, x: Any) -> Node:
     if op == "logical_not":
         return ir.convert(~truth(x), dtype)
     if op == "element_any":
-        return ir.convert(ir.reshape(ir.reduce("max", own(truth(x)), range(x.rank)), (1,)), dtype)
+        return ir.convert(
+            ir.reshape(ir.reduce("max", ir.convert(truth(x), torch.float32), range(x.rank)), (1,)), dtype
+        )
     if op != "abs" and not dtype.is_floating_point:
         raise TypeError(f"the operand is {dtype_name(dtype)}: cast it to a floating-point type")
     if op == "isfinite":

@@ -1,4 +1,4 @@
-"""Compiling one ATen graph for the CPU."""
+"""Compiling one ATen graph."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from .._host.program import HostTarget, Program
+from .._programs import AnyProgram
+from .._targets import make_program
 from .dropout import split_dropout
 from .partition import Group, lower_group, partition
 from .support import Support
@@ -19,13 +20,13 @@ log = logging.getLogger("dvm_fusion")
 @dataclass(frozen=True)
 class CompiledGraph:
     run: Callable[[list[Any]], Any]
-    programs: list[tuple[Group, Program]]
+    programs: list[tuple[Group, AnyProgram]]
     support: Support
 
 
 def compile_graph(module: fx.GraphModule) -> CompiledGraph:
     split_dropout(module.graph)
-    support = Support(module.graph, HostTarget(), owns_wrapper=True)
+    support = Support(module.graph, owns_wrapper=True)
     for node, reason in support.reasons.items():
         log.debug("%s runs in ATen: %s", node.target, reason)
     programs = []
@@ -33,7 +34,7 @@ def compile_graph(module: fx.GraphModule) -> CompiledGraph:
     for item in partition(module.graph, support):
         if isinstance(item, Group):
             lowered = lower_group(item, support)
-            program = Program(lowered.graph)
+            program = make_program(lowered.graph)
             programs.append((item, program))
             items.append(FusedCall(program.run, lowered.inputs, lowered.graph.symbols, list(item.outputs)))
         else:

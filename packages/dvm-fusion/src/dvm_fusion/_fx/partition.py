@@ -15,7 +15,7 @@ from torch import fx
 from .._aten.lower import Lowerer
 from .._ir import tensor as ir
 from .._torch import mutates
-from .support import COPY_INTO, Role, Support, lower_node, traced
+from .support import COPY_INTO, Role, Support, device_of, lower_node, traced
 
 
 @dataclass(eq=False)
@@ -106,7 +106,7 @@ def label(node: fx.Node) -> str:
 
 
 def lower_group(group: Group, support: Support) -> LoweredGroup:
-    lowerer = Lowerer(support.target.device_type)
+    lowerer = Lowerer(device_of(group.nodes[0]))
     values: dict[fx.Node, ir.Operand] = {}
     inputs: dict[fx.Node, ir.Node] = {}
 
@@ -143,5 +143,6 @@ def lower_group(group: Group, support: Support) -> LoweredGroup:
         origins={node: number for node, number in origins.items() if node.op != "input"},
         labels=tuple(map(label, group.nodes)),
         layouts=layouts,
+        device=str(lowerer.device),
     )
     return LoweredGroup(graph, list(inputs))

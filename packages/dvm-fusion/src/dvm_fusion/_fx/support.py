@@ -4,7 +4,7 @@ import enum
 import operator
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +13,7 @@ from .._aten.lower import Lowerer, why_unregistered
 from .._aten.registry import DVM_OP_REGISTRY
 from .._ir import tensor as ir
 from .._ir.tensor import Node, Unsupported
+from .._targets import target_for
 from .._torch import hint, is_dense, statically_known_true, storage_identity, tree_leaves
 from .dropout import draw_dropout_mask
 from .symbols import Symbols
@@ -21,13 +22,6 @@ aten = torch.ops.aten
 COPY_INTO = aten.copy_.default
 _UNINITIALISED = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
-
-
-class Target(Protocol):
-    device_type: str
-
-    def check(self, node: Node) -> None:
-        """Raise `Unsupported` if the target cannot run this node."""
 
 
 class Role(enum.Enum):
@@ -42,6 +36,10 @@ def traced(node: fx.Node) -> Any:
         return node.meta["val"]
     except KeyError:
         raise Unsupported("tracing left no example value") from None
+
+
+def device_of(node: fx.Node) -> torch.device:
+    return next(leaf.device for leaf in tree_leaves(traced(node)) if isinstance(leaf, torch.Tensor))
 
 
 def lower_node(lowerer: Lowerer, node: fx.Node, tensor_of: Callable[[fx.Node], Any]) -> Any:
@@ -60,9 +58,8 @@ def lower_node(lowerer: Lowerer, node: fx.Node, tensor_of: Callable[[fx.Node], A
 
 
 class Support:
-    def __init__(self, graph: fx.Graph, target: Target, *, owns_wrapper: bool) -> None:
+    def __init__(self, graph: fx.Graph, *, owns_wrapper: bool) -> None:
         """Only a caller that `owns_wrapper` can mutate inputs and derive numbers."""
-        self.target = target
         self.symbols = Symbols(graph)
         self.roles: dict[fx.Node, Role] = {}
         self.reasons: dict[fx.Node, str] = {}
@@ -141,7 +138,7 @@ class Support:
                 raise Unsupported("its place in the storage is observed")
 
     def _try_lowering(self, node: fx.Node) -> None:
-        lowerer = Lowerer(self.target.device_type)
+        lowerer = Lowerer(device_of(node))
 
         def placeholder(arg: fx.Node) -> Node:
             return ir.placeholder(0, lowerer.shape(traced(arg)), traced(arg).dtype)
@@ -152,7 +149,8 @@ class Support:
             results = lower_node(lowerer, node, placeholder)
         except (TypeError, ValueError) as error:
             raise Unsupported(f"these arguments are not handled: {error}") from error
+        target = target_for(lowerer.device)
         for lowered in ir.in_order(leaf for leaf in tree_leaves(results) if leaf is not None):
-            self.target.check(lowered)
+            target.check(lowered)
         if unknown := self.symbols.unknown(lowerer.symbols, node):
             raise Unsupported(f"the size {unknown[0]} is not known before it runs")

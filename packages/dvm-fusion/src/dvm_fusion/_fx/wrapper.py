@@ -69,7 +69,7 @@ class _Writer:
         """One cheap call for a whole chain of views, if the base has the strides that tracing saw."""
         base = self.support.base(view)
         example, base_example = traced(view), traced(base)
-        if isinstance(example, list | tuple) or example.is_neg():
+        if isinstance(example, list | tuple) or example.is_neg() or not example.is_cpu:
             return self._replayed(view)
         numbers = [*example.shape, *example.stride(), *base_example.stride()]
         offset = canonical(traced_size(example.storage_offset()) - traced_size(base_example.storage_offset()))

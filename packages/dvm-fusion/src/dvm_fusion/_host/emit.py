@@ -103,7 +103,7 @@ class Emitter:
                 continue
             position = positions.pop(0)
             value = self.value(position, _broadcast(index, position.shape), active)
-            assert self.builder.dtype(value) == torch.int64
+            value = self.builder.convert(value, torch.int64)
             variable = ~self.builder.check_index(value, size, wraps=wraps, active=active)
             self.space.extents[variable] = size
             result.append(Affine.of(variable))

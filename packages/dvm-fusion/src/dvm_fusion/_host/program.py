@@ -1,46 +1,32 @@
 """A tensor graph, ready to run: a generated function that allocates buffers and launches kernels."""
 
-import functools
-import re
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import _vm
-from .._ir.primitives import ELEMENTWISE, REDUCTIONS
-from .._ir.sizes import Shape
+from .._ir import loop
+from .._ir.sizes import evaluated
 from .._ir.tensor import Graph, Node, Unsupported
+from .._programs import KernelFacts, name_for
 from .._source import Source
 from .._torch import empty_strided_cpu
 from .jobs import Buffer
 from .launcher import Launcher
 from .schedule import Call, Launch, schedule
 
-_NAMED_OPS = 4
-
 
 class HostTarget:
     """What the partitioner may hand to a `Program`."""
 
-    device_type = "cpu"
-
     def check(self, node: Node) -> None:
+        if node.op == "matmul":
+            raise Unsupported("ATen's library kernel is used")
         if node.rank > _vm.MAX_AXES:
             raise Unsupported(f"more than {_vm.MAX_AXES} dimensions")
-
-
-def _kernel_name(graph: Graph, step: Launch) -> str:
-    origins = sorted({graph.origins[node] for node in step.nodes if node in graph.origins})
-    ops = [graph.labels[origin] for origin in origins] or [
-        value.op for value in step.kernel.values if value.op in ELEMENTWISE or value.op in REDUCTIONS
-    ]
-    return kernel_name("dvm", ops)
-
-
-def kernel_name(prefix: str, ops: Iterable[str]) -> str:
-    words = list(dict.fromkeys(re.sub(r"\W", "_", op).strip("_") for op in ops if op)) or ["copy"]
-    return "_".join([prefix, *words[:_NAMED_OPS], *["etc"] * (len(words) > _NAMED_OPS)])
 
 
 class Program:
@@ -53,7 +39,7 @@ class Program:
         self.graph = graph
         self.schedule = schedule(graph)
         self.launches = [step for step in self.schedule.steps if isinstance(step, Launch)]
-        self.launchers = [Launcher(_kernel_name(graph, step), step.kernel) for step in self.launches]
+        self.launchers = [Launcher(name_for(graph, step.nodes), step.kernel) for step in self.launches]
         self._source = self._write(allocates)
         self.run = self._bind(empty_strided_cpu, [launcher.native.launch for launcher in self.launchers])
 
@@ -108,16 +94,34 @@ class Program:
 
         self._bind(empty, [launcher.native.plan for launcher in self.launchers])(*args)
 
-    @functools.cached_property
-    def result_layouts(self) -> Callable[..., Sequence[tuple[Shape, Shape]]]:
-        """From the values of the symbols, which may be SymInts, to each result's shape and strides."""
-        source = Source("layouts", [str(symbol) for symbol in self.graph.symbols])
-        source.line(
-            f"return {source.value([(buffer.shape, buffer.strides) for buffer in self.schedule.results])}"
-        )
-        return source.function()
+    def facts(self, symbols: Mapping[Any, Any]) -> Iterator[KernelFacts]:
+        for step, launcher in zip(self.launches, self.launchers, strict=True):
+            yield KernelFacts(launcher.name, step.nodes, _bytes_moved(step.kernel, symbols))
+
+    def dump(self) -> str:
+        return "\n\n".join(f"{each.name}:\n{each.kernel}" for each in self.launchers)
+
+    def das(self) -> str:
+        return "\n\n".join(f"{each.name}:\n{each.bytecode}" for each in self.launchers)
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor, swapped: tuple[bool, bool]) -> torch.Tensor:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return (a.mT if swapped[0] else a) @ (b.mT if swapped[1] else b)
+
+
+def _bytes_moved(kernel: loop.Kernel, symbols: Mapping[Any, Any]) -> int:
+    def count(sizes: Iterable[Any]) -> int:
+        return math.prod(evaluated(size, symbols) for size in sizes)
+
+    loads = [value for value in kernel.values if value.op in ("load", "gather")]
+    total = 0
+    for accesses in ({v.attribute: v.op for v in loads}, {store.access: "store" for store in kernel.stores}):
+        visits: Counter[Any] = Counter()
+        for access, op in accesses.items():
+            axes = range(len(kernel.axes)) if op == "gather" else access.axes()
+            visits[access.tensor] += count(kernel.axes[axis].size for axis in axes)
+        for tensor, visited in visits.items():
+            dtype, shape = kernel.tensors[tensor]
+            total += min(visited, count(shape or ())) * dtype.itemsize
+    return total

@@ -1,6 +1,7 @@
 """The post-grad pass that replaces each group with a call of dvm::fused."""
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -11,13 +12,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .._aten.registry import registry_fingerprint
 from .._fx.partition import Group, lower_group, partition
-from .._fx.support import Role, Support, traced
+from .._fx.support import Role, Support, device_of, traced
 from .._fx.symbols import Binding, any_dynamic
-from .._host.program import HostTarget
 from .._ir.serialize import to_json
 from .operator import FUSED
 
-__all__ = ["FUSION_PASS", "autograd_config", "inductor_config"]
+__all__ = ["FUSION_PASS", "autograd_config", "fuse_groups", "inductor_config"]
 
 
 class _Rewriter:
@@ -26,7 +26,7 @@ class _Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self.end = graph.output_node()
-        self.support = Support(graph, HostTarget(), owns_wrapper=False)
+        self.support = Support(graph, owns_wrapper=False)
         self.placed: set[fx.Node] = set()
 
     def call(self, target: Any, args: tuple[Any, ...], value: Any) -> fx.Node:
@@ -50,8 +50,11 @@ class _Rewriter:
             self.end.prepend(node)
         self.placed.add(node)
 
-    def run(self) -> None:
-        items = partition(self.graph, self.support)
+    def run(self, device_types: Container[str]) -> None:
+        items: list[fx.Node | Group] = []
+        for item in partition(self.graph, self.support):
+            is_ours = not isinstance(item, Group) or device_of(item.nodes[0]).type in device_types
+            items += item.nodes if isinstance(item, Group) and not is_ours else [item]
         lowered = {item: lower_group(item, self.support) for item in items if isinstance(item, Group)}
         replacements: dict[fx.Node, fx.Node] = {}
         for item in items:
@@ -76,6 +79,13 @@ class _Rewriter:
         self.graph.lint()
 
 
+def fuse_groups(graph: fx.Graph, device_types: Container[str]) -> Support:
+    """Replace the groups on these devices. Returns what was decided for the graph as it was."""
+    rewriter = _Rewriter(graph)
+    rewriter.run(device_types)
+    return rewriter.support
+
+
 def _fresh(example: Any) -> Any:
     with example.fake_mode:
         return torch.empty_strided(
@@ -92,7 +102,7 @@ class _FusionPass(CustomGraphPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         if not _in_backward():
-            _Rewriter(graph).run()
+            fuse_groups(graph, ("cpu", "npu"))
 
     def uuid(self) -> str | None:
         """Inductor caches nothing for None."""

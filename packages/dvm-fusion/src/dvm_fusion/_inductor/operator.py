@@ -14,6 +14,8 @@ from torch._inductor import lowering
 
 from .._host.program import Program
 from .._ir.serialize import from_json
+from .._programs import AnyProgram, result_layouts
+from .._targets import make_program
 
 _library = torch.library.Library("dvm", "FRAGMENT")
 _library.define(
@@ -24,8 +26,8 @@ FUSED = torch.ops.dvm.fused.default
 
 
 @functools.lru_cache(maxsize=4096)
-def program_for(graph: str) -> Program:
-    return Program(from_json(graph))
+def program_for(graph: str) -> AnyProgram:
+    return make_program(from_json(graph))
 
 
 def _run(inputs: Sequence[torch.Tensor], symbols: Sequence[Any], graph: str, dynamic: bool) -> Any:
@@ -33,13 +35,18 @@ def _run(inputs: Sequence[torch.Tensor], symbols: Sequence[Any], graph: str, dyn
 
 
 def _fake(inputs: Sequence[torch.Tensor], symbols: Sequence[Any], graph: str, dynamic: bool) -> Any:
-    program = program_for(graph)
-    layouts = zip(program.result_layouts(*symbols), program.schedule.results, strict=True)
-    return [torch.empty_strided(*layout, dtype=buffer.dtype, device="cpu") for layout, buffer in layouts]
+    parsed = program_for(graph).graph
+    layouts = zip(result_layouts(parsed)(*symbols), parsed.outputs, strict=True)
+    return [
+        torch.empty_strided(*layout, dtype=out.node.dtype, device=parsed.device) for layout, out in layouts
+    ]
 
 
 def _lower(inputs: Sequence[Any], symbols: Sequence[Any], graph: str, dynamic: bool) -> Any:
     results = lowering.fallback_handler(FUSED)(inputs, symbols, graph, dynamic)
+    program = program_for(graph)
+    if not isinstance(program, Program):  # on Ascend, building a static kernel is its plan
+        return results
     # Only now are the inputs' layouts final, and they need not be the traced ones.
     passed = results[0].data.data.inputs[0].inputs
     layouts = [(tensor.get_size(), tensor.get_stride()) for tensor in passed]
@@ -55,7 +62,7 @@ def _lower(inputs: Sequence[Any], symbols: Sequence[Any], graph: str, dynamic: b
                 )
                 for tensor, (shape, strides) in zip(passed, layouts, strict=True)
             ]
-            program_for(graph).plan(*examples)
+            program.plan(*examples)
     return results
 
 

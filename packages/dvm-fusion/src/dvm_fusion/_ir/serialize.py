@@ -72,7 +72,7 @@ def to_json(graph: Graph) -> str:
         for node in numbers
     )
     outputs = tuple((numbers[node], strides, into) for node, strides, into in graph.outputs)
-    contents = VERSION, len(graph.inputs), graph.symbols, graph.labels, nodes, outputs
+    contents = VERSION, len(graph.inputs), graph.symbols, graph.labels, graph.device, nodes, outputs
     return json.dumps(encode(contents), separators=(",", ":"))
 
 
@@ -80,7 +80,7 @@ def from_json(text: str) -> Graph:
     version, *contents = json.loads(text)
     if version != VERSION:
         raise ValueError(f"a fused graph has format {version}, not {VERSION}: clear Inductor's cache")
-    inputs, symbols, labels, records, outputs = decode(contents)
+    inputs, symbols, labels, device, records, outputs = decode(contents)
     nodes: list[Node] = []
     origins, layouts = {}, {}
     for op, args, shape, dtype, attribute, origin, layout in records:
@@ -90,4 +90,4 @@ def from_json(text: str) -> Graph:
         if layout is not None:
             layouts[node] = layout
     results = tuple(Output(nodes[number], strides, into) for number, strides, into in outputs)
-    return Graph(tuple(nodes[:inputs]), symbols, results, origins, labels, layouts)
+    return Graph(tuple(nodes[:inputs]), symbols, results, origins, labels, layouts, device)

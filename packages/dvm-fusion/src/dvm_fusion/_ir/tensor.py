@@ -105,6 +105,7 @@ class Graph:
     origins: dict[Node, int] = field(default_factory=dict)  # which of `labels` a node came from
     labels: tuple[str, ...] = ()
     layouts: dict[Node, Shape] = field(default_factory=dict)  # eager's strides, should a node be stored
+    device: str = "cpu"
 
     def nodes(self) -> list[Node]:
         return in_order([*self.inputs, *(output.node for output in self.outputs)])
@@ -298,7 +299,7 @@ def cat(parts: Sequence[Node], dim: int) -> Node:
 def gather(x: Node, indices: Sequence[Node], shape: Sequence[Size], how: Gather) -> Node:
     if 0 in x.shape and 0 not in shape:
         raise Unsupported("indexing into an empty tensor")
-    return _node("gather", (x, *(convert(i, torch.int64) for i in indices)), tuple(shape), x.dtype, how)
+    return _node("gather", (x, *indices), tuple(shape), x.dtype, how)
 
 
 def matmul(a: Node, b: Node, swapped: tuple[bool, bool]) -> Node:

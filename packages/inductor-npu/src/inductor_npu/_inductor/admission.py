@@ -21,10 +21,11 @@ from torch.utils._pytree import tree_leaves
 
 from dvm_fusion._extension import (
     DVM_OP_REGISTRY,
-    HostTarget,
     Role,
     Support,
+    device_of,
     draw_dropout_mask,
+    fuse_groups,
     label,
     op_name,
     registry_fingerprint,
@@ -33,6 +34,7 @@ from dvm_fusion._extension import (
 
 from .._options import Options
 from .._summary import Summary, add_to_total
+from .ascend import touches_npu
 from .lowering import lower
 
 log = logging.getLogger("inductor_npu")
@@ -110,13 +112,16 @@ def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
         draw = functools.partial(_in_aten, op)
         node.target = _as_target(label(node), functools.partial(_after_earlier_draws, draws, draw))
         return
+    is_atens = getattr(op, "namespace", None) in ("aten", "prims")
+    if is_atens and touches_npu(node):
+        if op._schema.is_mutable:  # with another target it would look unused
+            node.meta["should_fallback"] = True
+        else:
+            node.target = _as_target(label(node), lowering.fallback_handler(op, add_to_fallback_set=False))
+        return
     tensors = [t for each in (node, *node.all_input_nodes) for t in tree_leaves(each.meta.get("val"))]
     on_cpu = all(tensor.is_cpu for tensor in tensors if isinstance(tensor, torch.Tensor))
-    if (
-        not on_cpu
-        or getattr(op, "namespace", None) not in ("aten", "prims")
-        or op.overloadpacket in _INDUCTORS_OWN
-    ):
+    if not on_cpu or not is_atens or op.overloadpacket in _INDUCTORS_OWN:
         return
     is_view = op in DVM_OP_REGISTRY and DVM_OP_REGISTRY[op]._is_view
     if is_view or hasattr(lowering.lowerings.get(op), "_is_fallback_handler"):
@@ -159,18 +164,23 @@ class AdmissionPass(CustomGraphPass):
         self.options = options
 
     def __call__(self, graph: fx.Graph) -> None:
-        split_dropout(graph)
-        support = Support(graph, HostTarget(), owns_wrapper=False)
         summary = Summary()
+        if any(map(touches_npu, graph.nodes)):
+            for node, role in fuse_groups(graph, ("npu",)).roles.items():
+                if role is Role.FUSED and label(node) and device_of(node).type == "npu":
+                    summary.lowered[op_name(node)] += 1
+        split_dropout(graph)
+        support = Support(graph, owns_wrapper=False)
         draws: list[str] = []  # the buffers of the random ops lowered so far
         for node, role in support.roles.items():
+            # A copy into an input becomes a store of a kernel.
+            if node in support.reasons and op_name(node) not in ("aten.copy_.default", "dvm.fused.default"):
+                summary.fallbacks[op_name(node), support.reasons[node]] += 1
             if role is Role.FUSED and node.target is not operator.getitem:
                 summary.lowered[op_name(node)] += 1
                 node.meta["inductor_npu_op"] = label(node)
                 node.target = _as_target(label(node), functools.partial(lower, node.target))
-            elif node in support.reasons:
-                if node.target is not aten.copy_.default:  # it becomes a store of a kernel
-                    summary.fallbacks[op_name(node), support.reasons[node]] += 1
+            elif node in support.reasons or (role is Role.VIEW and touches_npu(node)):
                 _leave_to_aten(node, draws)
         _keep_visible_strides(graph, support)
         add_to_total(summary)

@@ -17,6 +17,7 @@ from dvm_fusion._extension import foreach_decompositions
 
 from .._options import Options, split_options
 from .admission import AdmissionPass, active_pass
+from .ascend import taking_over_npu
 from .scheduling import NpuScheduling
 
 aten = torch.ops.aten
@@ -52,10 +53,11 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {**get_decompositions(views), **foreach_decompositions()}
 
 
-def _compile_graph(*args: Any, **kwargs: Any) -> Any:
+def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # compile_fx's own stand-in for the table cannot be hashed, which would switch the graph cache off.
     kwargs["get_decomp_fn"] = _decompositions
-    compiled = compile_fx_inner(*args, **kwargs)
+    with taking_over_npu(module.graph):
+        compiled = compile_fx_inner(module, *args, **kwargs)
     # Around the generated function, Inductor keeps books for Triton that cost as much as a small kernel.
     generated = getattr(compiled, "current_callable", None)
     if generated is None:

@@ -137,7 +137,7 @@ class _Translator:
 
 def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
     node = V.graph.current_node
-    lowerer = Lowerer("cpu")
+    lowerer = Lowerer(_CPU)
     boxes: dict[tensor.Node, Any] = {}
     traced: Any = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
 

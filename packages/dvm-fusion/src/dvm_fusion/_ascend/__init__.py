@@ -1,0 +1,1 @@
+"""The Ascend target: tensor graph -> kernels of torch_npu's DVM, with torch views between them."""

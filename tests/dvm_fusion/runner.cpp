@@ -1,0 +1,63 @@
+// The VM without Python, for sanitizers and for other processors. test_builds.py writes its input:
+// for each launch the bytecode, the sizes, and each tensor's shape, strides and memory, as lists of
+// int64 words. For each it answers with a status, and then with the tensors' memory.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "driver.h"
+
+using Words = std::vector<int64_t>;
+
+static int64_t word() {
+  int64_t value;
+  if (std::fread(&value, sizeof value, 1, stdin) != 1) std::exit(0);
+  return value;
+}
+
+static Words list() {
+  Words words(word());
+  for (int64_t& each : words) each = word();
+  return words;
+}
+
+struct Tensor {
+  int64_t dtype = word();
+  Words shape = list(), strides = list();
+  int64_t bytes = word();
+  std::unique_ptr<char[]> memory{new char[bytes]};  // exactly, so that a sanitizer sees any overrun
+  Tensor() {
+    if (int64_t(std::fread(memory.get(), 1, bytes, stdin)) != bytes) std::abort();
+  }
+};
+
+static int64_t launch(const Words& bytecode, const Words& sizes, const std::vector<Tensor>& tensors) {
+  using namespace dvm;
+  try {
+    const Program program = decode(instruction_sets().front().table, bytecode.data(), bytecode.size());
+    // What the Python module checks.
+    if (program.tensors.size() != tensors.size() || size_t(program.size_count) != sizes.size() || program.scalars.size()) return 1;
+    std::vector<Layout> layouts;
+    std::vector<void*> data;
+    for (const Tensor& tensor : tensors) {
+      if (int64_t(program.tensors[data.size()].dtype) != tensor.dtype) return 1;
+      layouts.push_back({int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()});
+      data.push_back(tensor.memory.get());
+    }
+    const Plan plan = make_plan(program, sizes.data(), layouts.data(), kTile);
+    return execute(program, plan, data.data(), nullptr, {nullptr}).fault != Fault::kNone;
+  } catch (const Error&) {
+    return 1;
+  }
+}
+
+int main() {
+  for (;;) {
+    const Words bytecode = list(), sizes = list();
+    const std::vector<Tensor> tensors(word());
+    const int64_t status = launch(bytecode, sizes, tensors);
+    std::fwrite(&status, sizeof status, 1, stdout);
+    for (const Tensor& tensor : tensors) std::fwrite(tensor.memory.get(), 1, tensor.bytes, stdout);
+  }
+}

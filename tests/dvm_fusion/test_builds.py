@@ -1,0 +1,126 @@
+"""Other builds of the VM must give this one's answers. `make test-builds` runs these."""
+
+import io
+import platform
+import random
+import runpy
+import subprocess
+from array import array
+from pathlib import Path
+
+import pytest
+import torch
+
+from dvm_fusion import _vm
+from dvm_fusion._host.bytecode import assemble
+from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
+from tests.harness.processes import REPOSITORY
+
+from .test_vm import damaged, launch, random_kernel, special_values, vector_kernel
+
+pytestmark = pytest.mark.builds
+BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
+
+
+def build_runner(folder, compiler, machine):
+    objects = BUILD["compile_objects"](folder, compiler, machine, python=False)
+    source = Path(__file__).with_name("runner.cpp")
+    subprocess.run(
+        [*compiler, "-std=c++17", f"-I{BUILD['SOURCES']}", source, *objects, "-o", folder / "runner"],
+        check=True,
+    )
+    return folder / "runner"
+
+
+def memory_of(tensor):
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,))
+
+
+def run_elsewhere(command, launches):
+    """Each launch's status, and its tensors' memory afterwards."""
+
+    def listed(words):
+        return array("q", [len(words), *words]).tobytes()
+
+    request = []
+    for words, sizes, tensors in launches:
+        request += [listed(array("q", words)), listed(sizes), array("q", [len(tensors)]).tobytes()]
+        for tensor in tensors:
+            memory = memory_of(tensor).view(torch.uint8).numpy().tobytes()
+            request.append(array("q", [_vm.DTYPES.index(dtype_name(tensor.dtype))]).tobytes())
+            request += [
+                listed(tensor.shape),
+                listed(tensor.stride()),
+                array("q", [len(memory)]).tobytes(),
+                memory,
+            ]
+    done = subprocess.run(command, input=b"".join(request), capture_output=True)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    answer = io.BytesIO(done.stdout)
+    for _, _, tensors in launches:
+        (status,) = array("q", answer.read(8))
+        sizes = [memory_of(tensor).numel() * tensor.element_size() for tensor in tensors]
+        yield (
+            status,
+            [
+                torch.frombuffer(bytearray(answer.read(n)), dtype=t.dtype)
+                for n, t in zip(sizes, tensors, strict=True)
+            ],
+        )
+
+
+def kernels():
+    """Each with whether libm, which differs between systems, computes some of it."""
+    for seed in range(60):
+        kernel, inputs, outputs = random_kernel(seed)
+        yield kernel, [*inputs, *outputs], False
+    for op, primitive in ELEMENTWISE.items():
+        for dtype in primitive.dtypes:
+            dtypes = [torch.bool, dtype, dtype] if op == "where" else [dtype] * primitive.arity
+            pools = [torch.cat([special_values(d).repeat(20), (torch.randn(700) * 9).to(d)]) for d in dtypes]
+            inputs = [pool[torch.randint(len(pool), (3000,))] for pool in pools]
+            kernel, output = vector_kernel(lambda builder, *args, op=op: builder.apply(op, *args), inputs)
+            yield kernel, [*inputs, output], primitive.cost >= 10 and dtype == torch.float64
+    for source in COMPUTE_DTYPE:
+        for target in COMPUTE_DTYPE:
+            x = (torch.rand(999) * 120).to(source)
+            kernel, output = vector_kernel(lambda b, v, t=target: b.rounded(b.convert(v, t), t), [x], target)
+            yield kernel, [x, output], False
+
+
+def assert_same_answers(command):
+    cases = list(kernels())
+    launches = [
+        ((bytecode := assemble(kernel)).words, bytecode.sizes, tensors) for kernel, tensors, _ in cases
+    ]
+    for (kernel, tensors, uses_libm), (status, theirs) in zip(
+        cases, list(run_elsewhere(command, launches)), strict=True
+    ):
+        launch(kernel, *tensors)
+        assert status == 0
+        ours = [memory_of(tensor) for tensor in tensors]
+        torch.testing.assert_close(
+            theirs, ours, rtol=1e-15 * uses_libm, atol=0, equal_nan=True, msg=str(kernel)
+        )
+
+
+def test_neon_gives_the_same_bits(tmp_path):
+    runner = build_runner(tmp_path, ["aarch64-linux-gnu-g++", "-static"], "aarch64")
+    assert_same_answers(["qemu-aarch64", runner])
+
+
+def test_sanitizers_find_nothing_even_in_damaged_bytecode(tmp_path):
+    compiler = ["c++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    runner = build_runner(tmp_path, compiler, platform.machine())
+    assert_same_answers([runner])
+    rng, launches = random.Random(0), []
+    for seed in range(1, 400):
+        kernel, inputs, outputs = random_kernel(seed)
+        if inputs[0].numel() < 5000:
+            bytecode = assemble(kernel)
+            launches += [
+                (damaged(rng, bytecode.words), bytecode.sizes, [*inputs, *outputs]) for _ in range(100)
+            ]
+    statuses = [status for status, _ in run_elsewhere([runner], launches)]
+    assert min(statuses.count(0), statuses.count(1)) > 1000

@@ -1,0 +1,5 @@
+"""A simulated CANN runtime, on which the real torch_npu wheel runs without a card.
+
+`cann` builds the libraries, `eager` computes ATen's ops on the host, and `kernels` computes DVM's.
+Nothing here says anything about a device's arithmetic or speed.
+"""

@@ -1,0 +1,129 @@
+// The CANN functions that must do something. cann.py adds all others, which only report success.
+// Device memory is host memory, and everything happens at once. Calls of interest go to a log.
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static char events[1 << 20];
+static size_t events_length;
+static long launches;
+static int device = -1;
+static uintptr_t handles = 0x1000;
+
+static void note(const char* format, ...) {
+  if (events_length + 4096 > sizeof events) events_length = 0;
+  va_list arguments;
+  va_start(arguments, format);
+  events_length += vsnprintf(events + events_length, 4096, format, arguments);
+  va_end(arguments);
+}
+
+const char* simulated_take_events(void) {
+  events[events_length] = 0;
+  events_length = 0;
+  return events;
+}
+
+long simulated_launches(void) { return launches; }
+
+static int new_handle(void** handle) { return *handle = (void*)__atomic_add_fetch(&handles, 64, __ATOMIC_RELAXED), 0; }
+static int cube_cores(void) { return atoi(getenv("SIMULATED_CUBE_CORES")); }
+
+const char* aclrtGetSocName(void) { return getenv("SIMULATED_SOC"); }
+const char* aclGetRecentErrMsg(void) { return ""; }
+int aclrtGetDeviceCount(uint32_t* count) { return *count = 1, 0; }
+int aclrtSetDevice(int id) { return device = id, 0; }
+int aclrtGetDevice(int* id) { return device < 0 ? 107002 : (*id = device, 0); }
+int aclrtGetCurrentContext(void** context) { return *context = &device, 0; }
+int aclrtGetPrimaryCtxState(int id, uint32_t* flags, int* active) { return *active = device >= 0, 0; }
+int aclrtGetLogicDevIdByUserDevId(int user, int* logic) { return *logic = user, 0; }
+int aclrtGetDeviceInfo(uint32_t id, int what, int64_t* value) { return *value = what == 301 ? 8LL << 30 : cube_cores(), 0; }
+int aclGetDeviceCapability(uint32_t id, int what, int64_t* value) {
+  return *value = what == 2 ? 192 << 20 : cube_cores() * (what + 1), 0;
+}
+int aclrtGetResInCurrentThread(int type, uint32_t* value) { return *value = cube_cores() * (type + 1), 0; }
+int aclrtGetDeviceResLimit(int id, int type, uint32_t* value) { return aclrtGetResInCurrentThread(type, value); }
+int aclrtGetStreamResLimit(void* stream, int type, uint32_t* value) { return aclrtGetResInCurrentThread(type, value); }
+int aclGetCannAttribute(int what, int* value) { return *value = 1, 0; }
+size_t aclGetCompileoptSize(int what) { return 16; }
+int aclGetCompileopt(int what, char* value, size_t length) { return snprintf(value, length, "disable"), 0; }
+int aclsysGetVersionStr(char* package, char* version) { return strcpy(version, "9.1.0"), 0; }
+int aclsysGetCANNVersion(int package, char* version) {
+  return strcpy(version, "9.1.0"), strcpy(version + 128, "9"), strcpy(version + 192, "1"), strcpy(version + 256, "0"), 0;
+}
+
+int aclrtGetMemInfo(int what, size_t* unused, size_t* total) { return *unused = *total = 8ULL << 30, 0; }
+int aclrtMalloc(void** memory, size_t size) { return posix_memalign(memory, 512, size); }
+int aclrtMallocAlign32(void** memory, size_t size) { return aclrtMalloc(memory, size); }
+int aclrtMallocHost(void** memory, size_t size) { return aclrtMalloc(memory, size); }
+int aclrtMallocHostWithCfg(void** memory, size_t size) { return aclrtMalloc(memory, size); }
+int aclrtFree(void* memory) { return free(memory), 0; }
+int aclrtFreeHost(void* memory) { return free(memory), 0; }
+int aclrtMemcpy(void* to, size_t room, const void* from, size_t count) { return memmove(to, from, count), 0; }
+int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t count) { return aclrtMemcpy(to, room, from, count); }
+int aclrtMemcpyAsyncWithCondition(void* to, size_t room, const void* from, size_t count) {
+  return aclrtMemcpy(to, room, from, count);
+}
+int aclrtMemset(void* to, size_t room, int value, size_t count) { return memset(to, value, count), 0; }
+int aclrtMemsetAsync(void* to, size_t room, int value, size_t count) { return aclrtMemset(to, room, value, count); }
+
+int aclrtCreateStream(void** stream) { return new_handle(stream); }
+int aclrtCreateStreamWithConfig(void** stream) { return new_handle(stream); }
+int aclrtCreateEvent(void** event) { return new_handle(event); }
+int aclrtCreateEventWithFlag(void** event) { return new_handle(event); }
+int aclrtCreateEventExWithFlag(void** event) { return new_handle(event); }
+int aclrtStreamQuery(void* stream, int* status) { return *status = 0, 0; }
+int aclrtQueryEventStatus(void* event, int* status) { return *status = 1, 0; }
+int aclrtQueryEventWaitStatus(void* event, int* status) { return *status = 0, 0; }
+int aclmdlRICaptureGetInfo(void* stream, int* status) { return *status = 0, 0; }
+
+int rtDevBinaryRegister(void* binary, void** handle) { return new_handle(handle); }
+int aclrtBinaryLoadFromData(void* data, size_t length, void* options, void** handle) { return new_handle(handle); }
+int aclrtBinaryGetFunction(void* binary, const char* name, void** handle) { return new_handle(handle); }
+int aclrtGetFunctionAddr(void* function, void** cube, void** vector) { return new_handle(cube) | new_handle(vector); }
+int aclrtGetHardwareSyncAddr(void** address) { return new_handle(address); }
+int rtGetC2cCtrlAddr(void** address) { return new_handle(address); }
+int aclrtLaunchKernelWithHostArgs(void* function, uint32_t blocks, void* stream) {
+  return ++launches, note("launch %lu\n", (unsigned long)stream), 0;
+}
+
+// An op that reaches these would compute nothing, and must not look as if it had.
+int aclopCompileAndExecute(void) { return 500001; }
+int aclopCompileAndExecuteV2(void) { return 500001; }
+
+struct Tensor {
+  uint32_t is_output, format, dtype, rank, shape[8];
+};
+
+struct Attributes {
+  uint16_t version, size;
+  uint32_t message_type;
+  struct {
+    uint64_t name, type;
+    uint32_t reserved, count, kernel_type, blocks;
+    void* stream;
+    struct Tensor* tensors;
+  }* info;
+};
+
+uint64_t aclprofStr2Id(const char* text) { return (uint64_t)strdup(text); }
+int aclprofRangePop(void) { return note("pop\n"), 0; }
+int aclprofRangePushEx(struct Attributes* attributes) {
+  if (attributes->version != 1 || attributes->size != sizeof *attributes) return 1;
+  note("push %s", (char*)attributes->info->name);
+  for (struct Tensor* t = attributes->info->tensors; t != attributes->info->tensors + attributes->info->count; ++t) {
+    note(" %s%u:", t->is_output ? "out" : "in", t->dtype);
+    for (uint32_t d = 0; d < t->rank; ++d) note(d ? "x%u" : "%u", t->shape[d]);
+  }
+  return note("\n"), 0;
+}
+
+uint64_t mstxRangeStartA(const char* message) { return note("mstx start %s\n", message), handles += 64; }
+uint64_t mstxDomainRangeStartA(void* domain, const char* message) { return mstxRangeStartA(message); }
+void mstxRangeEnd(uint64_t id) { note("mstx end\n"); }
+void mstxDomainRangeEnd(void* domain, uint64_t id) { mstxRangeEnd(id); }
+void mstxMarkA(const char* message) { note("mstx mark %s\n", message); }
+void mstxDomainMarkA(void* domain, const char* message) { mstxMarkA(message); }
+void* mstxDomainCreateA(const char* name) { return strdup(name); }

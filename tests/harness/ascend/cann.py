@@ -1,0 +1,70 @@
+"""Building the simulated libraries, and reading their log."""
+
+import ctypes
+import importlib.util
+import os
+import re
+import subprocess
+from pathlib import Path
+
+# Each chip's name and cube cores.
+CHIPS = {"A2": ("Ascend910B1", 25), "A3": ("Ascend910_9391", 25), "A5": ("Ascend950PR_9599", 36)}
+_OTHER_LIBRARIES = """hccl acl_op_compiler ge_runner graph acl_tdt_channel opapi nnopbase runtime msprofiler
+ms_tools_ext mspti ascend_ml ascend_hal""".split()
+_SOURCE = Path(__file__).with_name("cann.c")
+
+
+def _wanted_functions():
+    wheel = Path(importlib.util.find_spec("torch_npu").origin).parent
+    binaries = [*wheel.glob("_C*.so"), *wheel.glob("lib/lib*.so")]
+    listing = subprocess.run(["nm", "-Du", *binaries], capture_output=True, text=True, check=True).stdout
+    linked = re.findall(r" U ((?:acl|rt[A-Z]|Msprof)\w+)$", listing, re.MULTILINE)
+    contents = (wheel / "lib" / "libtorch_npu.so").read_bytes()
+    looked_up = re.findall(rb"\0((?:aclrt|aclnn|aclmdl|aclprof|aclSetCompileopt)\w*)(?=\0)", contents)
+    return {*linked, *map(bytes.decode, looked_up)}
+
+
+def build(home):
+    libraries = home / "lib64"
+    for folder in (libraries, home / "runtime", home / "compiler", home / "opp"):
+        folder.mkdir(parents=True, exist_ok=True)
+    written = set(re.findall(r"^\w.*?(\w+)\(", _SOURCE.read_text(), re.MULTILINE))
+    stubs = home / "stubs.c"
+    # torch_npu looks for the aclnn ops even while tracing. They exist, but fail rather than compute nothing.
+    missing = sorted(_wanted_functions() - written)
+    stubs.write_text("".join(f"int {name}(void) {{ return {int('aclnn' in name)}; }}\n" for name in missing))
+    shared = ["cc", "-shared", "-fPIC", "-o"]
+    subprocess.run([*shared, libraries / "libascendcl.so", _SOURCE, stubs], check=True)
+    for name in _OTHER_LIBRARIES:
+        link = [f"-L{libraries}", "-Wl,--no-as-needed", "-lascendcl"]
+        subprocess.run([*shared, libraries / f"lib{name}.so", "-xc", os.devnull, *link], check=True)
+
+
+def environment(home, chip):
+    name, cores = CHIPS[chip]
+    return {
+        "ASCEND_HOME_PATH": str(home),
+        "ASCEND_OPP_PATH": str(home / "opp"),
+        "LD_LIBRARY_PATH": os.pathsep.join(
+            filter(None, [str(home / "lib64"), os.environ.get("LD_LIBRARY_PATH")])
+        ),
+        "SIMULATED_SOC": name,
+        "SIMULATED_CUBE_CORES": str(cores),
+        "TASK_QUEUE_ENABLE": "0",  # launches arrive at once
+        "TORCH_WARM_POOL": "0",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
+
+
+def is_simulated():
+    return "SIMULATED_SOC" in os.environ
+
+
+def launches():
+    return ctypes.CDLL("libascendcl.so").simulated_launches()
+
+
+def take_events():
+    take = ctypes.CDLL("libascendcl.so").simulated_take_events
+    take.restype = ctypes.c_char_p
+    return take().decode().splitlines()
