@@ -24,7 +24,7 @@ def on_npu(values):
     return tree_map_only(torch.Tensor, move, values)
 
 
-def assert_like_cpu(compiled, fn, args):
+def assert_like_cpu(compiled, fn, args, *, strides=True):
     """Results and the arguments afterwards, against eager on the CPU."""
     ours, eager, wide = on_npu(args), copied(args), in_float64(args)
     got, want, exact = (
@@ -34,5 +34,5 @@ def assert_like_cpu(compiled, fn, args):
     )
     for result, expected, truth in zip(got, want, exact, strict=True):
         assert result.device.type == "npu"
-        assert significant_strides(result) == significant_strides(expected)
+        assert not strides or significant_strides(result) == significant_strides(expected)
         assert_same_values(result.cpu(), expected, truth.detach)

@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.harness.compilers import tensors_in
 from tests.harness.model_checks import assert_close_overall
 from tests.harness.models import build_model, make_batch
 from tests.harness.processes import run_python
+from tests.harness.programs import random_program
 
 from .support import assert_like_cpu, on_npu
 
@@ -209,6 +211,18 @@ def test_model_under_inductor_npu(name, launches):
     check_model(name, torch.float32, "inductor_npu")
     assert len(launches) > 10
     assert inductor_npu.summary().lowered.total() > 40
+
+
+def test_random_programs(launches):
+    for seed in range(60):
+        program = random_program(random.Random(seed))
+        # An NPU has no float64, and a copy cannot fill an expanded tensor.
+        if "float64" not in repr(program) and "expanded" not in repr(program):
+            torch.compiler.reset()
+            compiled = torch.compile(program.function(), backend="dvm")
+            for call in program.calls:
+                assert_like_cpu(compiled, program.function(), program.arguments(call), strides=False)
+    assert len(launches) > 40
 
 
 def test_graph_on_two_devices(launches):

@@ -14,6 +14,7 @@ import torch
 from dvm_fusion import _vm
 from dvm_fusion._host.bytecode import assemble
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
+from dvm_fusion._ir.reference import memory_of
 from tests.harness.processes import REPOSITORY
 
 from .test_vm import damaged, launch, random_kernel, special_values, vector_kernel
@@ -30,11 +31,6 @@ def build_runner(folder, compiler, machine):
         check=True,
     )
     return folder / "runner"
-
-
-def memory_of(tensor):
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,))
 
 
 def run_elsewhere(command, launches):

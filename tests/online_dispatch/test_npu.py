@@ -160,3 +160,20 @@ def test_torch_npu_without_cann_gets_advice(tmp_path):
     assert all(
         words in done.stderr for words in ("libhccl.so", "set_env.sh", "TORCH_DEVICE_BACKEND_AUTOLOAD=0")
     )
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((3,), (3,)), ((3,), (2, 3, 4)), ((2, 5, 3), (3,)), ((2, 5, 3), (3, 4)), ((2, 1, 5, 3), (6, 3, 4))],
+)
+def test_reference_for_matmul_backward_is_autograds(shapes):
+    a, b = map(torch.randn, shapes)
+    result, gradients = torch.func.vjp(torch.matmul, a, b)
+    torch.testing.assert_close(_npu.matmul_backward(result, a, b, [True, True]), gradients(result))
+    assert _npu.matmul_backward(result, a, b, [False, True])[0] is None
+
+
+def test_reference_for_linear_backward_is_autograds():
+    x, weight, bias = torch.randn(2, 5, 3), torch.randn(4, 3), torch.randn(4)
+    result, gradients = torch.func.vjp(F.linear, x, weight, bias)
+    torch.testing.assert_close(_npu.linear_backward(x, result, weight, [True] * 3), gradients(result))

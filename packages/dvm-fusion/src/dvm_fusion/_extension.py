@@ -7,7 +7,7 @@ from torch import fx
 
 from ._aten.foreach import foreach_decompositions
 from ._aten.lower import Lowerer
-from ._aten.registry import DVM_OP_REGISTRY, registry_fingerprint
+from ._aten.registry import DVM_OP_REGISTRY, registry_fingerprint, source_digest
 from ._explain import op_name, source_line
 from ._fx.dropout import draw_dropout_mask, split_dropout
 from ._fx.partition import label
@@ -19,7 +19,7 @@ from ._host.jobs import choose_roots
 from ._host.launcher import Launcher, instruction_set
 from ._host.sweeps import Section, Step, into_sections, protect_stored_loads
 from ._ir import loop, primitives, serialize, sizes, tensor
-from ._ir.reference import interpret
+from ._ir.reference import interpret, memory_of
 from ._native.flags import FLAGS, INSTRUCTION_SET_FLAGS
 from ._programs import kernel_name
 from ._source import Source
@@ -72,6 +72,7 @@ __all__ = [
     "kernel_name",
     "label",
     "loop",
+    "memory_of",
     "op_name",
     "primitives",
     "protect_stored_loads",
@@ -79,6 +80,7 @@ __all__ = [
     "serialize",
     "shared_space",
     "sizes",
+    "source_digest",
     "source_line",
     "split_dropout",
     "tensor",

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dvm_fusion._extension import Source, interpret
+from dvm_fusion._extension import Source, interpret, memory_of
 
 from ._spec import KernelSpec
 
@@ -22,9 +22,7 @@ class AccuracyError(RuntimeError):
 
 
 def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
-    return memory.clone().as_strided(tensor.shape, tensor.stride())
+    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def with_copied_outputs(spec: KernelSpec, args: Sequence[Any]) -> list[Any]:

@@ -81,11 +81,29 @@ def format_cast(x: Tensor, acl_format: int, *dtypes: int | None, **named_dtypes:
     return x.clone()
 
 
+def matmul_backward(grad: Tensor, a: Tensor, b: Tensor, mask: list[bool]) -> tuple[Tensor | None, ...]:
+    """torch_npu differentiates matmul and linear whole, with ATen ops that have no CPU kernel."""
+    left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    grad = grad.reshape(*batch, left.shape[-2], right.shape[-1])
+    return (
+        (grad @ right.mH).sum_to_size(left.shape).reshape(a.shape) if mask[0] else None,
+        (left.mH @ grad).sum_to_size(right.shape).reshape(b.shape) if mask[1] else None,
+    )
+
+
+def linear_backward(x: Tensor, grad: Tensor, weight: Tensor, output_mask: list[bool]) -> tuple[Tensor, ...]:
+    rows = grad.reshape(-1, grad.shape[-1])
+    return grad @ weight, rows.mT @ x.reshape(-1, x.shape[-1]), rows.sum(0)
+
+
 # `npu_dtype_cast` takes its dtype as c10's number for it.
 _SCALAR_TYPES = dict(enumerate((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)))
 _SCALAR_TYPES |= {5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16}
 
 REFERENCES: dict[str, Callable[..., Any]] = {
+    "aten.matmul_backward": matmul_backward,
+    "aten.linear_backward": linear_backward,
     "npu.npu_rotary_mul": rotary_mul,
     "npu.npu_rotary_mul_backward": rotary_mul_backward,
     "npu.npu_rms_norm": rms_norm,

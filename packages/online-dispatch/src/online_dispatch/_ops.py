@@ -53,7 +53,10 @@ _JUMPING = names("""
     div floor_divide remainder fmod round hardshrink softshrink hardshrink_backward softshrink_backward
     hardtanh_backward hardsigmoid_backward hardswish_backward logit logit_backward
 """)
-_MATMULS = names("mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation matmul linear")
+_MATMULS = names("""
+    mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation matmul linear
+    matmul_backward linear_backward
+""")
 _BOUND_TO_DTYPE = names("nextafter nan_to_num frexp")
 _OVERWRITING = names("copy fill zero uniform normal bernoulli random exponential geometric cauchy log_normal")
 _NOT_COMPARABLE = {
@@ -192,6 +195,11 @@ class Op:
         inputs = [tensor for tensor in self.tensors(arguments).values() if tensor.dim()]
         if not inputs:
             return 1
+        if self.is_matmul and self.stem.endswith("_backward"):
+            # One gradient sums along the result's rows, and the other over all of them.
+            grad = arguments.get("grad_output", arguments.get("grad"))
+            row = grad.shape[-1] if grad.dim() else 1
+            return int(max(row, grad.numel() // max(row, 1)))
         if self.is_matmul:
             matrices = [value for name, value in arguments.items() if name.startswith(("mat1", "batch1"))]
             left = (matrices or [arguments.get("mat", inputs[0])])[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -102,6 +102,11 @@ class AscendProgram:
             targets = ", ".join(names[node] for node in stores)
             source.line(f"[{targets}] = {source.constant(kernel)}(({loads}), {numbers})")
 
+        self._write_results(source, tensor)
+        return source
+
+    def _write_results(self, source: Source, tensor: Callable[[Node], str]) -> None:
+        graph = self.graph
         claimed: set[Node] = set()
         for number, (node, strides, into) in enumerate(graph.outputs):
             if 0 in node.shape:
@@ -121,7 +126,6 @@ class AscendProgram:
             if into is not None:
                 source.line(f"in{into}.copy_(out{number})")
         source.line(f"return ({''.join(f'out{number}, ' for number, into in numbered if into is None)})")
-        return source
 
     @functools.cached_property
     def _host_program(self) -> HostProgram:

@@ -93,10 +93,12 @@ def registry_fingerprint() -> str | None:
     """Changes whenever what is fused, or how, may have. None if users' functions make that unknowable."""
     if any(info._decomposes for info in DVM_OP_REGISTRY.values()):
         return None
-    return hashlib.sha256(f"{_source_digest()} {sorted(map(str, DVM_OP_REGISTRY))}".encode()).hexdigest()
+    return hashlib.sha256(
+        f"{source_digest(Path(__file__).parents[1])} {sorted(map(str, DVM_OP_REGISTRY))}".encode()
+    ).hexdigest()
 
 
 @functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+def source_digest(package: Path) -> str:
+    sources = sorted(package.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -11,6 +11,12 @@ from .primitives import ELEMENTWISE, REDUCTIONS
 from .sizes import Size
 
 
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A vector over all from a tensor's first element to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
+
+
 class _Interpreter:
     def __init__(
         self, kernel: loop.Kernel, tensors: Sequence[torch.Tensor], symbols: Mapping[sympy.Symbol, Any]
@@ -37,11 +43,7 @@ class _Interpreter:
     def memory(self, access: loop.Access, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The tensor's elements by offset, and which offsets are among them."""
         assert access.tensor is not None
-        tensor = self.tensors[access.tensor].detach()
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        memory = tensor.as_strided((span if tensor.numel() else 0,), (1,))
+        memory = memory_of(self.tensors[access.tensor])
         inside = (offsets >= 0) & (offsets < len(memory))
         if not access.clipped and not inside.all():
             raise ValueError(f"{access} leaves its tensor")

@@ -4,7 +4,6 @@ A scheduled group has no ATen equivalent, so this is the last moment at which an
 """
 
 import functools
-import hashlib
 import logging
 import operator
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from dvm_fusion._extension import (
     label,
     op_name,
     registry_fingerprint,
+    source_digest,
     split_dropout,
 )
 
@@ -191,14 +191,8 @@ class AdmissionPass(CustomGraphPass):
 
     def uuid(self) -> str | None:
         """Part of the graph cache's key. Inductor caches nothing for None."""
-        fingerprint = registry_fingerprint()
-        return fingerprint and f"inductor_npu {fingerprint} {_source_digest()} {self.options}"
-
-
-@functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+        fingerprint, own = registry_fingerprint(), source_digest(Path(__file__).parents[1])
+        return fingerprint and f"inductor_npu {fingerprint} {own} {self.options}"
 
 
 def active_pass() -> AdmissionPass | None:
