@@ -214,10 +214,10 @@ def test_model_under_inductor_npu(name, launches):
 
 
 def test_random_programs(launches):
-    for seed in range(60):
+    for seed in range(80):
         program = random_program(random.Random(seed))
-        # An NPU has no float64, and a copy cannot fill an expanded tensor.
-        if "float64" not in repr(program) and "expanded" not in repr(program):
+        # An NPU has no float64, a copy cannot fill an expanded tensor, and the ranges are on the CPU.
+        if not any(word in repr(program) for word in ("float64", "expanded", "arange")):
             torch.compiler.reset()
             compiled = torch.compile(program.function(), backend="dvm")
             for call in program.calls:
