@@ -245,3 +245,24 @@ def test_random_programs(backend):
             raise AssertionError(f"seed {seed}:\n{program}") from error
         with_kernels += bool(watch(compiled, *program.arguments(program.calls[-1])).kernels)
     assert with_kernels >= 25
+
+
+def test_assertion_on_a_tensor(backend):
+    def fn(x):
+        torch._assert_async((x > 0).all(), "must be positive")
+        return x.log()
+
+    check(backend, fn, (torch.rand(5) + 1,), aten={"_assert_async"})
+    with pytest.raises(RuntimeError, match="must be positive"):
+        torch.compile(fn, backend=backend)(-torch.ones(5))
+
+
+def test_control_flow(backend):
+    def fn(x):
+        y = torch.cond(x.sum() > 0, lambda a: a.sin() + 1, lambda a: a.cos() * 2, (x,))
+        return torch.while_loop(lambda i, a: i < 3, lambda i, a: (i + 1, a * 2), (torch.tensor(0), y))[1] + 1
+
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    for x in (torch.rand(9), -torch.rand(9)):
+        torch.testing.assert_close(compiled(x), fn(x))
+    assert watch(compiled, x).kernels

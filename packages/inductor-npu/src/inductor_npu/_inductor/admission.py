@@ -64,17 +64,22 @@ torch.library.register_fake(
     lambda shape, strides, keep: torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu"),
     lib=_library,
 )
+_MASK = torch.ops.inductor_npu.dropout_mask.default
 
 
-def _as_target(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _lower_with(node: fx.Node, function: Callable[..., Any]) -> None:
     """Inductor calls a target that is marked like this in place of a registered lowering."""
+    original: Any = node.target
 
     def target(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        # The branches of a `cond` are also run on fake tensors, to find their shapes.
+        current = getattr(V.graph, "current_node", None)
+        is_lowering = current is not None and hasattr(current.target, "_inductor_lowering_function")
+        return (function if is_lowering else original)(*args, **kwargs)
 
-    target.__name__ = target.__qualname__ = name
+    target.__name__ = target.__qualname__ = label(node) or original.__name__.partition(".")[0]
     target._inductor_lowering_function = True  # type: ignore[attr-defined]
-    return target
+    node.target = target
 
 
 def _in_aten(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +94,7 @@ def _dropout_mask(shape: Any, strides: Any, keep: Any) -> Any:
     shape, strides = (
         [n.node.expr if isinstance(n, torch.SymInt) else n for n in ns] for ns in (shape, strides)
     )
-    return lowering.fallback_handler(torch.ops.inductor_npu.dropout_mask.default, False)(shape, strides, keep)
+    return lowering.fallback_handler(_MASK, False)(shape, strides, keep)
 
 
 def _after_earlier_draws(draws: list[str], draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,19 +110,21 @@ def _after_earlier_draws(draws: list[str], draw: Callable[..., Any], *args: Any,
 def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
     op: Any = node.target
     if op is draw_dropout_mask:
-        draw, node.args = functools.partial(_dropout_mask, *node.args), ()
-        node.target = _as_target("dropout_mask", functools.partial(_after_earlier_draws, draws, draw))
+        draw = functools.partial(_dropout_mask, *node.args)
+        node.target = functools.update_wrapper(functools.partial(_MASK, *node.args), draw_dropout_mask)
+        node.args = ()  # they may be SymInts, which FX cannot print as code
+        _lower_with(node, functools.partial(_after_earlier_draws, draws, draw))
         return
     if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and not op._schema.is_mutable:
         draw = functools.partial(_in_aten, op)
-        node.target = _as_target(label(node), functools.partial(_after_earlier_draws, draws, draw))
+        _lower_with(node, functools.partial(_after_earlier_draws, draws, draw))
         return
     is_atens = getattr(op, "namespace", None) in ("aten", "prims")
     if is_atens and touches_npu(node):
         if op._schema.is_mutable:  # with another target it would look unused
             node.meta["should_fallback"] = True
         else:
-            node.target = _as_target(label(node), lowering.fallback_handler(op, add_to_fallback_set=False))
+            _lower_with(node, lowering.fallback_handler(op, add_to_fallback_set=False))
         return
     tensors = [t for each in (node, *node.all_input_nodes) for t in tree_leaves(each.meta.get("val"))]
     on_cpu = all(tensor.is_cpu for tensor in tensors if isinstance(tensor, torch.Tensor))
@@ -129,10 +136,10 @@ def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
     if op is aten.index_put.default:  # a later pass finds it by its target, and makes it work in place
         node.meta["should_fallback"] = True
     else:
-        node.target = _as_target(label(node), functools.partial(_in_aten, op))
+        _lower_with(node, functools.partial(_in_aten, op))
 
 
-def _with_traced_strides(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_traced_strides(compute: Any, *args: Any, **kwargs: Any) -> Any:
     return lowering.constrain_to_fake_tensor(compute(*args, **kwargs), V.graph.current_node.meta["val"])
 
 
@@ -149,12 +156,11 @@ def _keep_visible_strides(graph: fx.Graph, support: Support) -> None:
         # With symbolic sizes, Inductor may not see that such a view needs no copy.
         while support.roles[view] is Role.VIEW:
             if view.target in DVM_OP_REGISTRY and isinstance(view.meta["val"], torch.Tensor):
-                view.target = _as_target(label(view), functools.partial(_in_aten, view.target))
+                _lower_with(view, functools.partial(_in_aten, view.target))
             view = view.all_input_nodes[0]
     for base in set(map(support.base, nodes)):
         if support.roles[base] is Role.FUSED and isinstance(base.meta["val"], torch.Tensor):
-            compute: Any = base.target
-            base.target = _as_target(compute.__name__, functools.partial(_with_traced_strides, compute))
+            _lower_with(base, functools.partial(_with_traced_strides, base.target))
 
 
 class AdmissionPass(CustomGraphPass):
@@ -179,9 +185,11 @@ class AdmissionPass(CustomGraphPass):
             if role is Role.FUSED and node.target is not operator.getitem:
                 summary.lowered[op_name(node)] += 1
                 node.meta["inductor_npu_op"] = label(node)
-                node.target = _as_target(label(node), functools.partial(lower, node.target))
+                _lower_with(node, functools.partial(lower, node.target))
             elif node in support.reasons or (role is Role.VIEW and touches_npu(node)):
                 _leave_to_aten(node, draws)
+            elif getattr(node.target, "overloadpacket", None) is aten._assert_async:
+                node.meta["should_fallback"] = True
         _keep_visible_strides(graph, support)
         add_to_total(summary)
         log.info("%s", summary)
