@@ -249,6 +249,7 @@ def fn(x):
 BESIDE_TORCH_NPU = """
 import os, torch._inductor.scheduler
 os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "dvm"
+os.environ.pop("CI", None)  # with it, Inductor refuses the fallbacks that torch_npu registers
 from dvm_fusion import DvmGraphFusionPatch
 from dvm_fusion._ascend.runtime import DeviceKernel
 launches, launch = [], DeviceKernel.__call__
