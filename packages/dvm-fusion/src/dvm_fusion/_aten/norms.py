@@ -164,6 +164,10 @@ def _batch_norm_backward(out: Any, grad: Node, x: Node, weight: Node | None, *ar
     else:
         weight, centre, variance = _per_channel(x, weight, running_mean, running_var)
         rstd = 1 / sqrt(variance + eps)
-    normalised, scale = (x - centre) * rstd, _affine(rstd, weight, None)
-    for_input = _input_gradient(grad, normalised, scale, dims) if training else grad * scale
-    return _shaped(out, [for_input, total(grad * normalised, dims), total(grad, dims)])
+    # As in eager, rstd stays outside the sum: its terms cancel, and each rounding of them counts.
+    deviation = x - centre
+    for_weight, for_bias = total(grad * deviation, dims) * rstd, total(grad, dims)
+    if training:
+        samples = count(x, dims)
+        grad = grad - for_bias / samples - deviation * (for_weight * rstd / samples)
+    return _shaped(out, [grad * _affine(rstd, weight, None), for_weight, for_bias])
