@@ -16,8 +16,9 @@ import dvm_fusion
 def load(name: str | None) -> torch.nn.Module:
     torch.manual_seed(0)
     if name is None:
-        config = transformers.GPT2Config(n_layer=4, n_embd=256, n_head=4, vocab_size=1000)
-        config.bos_token_id = config.eos_token_id = 0
+        config = transformers.GPT2Config(
+            n_layer=4, n_embd=256, n_head=4, vocab_size=1000, bos_token_id=0, eos_token_id=0
+        )
         return transformers.GPT2LMHeadModel(config).eval()
     try:
         return transformers.AutoModelForCausalLM.from_pretrained(name, use_safetensors=True)

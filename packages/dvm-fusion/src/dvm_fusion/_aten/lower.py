@@ -97,12 +97,12 @@ class Lowerer:
 
 def why_unregistered(op: Any) -> str:
     name = getattr(op, "__name__", "")
+    if any(word in name for word in ("mm.", "convolution", "attention")):
+        return "ATen's library kernel is used"
     if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
         return "random numbers stay in ATen, so that a seed gives eager's"
     if any(word in name for word in ("scatter", "index_put", "index_add", "embedding_dense")):
         return "scatters stay in ATen"
-    if any(word in name for word in ("mm.", "convolution", "attention")):
-        return "ATen's library kernel is used"
     return "not in DVM_OP_REGISTRY"
 
 
