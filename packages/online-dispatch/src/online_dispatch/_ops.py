@@ -197,7 +197,7 @@ class Op:
             return 1
         if self.is_matmul and self.stem.endswith("_backward"):
             # One gradient sums along the result's rows, and the other over all of them.
-            grad = arguments.get("grad_output", arguments.get("grad"))
+            grad = arguments["grad_output" if "grad_output" in arguments else "grad"]
             row = grad.shape[-1] if grad.dim() else 1
             return int(max(row, grad.numel() // max(row, 1)))
         if self.is_matmul:
