@@ -104,7 +104,8 @@ def calls(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_fused_ops_pass_when_right_and_fail_when_wrong(checked, npu, dtype):
-    assert {f"npu.{name}" for name, *_ in calls(dtype)} == set(_npu.REFERENCES)
+    tested_below = {"aten.matmul_backward", "aten.linear_backward"}
+    assert {f"npu.{name}" for name, *_ in calls(dtype)} | tested_below == set(_npu.REFERENCES)
     for name, *args in calls(dtype):
         op, right = getattr(npu, name), KERNELS[name][1](*args)
         first, *rest = right if isinstance(right, tuple) else [right]
