@@ -1,18 +1,34 @@
-PYTHON ?= python3
-HATCH := .tools/bin/hatch
-export HATCH_DATA_DIR := $(CURDIR)/.envs
+# docs/development.md describes the targets.
 
-.PHONY: demo test test-slow test-ascend test-builds test-alone lint native
+# Other versions want an environment of their own: make test PYTHON=python3.13 TORCH=2.14.1 VENV=.envs/new
+PYTHON ?= python3
+VENV := .venv
+export HATCH_PYTHON := $(PYTHON)
+export HATCH_DATA_DIR := $(CURDIR)/.envs
+HATCH := .tools/bin/hatch
+RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
+
+.PHONY: demo bench test test-slow test-tools test-programs test-ascend test-builds test-alone lint native
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
-	$(HATCH) run python examples/demo.py --model "$$MODEL"
+	$(RUN) python examples/demo.py --model "$$MODEL"
+
+bench: native
+	$(RUN) python benchmarks/report.py
 
 test: lint native
-	$(HATCH) run test
+	$(RUN) test
 
 test-slow: native
-	$(HATCH) run test-slow
+	$(RUN) test-slow
+
+# Needs Chromium, its driver and node.
+test-tools: native
+	$(RUN) test-tools
+
+test-programs: native
+	$(RUN) python -m tests.harness.fuzz --count 20000
 
 # On a simulated runtime. `make test-ascend DEVICE=npu` runs the same tests on a real card.
 DEVICE ?= simulated
@@ -21,19 +37,20 @@ test-ascend: native
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-builds: native
-	$(HATCH) run test-builds
+	$(RUN) test-builds
 
-# The environments hold copies of the packages, so they are made anew.
+# `PACKAGE=mstx-patch` tests only that one. The environments hold copies of the packages, so they are made anew.
+ALONE := alone$(if $(PACKAGE),.$(PACKAGE))
 test-alone: $(HATCH)
-	$(HATCH) env remove alone
-	$(HATCH) run alone:test
+	$(HATCH) env remove $(ALONE)
+	$(HATCH) run $(ALONE):test
 
 lint: $(HATCH)
-	$(HATCH) run lint
-	$(HATCH) run types
+	$(RUN) lint
+	$(RUN) types
 
 native: $(HATCH)
-	$(HATCH) run native
+	$(RUN) native
 
 $(HATCH):
 	$(PYTHON) -m venv .tools
