@@ -71,12 +71,14 @@ def assert_same_slices(found, expected):
     assert all(abs(a[1] - b[1]) <= 8 and abs(a[2] - b[2]) <= 8 for a, b in zip(found, expected, strict=True))
 
 
+@pytest.mark.tools
 def test_perfetto_reads_every_range_of_a_whole_trace(trace):
     data = record_awkward_job(trace)
     assert_same_slices(parsed_by_perfetto(data), drawn(events(trace)))
     assert {"step", "generator", "epoch", "first", "last"} <= counts(trace).keys()
 
 
+@pytest.mark.tools
 def test_perfetto_reads_a_trace_cut_inside_an_event(trace):
     data = record_awkward_job(trace)
     cut = data[: data.index(b'"name":"last"') + 20]
@@ -85,6 +87,7 @@ def test_perfetto_reads_a_trace_cut_inside_an_event(trace):
     assert len(drawn(survivors)) >= 19
 
 
+@pytest.mark.tools
 def test_perfetto_shows_a_merge_as_one_process_for_each_rank(tmp_path):
     output = tmp_path / "merged.json.gz"
     assert cli("merge", FIXTURES / "trace-v1", "-o", output).status == 0

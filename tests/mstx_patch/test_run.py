@@ -139,8 +139,9 @@ def test_ctrl_c_in_a_loader_closes_the_ranges_and_the_file(trace, job, start):
     assert counts(trace) == {"never ended": 1, "epoch": 1, "dataloader": 2}
 
 
-def test_after_sigkill_all_but_the_last_two_seconds_are_there(trace, job, start, tmp_path):
-    # The job reports each tick, and a tick takes at least 10 ms: 200 of them are at least two seconds.
+@pytest.fixture
+def killed_after_ticks(job, start):
+    """Kills a job that records ticks of at least 10 ms, and gives the number that it had reported."""
     process = start(
         "--signal=USR1",
         "--paused",
@@ -162,14 +163,22 @@ def test_after_sigkill_all_but_the_last_two_seconds_are_there(trace, job, start,
     wait_until(lambda: int(process.stdout.readline()) >= 1)
     time.sleep(3.5)
     process.kill()
-    ticks = int(process.stdout.read().split()[-1])
+    return int(process.stdout.read().split()[-1])
+
+
+def test_after_sigkill_all_but_the_last_two_seconds_are_there(trace, killed_after_ticks):
+    ticks = killed_after_ticks  # 200 of them are at least two seconds.
     result = summary(trace)
     kept = result["phases"]["tick"]["count"]
     assert ticks - 200 <= kept <= ticks + 1
     assert "is unfinished" in result["notes"][0]
+
+
+@pytest.mark.tools
+def test_perfetto_reads_the_trace_of_a_killed_job(trace, killed_after_ticks):
     (file,) = trace.iterdir()
     (slices,) = query(file.read_bytes(), SLICES)
-    assert sum(row["name"] == "tick" for row in slices) == kept
+    assert sum(row["name"] == "tick" for row in slices) == summary(trace)["phases"]["tick"]["count"] > 0
 
 
 def test_ranks_that_the_job_spawns_are_recorded_under_their_own_numbers(trace, job, tmp_path):

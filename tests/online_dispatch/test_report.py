@@ -14,12 +14,13 @@ from online_dispatch import _report
 from tests.online_dispatch.devices import BAD_TANH_BACKWARD, aten, scaled
 from tests.online_dispatch.training import TANH_LINE, train
 
+pytestmark = pytest.mark.tools
+
 
 @pytest.fixture(scope="module")
 def browser():
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
+    assert chromium and driver, "these tests need `chromium` and `chromedriver` on PATH"
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
