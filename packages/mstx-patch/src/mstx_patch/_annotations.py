@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ._dynamo import never_compiled, transparent
 from ._format import DEFAULT_DOMAIN, event_head
-from ._recorder import Label, Span, local, recorder
+from ._recorder import Label, local, recorder
+from ._span import Span
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,21 +37,21 @@ def _label(message: str, domain: str, stacklevel: int) -> Label | None:
 
 
 class Annotation(Span):
-    __slots__ = ("domain", "message")
-    domain: str
-    message: str
+    __slots__ = ("_domain", "_message")
+    _domain: str
+    _message: str
 
-    def late_label(self) -> Label | None:
-        return _label(self.message, self.domain, stacklevel=3)
+    def _late_label(self) -> Label | None:
+        return _label(self._message, self._domain, stacklevel=3)
 
-    def may_change_thread(self) -> bool:
+    def _may_change_thread(self) -> bool:
         return True  # In a generator that another thread resumes.
 
     @never_compiled
     def __call__(self, function: F) -> F:
-        named = self.label or self
-        message = named.message or getattr(function, "__name__", type(function).__name__)
-        stream, domain = self.stream, named.domain
+        label, stream = self._label, self._stream
+        message, domain = (label.message, label.domain) if label else (self._message, self._domain)
+        message = message or getattr(function, "__name__", type(function).__name__)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with annotate(message, stream, domain):
@@ -88,15 +89,15 @@ def annotate(message: Any = "", stream: Any = None, domain: str = DEFAULT_DOMAIN
         # Asking only for a str's type keeps it from guarding on the text.
         return message if not isinstance(message, str) and callable(message) else nullcontext()
     annotation = Annotation()
-    annotation.stream = stream
-    annotation.entered = False
+    annotation._stream = stream
+    annotation._entered = False
     # A known name needs no checks.
     if type(message) is str and (label := _labels.get(message)) is not None and label.domain == domain:
-        annotation.label = label
+        annotation._label = label
         return annotation
     if callable(message):
         return annotate("", stream, domain)(message)
-    annotation.label, annotation.message, annotation.domain = None, message, domain
+    annotation._label, annotation._message, annotation._domain = None, message, domain
     return annotation
 
 

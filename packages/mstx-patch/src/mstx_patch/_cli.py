@@ -13,7 +13,8 @@ from ._compare import DEFAULT_THRESHOLD_PERCENT, compare
 from ._launch import launch, torch_npu_lacks_cann
 from ._merge import merge
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, check_options, prepare_directory
-from ._reader import InputError, find_run
+from ._reader import InputError
+from ._runs import find_run
 from ._summary import summarize
 from ._text import comparison_text, printable, summary_text
 

@@ -10,26 +10,17 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, dataloader
 
+from ._collector import GarbageCollection
 from ._faults import contained
 from ._format import COLLECTIVE, FORWARD, LOAD, OPTIMIZER, SAVE
 from ._imports import ImportWatcher
 from ._intercept import Args, Patches, Probe
+from ._job import Job
 from ._model import ModelWatch, detach_replica
-from ._probes import (
-    CHECKPOINTS,
-    COLLECTIVES,
-    FORWARDS,
-    LOADING,
-    UPDATES,
-    Backward,
-    GarbageCollection,
-    Loading,
-    timed,
-)
+from ._probes import CHECKPOINTS, COLLECTIVES, FORWARDS, LOADING, UPDATES, Backward, Loading, timed
 from ._recorder import recorder
 from ._sinks import Mstx, Nvtx
 from ._steps import Steps
-from ._writer import Job
 
 # torch.save and torch.serialization.save are one function until some tool replaces either.
 _SAVES = {

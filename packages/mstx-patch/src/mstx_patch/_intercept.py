@@ -19,7 +19,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ._dynamo import never_compiled, transparent
 from ._faults import contained, report
-from ._recorder import Span, local
+from ._recorder import local
+from ._span import Span
 
 Args = tuple[Any, ...]
 
@@ -76,10 +77,12 @@ class Observed:
             result = self.function(*args, **kwargs)
         finally:
             thread.inside = outer  # First, as Ctrl-C may land in any call.
-            if probe.cleanup is not None:
-                _tell(probe.cleanup)
-            if span is not None:
-                span.__exit__(None, None, None)
+            try:
+                if probe.cleanup is not None:
+                    _tell(probe.cleanup)
+            finally:
+                if span is not None:
+                    span.__exit__(None, None, None)
         if probe.after is None or (replacement := _tell(probe.after, args, result)) is None:
             return result
         return replacement

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ._format import HEADER, MERGED_FORMAT, STATUS, TRACE_VERSION, encode, metadata
-from ._reader import Event, InputError, Run, blaming, read_events, read_header
+from ._reader import Event, InputError, blaming, read_events, read_header
+from ._runs import Run
 
 
 def merge(run: Run, output: Path) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import sys
 import types
 from collections.abc import Callable, Iterator
-from threading import get_native_id
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -12,21 +11,11 @@ import torch
 
 from ._dynamo import never_compiled, transparent
 from ._faults import contained
-from ._format import (
-    BACKWARD,
-    COLLECTIVE,
-    DATALOADER,
-    DEFAULT_DOMAIN,
-    GC,
-    GC_HEAD,
-    GRADIENT_SYNC,
-    PHASE,
-    event_head,
-    event_track,
-)
+from ._format import BACKWARD, COLLECTIVE, DATALOADER, DEFAULT_DOMAIN, GRADIENT_SYNC, PHASE, event_head
 from ._intercept import Args, Observed, Patches, Probe
-from ._recorder import Label, Span, ThreadState, local, recorder
-from ._sinks import DeviceWait, Started
+from ._recorder import Label, ThreadState, local, recorder
+from ._sinks import DeviceWait
+from ._span import span_of
 from ._steps import Steps
 
 # Of the calls in one group, only the outermost is a range.
@@ -36,7 +25,7 @@ _GRADIENT_SYNC_HEAD = event_head("X", GRADIENT_SYNC, COLLECTIVE)
 
 
 def timed(name: str, group: int, category: str = PHASE, **more: Any) -> Probe:
-    return Probe(Span.of(Label(name, DEFAULT_DOMAIN, category)), group, **more)
+    return Probe(span_of(Label(name, DEFAULT_DOMAIN, category)), group, **more)
 
 
 class Loading:
@@ -134,24 +123,3 @@ def _wait_for_device() -> None:
         if isinstance(sink, DeviceWait):
             with contained("wait for the device"):
                 sink.wait()
-
-
-class GarbageCollection:
-    """For `gc.callbacks`. Collections never overlap, so one start time serves all threads."""
-
-    def __init__(self) -> None:
-        self._start: int | None = None
-        self._started: Started = []
-
-    @never_compiled
-    def __call__(self, event: str, details: dict[str, int]) -> None:
-        if event == "start":
-            # Young collections are too many and too brief for the other tools' timelines.
-            if recorder.on and details["generation"] == 2:
-                self._started = recorder.sinks.start(GC, None, DEFAULT_DOMAIN, without=DeviceWait)
-            self._start = now() if recorder.on else None
-        elif self._start is not None:
-            start, started, self._start, self._started = self._start, self._started, None, []
-            recorder.sinks.end(started, DEFAULT_DOMAIN)
-            # Not from `local`: a collection may interrupt the making of a thread's state.
-            recorder.emit(GC_HEAD, event_track(get_native_id()), start, now() - start)

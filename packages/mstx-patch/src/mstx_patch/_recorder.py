@@ -12,8 +12,6 @@ from collections.abc import Callable
 from time import perf_counter_ns as now
 from typing import Any, NamedTuple
 
-from torch.autograd import profiler
-
 from ._dynamo import never_compiled
 from ._faults import report
 from ._format import event_head, event_track
@@ -40,8 +38,8 @@ class ThreadState:
 
     def __init__(self) -> None:
         self.track = event_track(threading.get_native_id())
-        # A list would reallocate each time it emptied.
-        self.stack: deque[tuple[Span, Label, int, Started | None]] = deque()
+        # Each open span, with its label, start and tools. A list would reallocate each time it emptied.
+        self.stack: deque[tuple[object, Label, int, Started | None]] = deque()
         # The groups of intercepted calls that the thread is inside, as bits.
         self.inside = 0
 
@@ -56,7 +54,7 @@ _threads: weakref.WeakValueDictionary[int, ThreadState] = weakref.WeakValueDicti
 local = _Local()
 
 
-def _all_threads() -> list[ThreadState]:
+def all_threads() -> list[ThreadState]:
     return [thread for reference in _threads.valuerefs() if (thread := reference()) is not None]
 
 
@@ -121,11 +119,11 @@ class Recorder:
 
     def open_before(self, moment: int) -> list[str]:
         """The names of the nested ranges that began before `moment` and are still open."""
-        stacks = [thread.stack.copy() for thread in _all_threads()]
+        stacks = [thread.stack.copy() for thread in all_threads()]
         return [label.message for stack in stacks for _, label, start, _ in stack if start < moment]
 
     def finish_all(self) -> None:
-        for thread in _all_threads():
+        for thread in all_threads():
             stack, thread.stack = thread.stack.copy(), deque()
             for _, label, start, started in reversed(stack):
                 self.finish(label, thread.track, start, started, nested=True)
@@ -140,70 +138,3 @@ class Recorder:
 
 
 recorder = Recorder()
-
-
-class Span:
-    """A context manager that records a range. One instance may be open many times, on many threads."""
-
-    __slots__ = ("entered", "label", "stream")
-    entered: bool
-    label: Label | None
-    stream: Any
-
-    @classmethod
-    def of(cls, label: Label) -> "Span":
-        # There is no __init__, so that `annotate` can make one without a Python call.
-        span = cls()
-        span.label, span.stream, span.entered = label, None, False
-        return span
-
-    @never_compiled
-    def __enter__(self) -> None:
-        if not recorder.on:
-            return
-        label = self.label
-        if label is None and (label := self.late_label()) is None:
-            return
-        started = None
-        if recorder.sinks.attached or profiler._is_profiler_enabled:
-            started = recorder.sinks.start(label.message, self.stream, label.domain)
-        self.entered = True
-        local.thread.stack.append((self, label, now(), started))
-
-    @never_compiled
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if not self.entered:
-            return
-        thread = local.thread
-        stack = thread.stack
-        if stack:
-            span, label, start, started = stack.pop()
-            if span is self and started is None:
-                # Recorder.finish and Recorder.emit for the usual case, without their calls.
-                events = recorder.events
-                events += (label.head, thread.track, start, now() - start)
-                if len(events) > recorder.limit:
-                    recorder.when_full()
-                return
-            stack.append((span, label, start, started))
-        if not self._finish_on(thread) and self.may_change_thread():
-            any(self._finish_on(other) for other in _all_threads())
-
-    def _finish_on(self, thread: ThreadState) -> bool:
-        stack = thread.stack
-        for later, entry in enumerate(reversed(stack.copy())):
-            span, label, start, started = entry
-            if span is self:
-                try:
-                    stack.remove(entry)
-                except ValueError:  # Another thread has just finished it.
-                    return True
-                recorder.finish(label, thread.track, start, started, nested=not later)
-                return True
-        return False
-
-    def late_label(self) -> Label | None:
-        return None
-
-    def may_change_thread(self) -> bool:
-        return False

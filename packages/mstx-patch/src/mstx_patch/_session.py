@@ -14,18 +14,12 @@ from ._dynamo import never_compiled
 from ._faults import contained
 from ._hooks import Hooks
 from ._intercept import Patches
-from ._options import (
-    DEFAULT_DIRECTORY,
-    DEFAULT_MAX_MB,
-    Options,
-    check_options,
-    new_run_id,
-    prepare_directory,
-)
+from ._job import Job
+from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, Options, check_options, new_run_id, prepare_directory
 from ._recorder import recorder
 from ._sinks import DeviceWait, Sinks, accelerator_in_use
 from ._steps import Steps
-from ._writer import Job, TraceWriter
+from ._writer import TraceWriter
 
 Model = nn.Module | Literal["auto"] | None
 

@@ -19,7 +19,7 @@ from ._format import (
     SAVE,
     STEP,
 )
-from ._reader import Run, find_run
+from ._runs import Run, find_run
 from ._timeline import Timeline, percentile
 from ._verdicts import judge, name_ranks, own_work
 

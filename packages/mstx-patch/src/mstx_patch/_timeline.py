@@ -24,7 +24,8 @@ from ._format import (
     STATUS,
     STEP,
 )
-from ._reader import Event, Process, blaming, read_events
+from ._reader import Event, blaming, read_events
+from ._runs import Process
 
 Interval = tuple[float, float]
 

@@ -23,6 +23,7 @@ from ._format import (
     metadata,
     step_tid,
 )
+from ._job import Job
 from ._options import Options
 from ._recorder import recorder
 
@@ -41,21 +42,6 @@ LONG_OPEN_NS = 1_000_000_000
 CLOSE_TIMEOUT_SECONDS = 30
 
 _END = b"\n]\n"
-
-
-class Job:
-    """What the process has learnt about the job that it is part of."""
-
-    def __init__(self, run: str) -> None:
-        self.run = run
-        self.rank = _number_in_environment("RANK", 0)
-        self.world_size = max(_number_in_environment("WORLD_SIZE", 1), self.rank + 1)
-        self.device: str | None = None
-
-
-def _number_in_environment(name: str, default: int) -> int:
-    text = os.environ.get(name, "")
-    return int(text) if text.isdecimal() else default
 
 
 class TraceWriter:

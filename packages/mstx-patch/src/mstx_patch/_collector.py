@@ -1,0 +1,45 @@
+"""Timing the garbage collector's pauses."""
+
+from threading import get_native_id
+from time import perf_counter_ns as now
+
+from ._dynamo import never_compiled
+from ._format import DEFAULT_DOMAIN, GC, GC_HEAD, event_track
+from ._interrupts import InterruptWhenDropped, reaches_its_try
+from ._recorder import recorder
+from ._sinks import DeviceWait, Started
+
+
+class GarbageCollection:
+    """For `gc.callbacks`. Collections never overlap, so one start time serves all threads."""
+
+    def __init__(self) -> None:
+        self._start: int | None = None
+        self._started: Started = []
+
+    @never_compiled
+    @reaches_its_try
+    def __call__(self, event: str, details: dict[str, int]) -> InterruptWhenDropped | None:
+        try:
+            if event == "start":
+                self._begin(details["generation"])
+            else:
+                self._end()
+        except KeyboardInterrupt:  # The collector would swallow it.
+            self._end()
+            return InterruptWhenDropped()
+        return None
+
+    def _begin(self, generation: int) -> None:
+        # Young collections are too many and too brief for the other tools' timelines.
+        if recorder.on and generation == 2:
+            self._started = recorder.sinks.start(GC, None, DEFAULT_DOMAIN, without=DeviceWait)
+        self._start = now() if recorder.on else None
+
+    def _end(self) -> None:
+        start, started, self._start, self._started = self._start, self._started, None, []
+        if started:
+            recorder.sinks.end(started, DEFAULT_DOMAIN)
+        if start is not None:
+            # Not from `local`: a collection may interrupt the making of a thread's state.
+            recorder.emit(GC_HEAD, event_track(get_native_id()), start, now() - start)
