@@ -230,7 +230,7 @@ def test_the_users_exception_passes_through(tmp_path):
 
 
 def test_our_own_error_becomes_a_skip(tmp_path, monkeypatch):
-    monkeypatch.setattr(_run.Judge, "verdict", lambda self: 1 / 0)
+    monkeypatch.setattr(_run, "judge", lambda expected: 1 / 0)
     with pytest.warns(RuntimeWarning), check(tmp_path, quiet=True) as run:
         assert torch.ones(2).sum() == 2
     assert "error in online-dispatch (ZeroDivisionError" in run.summary()

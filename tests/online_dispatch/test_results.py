@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from online_dispatch import PtdbgDispatch, _run, _sites, _writer, check
+from online_dispatch import PtdbgDispatch, _checker, _sites, _writer, check
 from online_dispatch._reader import open_run
 from tests.harness.processes import run_python
 from tests.online_dispatch.devices import BAD_TANH, Device, aten, scaled
@@ -165,7 +165,7 @@ def test_a_folder_that_cannot_be_made_is_an_error_at_the_start(tmp_path):
 
 def test_memory_stays_flat(tmp_path, monkeypatch):
     monkeypatch.setattr(_sites, "_MAX_NODES", 64)
-    monkeypatch.setattr(_run, "_MAX_KEPT", 8)
+    monkeypatch.setattr(_checker, "_MAX_KEPT", 8)
     x = torch.ones(4, requires_grad=True)
 
     def memory_after(iterations):

@@ -11,7 +11,7 @@ from pathlib import Path
 from ._console import counted, figure
 from ._errors import InputError
 from ._reader import SavedRank, open_run
-from ._records import FAIL, Call, Output
+from ._records import FAIL, Call, Output, place_of
 
 Pair = tuple[Call | None, Call | None]
 Key = Callable[[Call], object]
@@ -107,7 +107,7 @@ class _Findings:
         self.count += 1
         if self.count <= self.limit:
             details = (detail, call.source and f"at {call.source}")
-            self.lines += [f"  {heading} {call.place}", *(f"      {line}" for line in details if line)]
+            self.lines += [f"  {heading} {place_of(call)}", *(f"      {line}" for line in details if line)]
 
     def section(self, title: str) -> list[str]:
         more = [f"  and {self.count - self.limit:,} more"] if self.count > self.limit else []

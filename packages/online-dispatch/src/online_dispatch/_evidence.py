@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ._ops import Arguments, Op, Tensors, argument_of, map_tensors, with_tensors
+from ._arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
+from ._ops import Op
 from ._tensors import dense_host_copy, dtype_name, host_copy, is_unchanged, why_unreadable, zeros_like
 
 _DESCRIBED_INPUTS = 6

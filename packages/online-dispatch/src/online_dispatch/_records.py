@@ -1,4 +1,7 @@
-"""What is known about one checked call. The field names are also the stored format's keys."""
+"""What is known about one checked call.
+
+Users get these objects, so every field and method is public. The fields are also the stored format's keys.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,12 +53,6 @@ class Output:
     max_rel_error: float | None = None
     max_ulps: float | None = None
 
-    def flag(self, status: str, kind: str, reason: str) -> "Output":
-        """Record a finding, unless one at least as grave is known."""
-        if not self.kind or SEVERITY[status] > SEVERITY[self.status]:
-            self.status, self.kind, self.reason = status, kind, reason
-        return self
-
 
 @dataclass
 class Call:
@@ -100,11 +97,19 @@ class Call:
         stack = self.forward_stack or self.stack
         return stack[-1] if stack else None
 
-    @property
-    def place(self) -> str:
-        module = f" in {self.module}" if self.module else ""
-        return f"{self.op}{module} ({f'rank {self.rank}, step {self.step}, {self.phase}'.rstrip(', ')})"
-
     def __str__(self) -> str:
         source = f"\n  at {self.source}" if self.source else ""
-        return f"{self.place}: {self.reason or self.status}{source}"
+        return f"{place_of(self)}: {self.reason or self.status}{source}"
+
+
+def place_of(call: Call) -> str:
+    module = f" in {call.module}" if call.module else ""
+    moment = f"rank {call.rank}, step {call.step}, {call.phase}".rstrip(", ")
+    return f"{call.op}{module} ({moment})"
+
+
+def flag(output: Output, status: str, kind: str, reason: str) -> Output:
+    """Record a finding, unless one at least as grave is known."""
+    if not output.kind or SEVERITY[status] > SEVERITY[output.status]:
+        output.status, output.kind, output.reason = status, kind, reason
+    return output

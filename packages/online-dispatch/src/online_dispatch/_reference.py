@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from . import _npu
+from ._arguments import Arguments, argument_of, map_tensors, with_tensors
 from ._console import first_line
 from ._errors import InputError
 from ._evidence import Evidence, Uncheckable
-from ._ops import Arguments, Op, argument_of, map_tensors, names, with_tensors
+from ._op_kinds import names
+from ._ops import Op
 from ._tensors import converted_copy, is_inexact
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

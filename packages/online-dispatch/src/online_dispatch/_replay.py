@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ._arguments import Arguments, map_tensors, with_tensors
 from ._config import Config
 from ._console import figure, first_line
 from ._dumps import load_dump
 from ._errors import InputError
 from ._evidence import Evidence, Uncheckable, capture_inputs, capture_outputs
-from ._judge import Judge
-from ._ops import Arguments, map_tensors, with_tensors
 from ._records import FAIL, Output
 from ._reference import find_reference
 from ._repro import write_script
 from ._tensors import strided_copy
+from ._verdict.expectation import Expectation
+from ._verdict.judge import judge
 
 
 def _usable_device(name: str) -> torch.device:
@@ -89,9 +90,9 @@ def _replay(
         raise InputError(f"{op.name} does not run on {device}: {first_line(error)}") from None
     with _disable_current_modes():
         capture_outputs(evidence, arguments, tensors, result, math.inf)
-        judge = Judge(evidence, config)
-        outputs = judge.verdict()
+        expected = Expectation(evidence, config)
+        outputs = judge(expected)
         print(*map(_describe, outputs), sep="\n")
-        for written in write_script(script, dump, finding, judge) if script else ():
+        for written in write_script(script, dump, finding, expected) if script else ():
             print(f"Wrote {written}")
     return any(output.status == FAIL for output in outputs)

@@ -13,29 +13,32 @@ import torch
 
 from ._dumps import Encoder
 from ._evidence import Evidence
-from ._judge import Judge
-from ._random import distance_limit
 from ._tensors import as_tensor
-from ._ties import index_output
+from ._verdict.expectation import Expectation
+from ._verdict.floats import allowed_error
+from ._verdict.samples import distance_limit
+from ._verdict.ties import index_output
 
 _MAX_EMBEDDED_BYTES = 4 << 20
 
 
-def _expectations(dump: Evidence, judge: Judge, encoder: Encoder) -> dict[str, dict[str, Any]]:
-    expectations = {}
-    for name, value in judge.reference.items():
-        expected = as_tensor(value).to(judge.right_dtype(name))
-        entry = expectations[name] = {"expected": encoder.encode(expected)}
-        if judge.is_random:
+def _describe_outputs(
+    dump: Evidence, expectation: Expectation, encoder: Encoder
+) -> dict[str, dict[str, Any]]:
+    outputs = {}
+    for name, value in expectation.reference.items():
+        expected = as_tensor(value).to(expectation.right_dtype(name))
+        entry = outputs[name] = {"expected": encoder.encode(expected)}
+        if expectation.is_random:
             entry["distance"] = distance_limit(max(expected.numel(), 1), expected.dtype)
         elif name == index_output(dump):
             entry["may_tie"] = True
-        elif (allowed := judge.allowed_error(name)) is not None:
+        elif (allowed := allowed_error(expectation, name)) is not None:
             entry["allowed"] = encoder.encode(torch.from_numpy(allowed))
-    return expectations
+    return outputs
 
 
-def write_script(path: Path, dump: Evidence, finding: str, judge: Judge) -> list[Path]:
+def write_script(path: Path, dump: Evidence, finding: str, expectation: Expectation) -> list[Path]:
     """The tensors go inside the script, or beside it if they are large. Returns the files written."""
     encoder = Encoder()
     op = dump.op
@@ -46,7 +49,7 @@ def write_script(path: Path, dump: Evidence, finding: str, judge: Judge) -> list
         "modifies": list(op.written),
         "device": dump.device,
         "on_host": list(dump.on_host),
-        "outputs": _expectations(dump, judge, encoder),
+        "outputs": _describe_outputs(dump, expectation, encoder),
     }
     archive = io.BytesIO()
     arrays: dict[str, Any] = encoder.arrays

@@ -1,19 +1,16 @@
 """Writing a run's files as it goes. docs/online-dispatch-formats.md describes them."""
 
-import csv
-import errno
-import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ._console import say
 from ._errors import InputError
 from ._records import PASS, Call, Output, Stack, Stats
+from ._streams import Stream, as_text, csv_text, is_disk_full
 from ._summary import Skip, Summary
 
 FORMAT = "online-dispatch-run"
@@ -63,65 +60,13 @@ def _words_text(*keys: str) -> Callable[..., tuple[str, str]]:
     @lru_cache(maxsize=4096)
     def text(*values: Any) -> tuple[str, str]:
         cells = [list(value) if isinstance(value, tuple) else as_text(value or "") for value in values]
-        return _encode(dict(zip(keys, values, strict=True)))[1:-1], _csv_text([cells]).removesuffix("\r\n")
+        return _encode(dict(zip(keys, values, strict=True)))[1:-1], csv_text([cells]).removesuffix("\r\n")
 
     return text
 
 
 _call_text = _words_text("phase", "op", "module", "source", "device", "inputs", "dump")
 _output_text = _words_text("name", "dtype", "shape", "status", "kind", "reason")
-
-
-def _csv_text(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
-
-
-def is_disk_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from taking a name for a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
-class Stream:
-    """An unbuffered file: a killed job loses nothing. After an error it says so once, and drops the rest."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: io.FileIO | None = None
-        self.error: OSError | None = None
-        try:
-            self._file = io.FileIO(path, "a")
-        except OSError as error:
-            self._fail(error)
-
-    def write(self, text: str) -> None:
-        data = text.encode(errors="backslashreplace")
-        try:
-            while self._file and data:
-                data = data[self._file.write(data) :]
-        except OSError as error:
-            self._fail(error)
-
-    def write_rows(self, rows: Iterable[Iterable[object]]) -> None:
-        self.write(_csv_text(rows))
-
-    def close(self) -> None:
-        file, self._file = self._file, None
-        try:
-            if file:
-                file.close()
-        except OSError as error:
-            self._fail(error)
-
-    def _fail(self, error: OSError) -> None:
-        self.error = error
-        say(f"online-dispatch: cannot write {self._path} ({error.strerror}); checking goes on without it")
-        self.close()
 
 
 def _new_rank_folder(out_dir: Path, rank: int) -> Path:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from .._checker import MAX_OP_MB, Checker, rank_and_world_size
 from .._config import load_config
 from .._console import say
 from .._errors import DispatchException, InputError
@@ -18,10 +19,9 @@ from .._evidence import Evidence, Uncheckable
 from .._mode import Aside
 from .._records import FAIL, Call
 from .._reference import find_reference
-from .._run import MAX_OP_MB, Checker, rank_and_world_size
 from .._selection import Selection
 from .._sites import Site
-from .._writer import Stream, is_disk_full
+from .._streams import Stream, is_disk_full
 from . import tables
 from .outcome import FILE_MODE, Outcome, Task, perform
 from .workers import Workers

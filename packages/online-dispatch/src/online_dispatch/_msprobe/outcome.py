@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._arguments import leaves
 from .._config import Config
 from .._evidence import Evidence
-from .._judge import Judge
-from .._ops import leaves
 from .._records import FAIL, Output
 from .._tensors import as_tensor, flat_values, to_numpy
+from .._verdict.expectation import Expectation
+from .._verdict.judge import judge
 from . import tables
 
 FILE_MODE = 0o640
@@ -39,14 +40,14 @@ class Outcome:
 
 
 def perform(task: Task) -> Outcome:
-    judge = Judge(task.evidence, task.config)
-    outcome = Outcome(judge.verdict())
+    expected = Expectation(task.evidence, task.config)
+    outcome = Outcome(judge(expected))
     for position, output in enumerate(outcome.outputs):
-        pair = (task.evidence.outputs.get(output.name), judge.reference.get(output.name))
+        pair = (task.evidence.outputs.get(output.name), expected.reference.get(output.name))
         outcome.details.append([f"{task.name}_output.forward.output.{position}", *_details(output, *pair)])
     failed = any(output.status == FAIL for output in outcome.outputs)
     if task.dump == "always" or (task.dump == "on failure" and failed):
-        outcome.save_error = _save_all(task, judge.reference)
+        outcome.save_error = _save_all(task, expected.reference)
     return outcome
 
 

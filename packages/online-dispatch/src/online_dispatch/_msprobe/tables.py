@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._errors import InputError
-from .._records import FAIL, PASS, WARN, Call, Output, Stats
+from .._records import FAIL, PASS, WARN, Call, Output, Stats, flag
 
 RESULT_PREFIX = "accuracy_checking_result_"
 DETAILS_PREFIX = "accuracy_checking_details_"
@@ -117,7 +117,7 @@ def _output(row: dict[str, str], position: str | None, separator: str) -> Output
     finding = _FINDING.fullmatch(row.get("message", ""))
     if success.lower() == "false":
         kind, reason = finding.group(2, 3) if finding else ("mismatch", row.get("message", ""))
-        output.flag(FAIL, kind, reason or "msprobe found it beyond its thresholds")
+        flag(output, FAIL, kind, reason or "msprobe found it beyond its thresholds")
     elif finding:
-        output.flag(WARN, finding[2], finding[3])
+        flag(output, WARN, finding[2], finding[3])
     return output

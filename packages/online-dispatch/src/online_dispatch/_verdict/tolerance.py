@@ -5,23 +5,20 @@
 `relative` comes from the dtype and the depth of the reduction. `slack` is for cancellation, where a
 result is far smaller than the terms that were rounded on the way to it. At first it is guessed from the
 typical size of the results, which costs nothing and settles nearly every call. For the rest, the size of
-the terms is measured, by nudging the inputs and seeing how far the reference moves. That needs no
-knowledge of the op, so it serves custom ops too.
+the terms is measured: see `sensitivity`.
 """
 
 import math
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from ._evidence import Evidence, Uncheckable
-from ._metrics import Format, format_of, typical_magnitude
-from ._ops import Family, names
-from ._reference import rerun
-from ._tensors import Array, as_tensor, flat_values, is_inexact
+from .._arguments import Arguments
+from .._evidence import Evidence
+from .._op_kinds import Family, names
+from .._ops import Op
+from .._tensors import Array, as_tensor, flat_values, is_inexact
+from .metrics import Format, format_of, typical_magnitude
 
 _NARROW_ULPS = 2
 _WIDE_ULPS = 16
@@ -29,7 +26,6 @@ _FLOAT32_EPS = 2.0**-23
 _TF32_EPS = 2.0**-10
 # No sound kernel adds more terms than this one after another.
 _MAX_DEPTH = 1 << 16
-_RANDOM_NUDGES = 6
 
 # The usual formulas for these cancel against a term that no nudge reveals, as in 1 + erf(x) or log(1 + e).
 _CANCELS_AGAINST_ONE = names("""
@@ -44,6 +40,32 @@ _CANCELS_AGAINST_FIRST_INPUT = names("""
 
 def _rounding(eps: float) -> float:
     return eps * (_NARROW_ULPS if eps > _FLOAT32_EPS else _WIDE_ULPS)
+
+
+def _depth(op: Op, arguments: Arguments, smallest_output: int) -> int:
+    """About how many terms are summed into one element."""
+    if op.family in (Family.EXACT, Family.POINTWISE):
+        return 1
+    inputs = [tensor for tensor in op.tensors(arguments).values() if tensor.dim()]
+    if not inputs:
+        return 1
+    if op.is_matmul and op.stem.endswith("_backward"):
+        # One gradient sums along the result's rows, and the other over all of them.
+        grad = arguments["grad_output" if "grad_output" in arguments else "grad"]
+        row = grad.shape[-1] if grad.dim() else 1
+        return int(max(row, grad.numel() // max(row, 1)))
+    if op.is_matmul:
+        matrices = [value for name, value in arguments.items() if name.startswith(("mat1", "batch1"))]
+        left = (matrices or [arguments.get("mat", inputs[0])])[0]
+        return int(left.shape[-1] * (left.shape[0] if op.stem == "addbmm" else 1))
+    if op.is_convolution and "weight" in arguments:
+        weight, grad = arguments["weight"], arguments.get("grad_output")
+        window = max(weight.shape[:2]) * math.prod(weight.shape[2:])
+        return int(window if grad is None else max(window, grad.numel() // max(grad.shape[1], 1)))
+    largest = max(inputs, key=torch.Tensor.numel)
+    dim = arguments.get("dim")
+    row = largest.shape[dim if isinstance(dim, int) and -largest.dim() <= dim < largest.dim() else -1]
+    return max(row, largest.numel() // smallest_output)
 
 
 class Tolerance:
@@ -61,7 +83,7 @@ class Tolerance:
             dtypes = [tensor.dtype for tensor in evidence.tensors.values()]
             input_eps = max([format_of(dtype).eps for dtype in dtypes if is_inexact(dtype)], default=0.0)
             sizes = [as_tensor(value).numel() for value in evidence.outputs.values()]
-            depth = evidence.op.depth(evidence.arguments, min(filter(None, sizes), default=1))
+            depth = _depth(evidence.op, evidence.arguments, min(filter(None, sizes), default=1))
             self._noise = arithmetic * (4 + 2 * math.sqrt(min(depth, _MAX_DEPTH)))
             if family is Family.ATTENTION:
                 self._noise += 2 * input_eps
@@ -115,47 +137,3 @@ class Tolerance:
         if stem in _CANCELS_AGAINST_FIRST_INPUT:
             return np.abs(flat_values(next(iter(self._evidence.tensors.values())).expand(reference.shape)))
         return float(stem in _CANCELS_AGAINST_ONE)
-
-
-class Sensitivity:
-    """The size of each element's terms: how far the reference moves, per relative change of the inputs."""
-
-    def __init__(self, evidence: Evidence, reference: dict[str, Any], wide: torch.dtype | None) -> None:
-        self._evidence = evidence
-        self._wide = wide
-        tensors = {name: as_tensor(value) for name, value in reference.items()}
-        self._baseline = {name: flat_values(item) for name, item in tensors.items() if is_inexact(item.dtype)}
-        self._terms = {name: np.zeros_like(values) for name, values in self._baseline.items()}
-        self._generator = torch.Generator().manual_seed(0)
-        # Nudges shrink values: a mask of the lowest finite number must not become infinite.
-        self._nudge = 2.0**-16 if wide is torch.float64 else 2.0**-8
-        self._is_pointwise = evidence.op.family is Family.POINTWISE
-        if self._is_pointwise:
-            self._to_do = [partial(self._scale, name) for name in sorted(evidence.operands())]
-        else:
-            self._to_do = [partial(self._scatter)] * _RANDOM_NUDGES * (evidence.op.family is not Family.EXACT)
-
-    def estimates(self, name: str) -> Iterator[Array]:
-        """They only grow, and each costs a rerun: stop at the first that explains the error."""
-        yield self._terms[name]
-        while self._to_do:
-            try:
-                nudged = rerun(self._evidence, self._wide, self._to_do.pop())
-            except Uncheckable:
-                continue  # The nudge has left the op's domain.
-            for key, baseline in self._baseline.items():
-                values = flat_values(as_tensor(nudged[key]))
-                if values.shape == baseline.shape:
-                    move = np.nan_to_num(np.abs(values - baseline) / self._nudge, copy=False, posinf=0.0)
-                    so_far = self._terms[key]
-                    self._terms[key] = so_far + move if self._is_pointwise else np.hypot(so_far, move)
-            yield self._terms[name]
-
-    def _scale(self, chosen: str, name: str, tensor: torch.Tensor) -> None:
-        if name == chosen:
-            tensor.mul_(1 - self._nudge)
-
-    def _scatter(self, _: str, tensor: torch.Tensor) -> None:
-        # A uniform variable whose variances, over all the nudges, add up to one.
-        shrink = torch.rand(tensor.shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        tensor.addcmul_(tensor, shrink, value=-self._nudge * math.sqrt(12 / _RANDOM_NUDGES))

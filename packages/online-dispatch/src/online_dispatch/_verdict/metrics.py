@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._records import Output, Stats
-from ._tensors import Array
+from .._records import Output, Stats
+from .._tensors import Array
 
 LARGEST = 1e300
 """Figures are capped at this, since JSON has no infinity."""
@@ -128,6 +128,12 @@ def _max_ulps(error: Array, magnitude: Array, scratch: Array, form: Format) -> f
     if scratch.item(scratch.argmin()) < form.smallest_normal:
         np.maximum(scratch, form.smallest_normal, out=scratch)
     return min(_peak(np.divide(error, scratch, scratch)) / form.eps, LARGEST)
+
+
+def same(ours: Array, theirs: Array) -> Array:
+    """Where they are equal, or both NaN."""
+    equal: Array = (ours == theirs) | ((ours != ours) & (theirs != theirs))
+    return equal
 
 
 def worst_ratio(error: Array, allowed: Array) -> float:

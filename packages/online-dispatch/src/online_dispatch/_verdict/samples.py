@@ -5,11 +5,11 @@ import math
 import numpy as np
 import torch
 
-from ._evidence import Evidence, Uncheckable
-from ._metrics import format_of, statistics
-from ._ops import names
-from ._records import FAIL, Output
-from ._tensors import Array, flat_values
+from .._evidence import Evidence, Uncheckable
+from .._op_kinds import names
+from .._records import FAIL, Output, flag
+from .._tensors import Array, flat_values
+from .metrics import format_of, statistics
 
 _FALSE_ALARM_RATE = 1e-12
 _MAX_SAMPLE = 1 << 16
@@ -47,18 +47,18 @@ def _thinned(values: Array) -> Array:
     return np.sort(sample.view(np.uint8) if sample.dtype == bool else sample)
 
 
-def compare_samples(output: Output, evidence: Evidence, actual: torch.Tensor, drawn: torch.Tensor) -> Output:
+def compare_samples(output: Output, evidence: Evidence, actual: torch.Tensor, drawn: torch.Tensor) -> None:
     ours, theirs = flat_values(actual), flat_values(drawn)
     output.device, output.reference = (
         statistics(values if values.dtype.kind == "f" else values.astype(np.float64))
         for values in (ours, theirs)
     )
     if not ours.size:
-        return output
+        return
     if output.device.nan and not output.reference.nan:
-        output.flag(FAIL, "non-finite", f"{output.device.nan:,} of the random values are NaN")
+        flag(output, FAIL, "non-finite", f"{output.device.nan:,} of the random values are NaN")
     if problem := _outside_support(evidence, ours):
-        output.flag(FAIL, "distribution", problem)
+        flag(output, FAIL, "distribution", problem)
     ours, theirs = _thinned(ours), _thinned(theirs)
     spacing = ours.size // _PROBES + 1
     probes = np.concatenate((ours[::spacing], theirs[::spacing]))
@@ -67,8 +67,7 @@ def compare_samples(output: Output, evidence: Evidence, actual: torch.Tensor, dr
     output.ratio = distance / limit
     if distance > limit:
         reason = f"its distribution is {distance:.1%} away from the CPU's; chance explains {limit:.1%}"
-        output.flag(FAIL, "distribution", reason)
-    return output
+        flag(output, FAIL, "distribution", reason)
 
 
 def _outside_support(evidence: Evidence, values: Array) -> str | None:
@@ -114,4 +113,4 @@ def check_dropout_rate(output: Output, evidence: Evidence) -> None:
     if evidence.arguments["train"] is not False and kept.numel():
         p, dropped = evidence.arguments["p"], 1 - int(kept.sum()) / kept.numel()
         if abs(dropped - p) > distance_limit(2 * kept.numel(), torch.bool):
-            output.flag(FAIL, "distribution", f"it dropped {dropped:.1%} of the values, not {p:.1%}")
+            flag(output, FAIL, "distribution", f"it dropped {dropped:.1%} of the values, not {p:.1%}")
