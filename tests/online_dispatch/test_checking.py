@@ -108,6 +108,23 @@ def test_two_optimizers_make_one_step(checked):
     assert [call.step for call in checked(program, BAD_TANH).failures] == [0, 0, 1, 1, 2, 2]
 
 
+def test_an_optimizer_that_calls_its_base_class_makes_one_step(checked):
+    class Derived(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    model = Net()
+    torch.optim.SGD(model.parameters())  # From here on, the base class's step runs the hooks too.
+    optimizer = Derived(model.parameters())
+
+    def program():
+        for _ in range(3):
+            model(torch.ones(4)).backward()
+            optimizer.step()
+
+    assert [call.step for call in checked(program, BAD_TANH).failures] == [0, 0, 1, 1, 2, 2]
+
+
 def test_the_mode_leaves_the_stack_for_a_filtered_step_and_returns_to_its_place(tmp_path):
     stacks = []
     with Device({}) as below, check(tmp_path, steps=[1], quiet=True) as run, Device({}) as above:
@@ -156,6 +173,11 @@ def test_stop_on_failure(tmp_path, kernels):
         ({"steps": "3-1"}, "cannot read '3-1'"),
         ({"steps": -1}, "cannot read '-1'"),
         ({"steps": 1.5}, "steps must be"),
+        ({"steps": ["0"]}, "'0' is not one"),
+        ({"steps": [0, -1]}, "-1 is not one"),
+        ({"ops": [torch.mm]}, "method mm .* is not an op"),
+        ({"skip_ops": 0.5}, "0.5 is not an op"),
+        ({"modules": torch.nn.Sequential()}, "takes paths .* not a Sequential"),
         ({"dump_budget_mb": -1}, "dump_budget_mb must be"),
         ({"config": "absent.yaml"}, "absent.yaml"),
     ],
@@ -163,6 +185,11 @@ def test_stop_on_failure(tmp_path, kernels):
 def test_bad_options_are_named(tmp_path, options, words):
     with pytest.raises(ValueError, match=words):
         check(tmp_path, **options)
+
+
+def test_a_run_has_no_folder_before_it_begins(tmp_path):
+    with pytest.raises(RuntimeError, match="`with` block begins"):
+        _ = check(tmp_path).folder
 
 
 def test_a_run_that_checked_nothing_says_so(tmp_path, capsys):
@@ -378,6 +405,7 @@ def test_a_custom_op_is_checked_once_it_has_a_reference(checked):
 
     try:
         assert checked(program(2.0), ops="scaled_add").counts["pass"] == 1
+        assert checked(program(2.0), ops=scaled_add).counts["pass"] == 1
         (call,) = checked(program(3.0)).failures
         assert call.op == "od_test.scaled_add.default"
         assert [(output.name, output.status) for output in call.outputs] == [

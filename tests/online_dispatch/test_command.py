@@ -79,6 +79,8 @@ def test_exit_status(cli, script, text, expected, words):
     [
         (["run"], "name a script"),
         (["run", "absent.py"], "no script absent.py"),
+        (["run", "python3", "train.py"], "leave out `python`"),
+        (["run", "torchrun", "train.py"], "put torchrun first"),
         (["run", "-m", "od_absent"], "no module od_absent"),
         (["run", "--sample", "2", "train.py"], "sample must be"),
         (["run", "--import", "od_absent", "train.py"], "--import od_absent"),

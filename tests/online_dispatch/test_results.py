@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import errno
 import json
+import re
 import shutil
 import signal
 import tracemalloc
@@ -48,6 +49,16 @@ def test_the_files_say_what_the_run_does(checked):
     assert (row["op"], row["module"], row["source"]) == (failure.op, failure.module, str(failure.source))
     assert float(row["max_ulps"]) == pytest.approx(failure.worst.max_ulps)
     assert float(row["device_max"]) == pytest.approx(2 * float(row["reference_max"]))
+
+
+def test_the_extremes_of_float64_are_stored_as_they_are(checked, cli):
+    lowest = torch.finfo(torch.float64).min
+    run = checked(lambda: torch.full((2,), lowest, dtype=torch.float64))
+    (call,) = saved_calls(run.folder)
+    assert call.worst.device.min == call.worst.device.mean == lowest
+    assert cli("report", run.folder)[0] == 0
+    page = (run.folder / "report.html").read_text()
+    assert strict_json(re.search(r'id="data"[^>]*>(.*?)</script>', page)[1])["checked"] == 1
 
 
 def test_names_stay_text(checked):

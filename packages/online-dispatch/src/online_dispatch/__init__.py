@@ -1,12 +1,12 @@
 """Name the PyTorch operator that computes wrongly, in a real training run."""
 
-import importlib
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 from ._errors import DispatchException, OpFailedError
 from ._records import Call
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from ._msprobe.dispatch import PtdbgDispatch
     from ._reference import register_reference
     from ._run import Run, check
@@ -30,12 +30,12 @@ _NEEDING_TORCH = {
     "register_reference": "._reference",
 }
 
-if not TYPE_CHECKING:
+if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _NEEDING_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_NEEDING_TORCH[name], __name__), name)
+        return getattr(_importlib.import_module(_NEEDING_TORCH[name], __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -56,7 +56,8 @@ def _run(args: argparse.Namespace) -> int:
 
     names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config", "quiet")
     options = {name: getattr(args, name) for name in (*names, "dump_budget_mb", "max_op_mb") if name in args}
-    return launch(check(args.out, **options), command[0], command[1:], is_module=is_module, quiet=args.quiet)
+    run = check(args.out_dir, **options)
+    return launch(run, command[0], command[1:], is_module=is_module, quiet=args.quiet)
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -89,7 +90,7 @@ def _parse(args: argparse.Namespace) -> int:
 
 def _add_run_options(run: argparse.ArgumentParser) -> None:
     add, unset = run.add_argument, argparse.SUPPRESS
-    add("-o", "--out", default="online-dispatch-out", metavar="DIR", help="where results go (%(default)s)")
+    add("-o", "--out-dir", default="online-dispatch-out", metavar="DIR", help="for results (%(default)s)")
     add("--steps", help="the steps to check, from 0, as in 0,10-12,100-")
     add("--ops", action="append", help="check only these, as in mm,*norm*")
     add("--skip-ops", action="append", metavar="OPS", help="do not check these")

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import runpy
 import sys
 import threading
@@ -79,9 +80,18 @@ def _execute(target: str, is_module: bool) -> int:
     return 0
 
 
+def _hint(command: str) -> str:
+    name = os.path.basename(command)
+    if name == "torchrun":
+        return "put torchrun first, as in `torchrun --nproc-per-node 2 -m online_dispatch run train.py`"
+    if re.fullmatch(r"python[\d.]*", name):
+        return "leave out `python`, and name the script"
+    return "to run a module, use -m"
+
+
 def launch(run: Run, target: str, arguments: list[str], *, is_module: bool, quiet: bool) -> int:
     if not is_module and not os.path.exists(target):
-        raise InputError(f"there is no script {target}; to run a module, use -m")
+        raise InputError(f"there is no script {target}; {_hint(target)}")
     sys.argv = [target, *arguments]
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
     package = target.partition(".")[0]

@@ -17,7 +17,7 @@ from ._evidence import Evidence, Uncheckable, capture_inputs, capture_outputs
 from ._ops import Op, describe, has_kernel
 from ._reference import find_reference
 from ._selection import Selection, op_matches
-from ._sites import Locator, Site
+from ._sites import Locator, Site, in_nested_optimizer_step
 
 _Self = TypeVar("_Self", bound="CheckingMode")
 
@@ -91,18 +91,9 @@ class CheckingMode(modes.TorchDispatchMode):
         if error is None:
             self._raise_pending_error()
 
-    @property
-    def current_step(self) -> int:
-        return self._step
-
-    def step(self) -> None:
-        """End the current step. Once this is called, optimizers no longer count the steps."""
-        self._steps_by_hand += 1
-        self._go_to_step(self._steps_by_hand)
-
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """With several optimizers, a step ends when the first of them has stepped."""
-        if self._steps_by_hand:
+        if self._steps_by_hand or in_nested_optimizer_step():
             return
         if not self._stepped_optimizers or optimizer in self._stepped_optimizers:
             self._stepped_optimizers.clear()

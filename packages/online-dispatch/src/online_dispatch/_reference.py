@@ -1,6 +1,5 @@
 """Rerunning a call on the CPU."""
 
-import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, overload
@@ -15,6 +14,7 @@ from ._errors import InputError
 from ._evidence import Evidence, Uncheckable
 from ._op_kinds import names
 from ._ops import Op
+from ._selection import op_name
 from ._tensors import converted_copy, is_inexact
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -40,9 +40,7 @@ def register_reference(op: object, reference: Any = ...) -> Any:
     reference is called like the op, with CPU tensors that are usually one precision wider, and modifies
     the arguments that the op modifies. Where it returns `None` in place of a result, that is not compared.
     """
-    name = str(getattr(op, "_opoverload", op)).removeprefix("torch.ops.").replace("::", ".")
-    if not re.fullmatch(r"\w+\.\w+(\.\w+)?", name):
-        raise InputError(f"{op!r} is not an op: pass torch.ops.mylib.my_op or 'mylib::my_op'")
+    name = op_name(op)
     if reference is ...:
         return lambda function: register_reference(name, function)
     if reference is not None and not callable(reference):

@@ -16,7 +16,7 @@ from ._dumps import DumpFolder
 from ._errors import InputError, OpFailedError
 from ._evidence import Evidence
 from ._records import FAIL, PASS
-from ._selection import Patterns, Selection, Steps, as_patterns
+from ._selection import Patterns, Selection, Steps, op_patterns
 from ._sites import Site
 from ._verdict.expectation import Expectation
 from ._verdict.judge import judge
@@ -29,7 +29,7 @@ def _has_compiled_code() -> bool:
 
 
 class Run(Checker):
-    """A TorchDispatchMode that checks each op against the CPU. `check()` makes one."""
+    """A TorchDispatchMode that checks each op against the CPU. Only `check()` makes one."""
 
     def __init__(
         self,
@@ -52,7 +52,19 @@ class Run(Checker):
     @property
     def folder(self) -> Path:
         """Where this rank's results are, once the run has begun."""
+        if not self._was_opened:
+            raise RuntimeError("a run gets its folder as its `with` block begins")
         return self._writer.folder
+
+    @property
+    def current_step(self) -> int:
+        """The step under way, counted from 0."""
+        return self._step
+
+    def step(self) -> None:
+        """End the current step. Once this is called, optimizers no longer count the steps."""
+        self._steps_by_hand += 1
+        self._go_to_step(self._steps_by_hand)
 
     def _open(self) -> None:
         if self._was_opened:
@@ -65,7 +77,7 @@ class Run(Checker):
             "torch": torch.__version__,
         }
         self._writer = RunWriter(self._out_dir, self._rank, header)
-        self._dumps = DumpFolder(self.folder / "dumps", self._dump_budget_bytes)
+        self._dumps = DumpFolder(self._writer.folder / "dumps", self._dump_budget_bytes)
         self._was_opened = True
 
     def _examine(self, evidence: Evidence, site: Site) -> None:
@@ -134,7 +146,7 @@ def check(
     settings = load_config(config)
     return Run(
         Path(out_dir).absolute(),
-        Selection(steps, ops, [*as_patterns(skip_ops), *settings.blacklist], modules, sample),
+        Selection(steps, ops, [*op_patterns(skip_ops), *settings.blacklist], modules, sample),
         settings,
         stop_on_failure=stop_on_failure,
         dump_budget_bytes=dump_budget_mb * 2**20,

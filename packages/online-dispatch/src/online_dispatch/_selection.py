@@ -3,9 +3,10 @@
 import random
 import re
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from numbers import Integral
 
 from ._errors import InputError
 
@@ -24,12 +25,29 @@ def op_matches(name: str, patterns: Iterable[str]) -> bool:
     )
 
 
-def as_patterns(patterns: Patterns) -> tuple[str, ...]:
+def op_name(op: object) -> str:
+    """`namespace.name`, perhaps with an overload, for a `torch.ops` entry, a custom op or such a name."""
+    name = str(getattr(op, "_opoverload", op)).removeprefix("torch.ops.").replace("::", ".")
+    if not re.fullmatch(r"[^\W\d]\w*\.\w+(\.\w+)?", name):
+        raise InputError(f"{op!r} is not an op: pass torch.ops.mylib.my_op or 'mylib::my_op'")
+    return name
+
+
+def op_patterns(patterns: Patterns) -> tuple[str, ...]:
+    return _split(patterns, op_name)
+
+
+def _refuse_module(module: object) -> str:
+    raise InputError(f"modules takes paths such as 'h.0.attn', not a {type(module).__name__}")
+
+
+def _split(patterns: Patterns, name_of: Callable[[object], str]) -> tuple[str, ...]:
     if patterns is None:
         return ()
-    # An op object prints as its name.
-    items = patterns if isinstance(patterns, Iterable) and not callable(patterns) else [patterns]
-    texts = [patterns] if isinstance(patterns, str) else [str(item) for item in items]
+    # Ops and nn.Sequential can be iterated too.
+    is_one = isinstance(patterns, str) or callable(patterns) or not isinstance(patterns, Iterable)
+    items: Iterable[object] = [patterns] if is_one else patterns
+    texts = [item if isinstance(item, str) else name_of(item) for item in items]
     return tuple(part.strip() for text in texts for part in text.split(",") if part.strip())
 
 
@@ -60,10 +78,14 @@ class Selection:
         if isinstance(steps, int | str):
             self._steps += _parse_steps(str(steps))
         elif isinstance(steps, Container):
+            for step in steps if isinstance(steps, list | tuple | set | frozenset) else ():
+                if not isinstance(step, Integral) or int(step) < 0:
+                    raise InputError(f"steps are whole numbers from 0, and {step!r} is not one")
             self._steps.append(steps)
         elif steps is not None:
             raise InputError(f"steps must be a number, a list, a range or text such as '0-2', not {steps!r}")
-        self._ops, self._skip_ops, self._modules = map(as_patterns, (ops, skip_ops, modules))
+        self._ops, self._skip_ops = op_patterns(ops), op_patterns(skip_ops)
+        self._modules = _split(modules, _refuse_module)
         self._sample = sample
         # Private and seeded: the user's random state is untouched, and two runs sample alike.
         self._chance = random.Random(0)

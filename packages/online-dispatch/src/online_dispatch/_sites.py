@@ -8,6 +8,7 @@ import bisect
 import os
 import sys
 import threading
+import traceback
 import weakref
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _HIDDEN = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) +
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Site(NamedTuple):
@@ -157,3 +159,8 @@ def _origin(node: torch.autograd.graph.Node, nodes: tuple[list[int], list[Site]]
     position = bisect.bisect_right(numbers, number) - 1
     # Some ops make several nodes. AccumulateGrad has the highest number there is, and no origin.
     return sites[position] if position >= 0 and number - numbers[position] < 4 else None
+
+
+def in_nested_optimizer_step() -> bool:
+    """Whether one optimizer's step has called another, as `super().step()` does. Each runs the hooks."""
+    return sum(frame.f_code is _OPTIMIZER_STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1

@@ -32,7 +32,17 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _figures(*values: float | None) -> list[str]:
-    return ["null" if value is None else f"{value:.10g}" if value else "0" for value in values]
+    # Ten digits would round float64's extremes, the usual attention mask, up to infinity.
+    return [
+        "null"
+        if value is None
+        else "0"
+        if not value
+        else f"{value:.10g}"
+        if abs(value) < 1e308
+        else repr(value)
+        for value in values
+    ]
 
 
 def _stats_text(stats: Stats) -> tuple[str, str]:

@@ -94,7 +94,7 @@ def add_commands(parent: argparse.ArgumentParser) -> dict[str, argparse.Argument
     subparsers = parent.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(action: Callable[[argparse.Namespace], bool], text: str) -> argparse.ArgumentParser:
-        parser = subparsers.add_parser(action.__name__[1:], help=text, description=text)
+        parser = subparsers.add_parser(action.__name__[1:], help=text, description=text, allow_abbrev=False)
         parser.set_defaults(action=action)
         return parser
 
