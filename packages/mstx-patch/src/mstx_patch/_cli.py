@@ -43,7 +43,9 @@ def main() -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mstx-patch", description="See where a training job's time goes.")
+    parser = argparse.ArgumentParser(
+        prog="mstx-patch", description="See where a training job's time goes.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"mstx-patch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
