@@ -1,10 +1,11 @@
-"""Attention written naively goes NaN in float16. online-dispatch names the line where it starts."""
+"""Attention written naively goes NaN in float16. The job knows nothing of online-dispatch, which says where.
 
-import sys
+online-dispatch run -o results examples/online_dispatch_find_the_nan.py
+"""
+
+import argparse
 
 import torch
-
-import online_dispatch
 
 
 class Attention(torch.nn.Module):
@@ -18,8 +19,16 @@ class Attention(torch.nn.Module):
         return (scores / query.shape[-1] ** 0.5).softmax(-1) @ value
 
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="float16")
+dtype = getattr(torch, parser.parse_args().dtype)
+
 torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(64, 64), Attention(64)).half()
-with online_dispatch.check(sys.argv[1] if len(sys.argv) > 1 else "online-dispatch-out") as run:
-    loss = model(300 * torch.randn(2, 16, 64).half()).mean()
-print(f"The loss is {loss.item()}, because of {run.warnings[0]}")
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), Attention(64)).to(dtype)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+for step in range(2):
+    loss = model(300 * torch.randn(2, 16, 64).to(dtype)).mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"step {step}: loss {loss.item():.3f}")

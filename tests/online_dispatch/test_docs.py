@@ -1,57 +1,54 @@
-"""The examples in the README and the manual run as they stand."""
+"""The examples in the README and the manual, run as they are written."""
 
 import re
-import runpy
-import shlex
-import sys
 
 import pytest
 
-from online_dispatch._cli import _parser
 from online_dispatch._config import load_config
+from tests.harness.docs import code_blocks, run_commands, run_examples, wording
 from tests.harness.processes import REPOSITORY
 from tests.online_dispatch.faults import SMALL_FAULTS, TRAINING_FAULTS
+from tests.online_dispatch.saved import saved_calls
 
-PAGES = [
-    REPOSITORY / "packages/online-dispatch/README.md",
-    *sorted(REPOSITORY.glob("docs/online-dispatch*.md")),
-]
-TEXT = "\n".join(page.read_text() for page in PAGES)
-
-
-def blocks(language):
-    found = re.findall(rf"```{language}\n(.*?)```", TEXT, re.DOTALL)
-    assert found
-    return found
+README = "packages/online-dispatch/README.md"
+MANUAL = "docs/online-dispatch.md"
+FROM_MSPROBE = "docs/migrating.md#From msprobe"
+EXAMPLE = REPOSITORY / "examples/online_dispatch_find_the_nan.py"
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=range(len(blocks("python"))))
-def test_python(code, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(code, {"__name__": "__main__"})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+@pytest.mark.parametrize("page", [README, MANUAL])
+def test_python_prints_what_its_comments_say(page, tmp_path):
+    promised = re.findall(r"print\(.*\)  # (.*)", "".join(code_blocks(page, "python")))
+    assert run_examples(page, tmp_path).stdout.splitlines() == promised
 
 
-def test_commands_are_accepted():
-    commands = re.findall(
-        r"(?:^online-dispatch|-m online_dispatch) (.*)", "".join(blocks("sh")), re.MULTILINE
-    )
-    assert len(commands) > 5
-    assert all(_parser().parse_args(shlex.split(command, comments=True)).handler for command in commands)
+def test_the_quick_start_prints_what_the_readme_shows(tmp_path):
+    (shown,) = code_blocks(README, "text")
+    done = run_commands(README, tmp_path)
+    assert wording(shown) in wording(done.stderr.replace(f"{tmp_path}/", ""))
+    assert "Replaying aten.bmm.default" in done.stdout and (tmp_path / "results" / "report.html").exists()
+    first = next(call for call in saved_calls(tmp_path / "results") if call.status == "warn")
+    assert "Overflows" in EXAMPLE.read_text().splitlines()[first.source.line - 1]
+
+
+def test_moving_from_msprobe(tmp_path):
+    run_examples(FROM_MSPROBE, tmp_path)
+    assert "AllClose: True" in run_commands(FROM_MSPROBE, tmp_path).stdout
+
+
+@pytest.mark.slow
+def test_the_manuals_commands(tmp_path):
+    printed = run_commands(MANUAL, tmp_path).stdout
+    assert re.search(r"The values part at the first of these:\n.* aten\.bmm\.default", printed)
+    assert "output: right" in printed
+    assert {call.rank for call in saved_calls(tmp_path / "ranks")} == {0, 1}
 
 
 def test_the_config(tmp_path):
-    (tmp_path / "config.yaml").write_text(*blocks("yaml"))
+    (tmp_path / "config.yaml").write_text(*code_blocks(MANUAL, "yaml"))
     assert load_config(tmp_path / "config.yaml").tolerance("aten.convolution.default", "float16").rtol == 1e-3
 
 
 def test_the_number_of_faults():
-    assert f"the {len(SMALL_FAULTS | TRAINING_FAULTS)} injected faults" in TEXT
-
-
-def test_the_example_finds_the_line(tmp_path, monkeypatch, capsys):
-    example = REPOSITORY / "examples/online_dispatch_find_the_nan.py"
-    monkeypatch.setattr(sys, "argv", [str(example), str(tmp_path)])
-    call = runpy.run_path(str(example))["run"].warnings[0]
-    assert "The loss is nan, because of aten.bmm.default in Sequential.1" in capsys.readouterr().out
-    assert "Overflows" in example.read_text().splitlines()[call.source.line - 1]
+    page = (REPOSITORY / "docs/online-dispatch-verdicts.md").read_text()
+    assert f"the {len(SMALL_FAULTS | TRAINING_FAULTS)} injected faults" in page
