@@ -74,7 +74,7 @@ def trace_to_aten(
     module: torch.fx.GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, decompositions: Any
 ) -> Callable[..., Any]:
     """AOTAutograd, without Dynamo's `aot_autograd` helper, which imports Inductor's compiler."""
-    from torch._dynamo.utils import flatten_graph_inputs
+    from torch._dynamo.utils import counters, flatten_graph_inputs
     from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -85,6 +85,9 @@ def trace_to_aten(
             return min_cut_rematerialization_partition(*args, **kwargs)
 
     def trace(flat_module: Any, flat_inputs: Sequence[Any]) -> Callable[..., Any]:
+        # Under DDP, a traced graph's first call returns fake tensors. DDP's graph splitter makes that
+        # call itself, but only if this counter says that AOTAutograd ran.
+        counters["aot_autograd"]["total"] += 1
         return aot_module_simplified(
             flat_module,
             flat_inputs,
