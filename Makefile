@@ -6,9 +6,11 @@ VENV := .venv
 export HATCH_PYTHON := $(PYTHON)
 export HATCH_DATA_DIR := $(CURDIR)/.envs
 HATCH := .tools/bin/hatch
+ACTIONLINT := $(or $(shell command -v actionlint),.envs/actionlint/bin/actionlint)
 RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
-.PHONY: demo bench test test-slow test-tools test-programs test-ascend test-builds test-alone lint native
+.PHONY: demo bench dist lint lint-workflows native
+.PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
@@ -16,6 +18,10 @@ demo: native
 
 bench: native
 	$(RUN) python benchmarks/report.py
+
+dist: $(HATCH)
+	rm -rf dist
+	$(HATCH) run dist:all
 
 test: lint native
 	$(RUN) test
@@ -39,15 +45,24 @@ test-ascend: native
 test-builds: native
 	$(RUN) test-builds
 
+test-together: native
+	$(RUN) test-together
+
 # `PACKAGE=mstx-patch` tests only that one. The environments hold copies of the packages, so they are made anew.
 ALONE := alone$(if $(PACKAGE),.$(PACKAGE))
 test-alone: $(HATCH)
 	$(HATCH) env remove $(ALONE)
 	$(HATCH) run $(ALONE):test
 
+test-dist: dist native
+	$(RUN) test-dist
+
 lint: $(HATCH)
 	$(RUN) lint
 	$(RUN) types
+
+lint-workflows: $(ACTIONLINT)
+	$(ACTIONLINT)
 
 native: $(HATCH)
 	$(RUN) native
@@ -55,3 +70,6 @@ native: $(HATCH)
 $(HATCH):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet hatch==1.18.2
+
+.envs/actionlint/bin/actionlint:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/actionlint --channel conda-forge actionlint
