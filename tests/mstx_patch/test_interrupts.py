@@ -46,15 +46,17 @@ def test_during_the_last_operator_of_a_block(trace, profiled):
 
 
 @pytest.fixture
-def no_other_callbacks():
-    """Hypothesis leaves one behind, which would swallow the interrupt itself."""
+def nothing_else_runs_in_the_collector():
+    """Hypothesis's callback, and the finalizers of earlier tests' garbage, would swallow the interrupt."""
+    while gc.collect():
+        pass
     others = gc.callbacks.copy()
     gc.callbacks.clear()
     yield
     gc.callbacks[:0] = others
 
 
-def test_during_a_garbage_collection(trace, no_other_callbacks):
+def test_during_a_garbage_collection(trace, nothing_else_runs_in_the_collector):
     with apply_mstx_patch(trace):
         with pytest.raises(KeyboardInterrupt):
             InterruptingGarbage()
