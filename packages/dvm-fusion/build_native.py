@@ -41,10 +41,11 @@ def compile_objects(folder: Path, compiler: Sequence[str], machine: str, *, pyth
     jobs = [(name, name, []) for name in ("program", "plan", "driver")]
     if python:
         flags = ["-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include")]
-        jobs += [(name, name, flags) for name in ("torch_bridge", "launch", "module")]
+        jobs += [(name, name, flags) for name in ("torch_bridge", "launch", "products", "module")]
     for source in sorted(SOURCES.glob("isa_*.cpp")):
         for isa, flags in sets.items():
-            jobs.append((source.stem, f"{source.stem}_{isa}", [f"-DDVM_ISA={isa}", *flags, *tuning]))
+            own = [] if source.stem == "isa_matmul" else tuning  # that would spill its sums
+            jobs.append((source.stem, f"{source.stem}_{isa}", [f"-DDVM_ISA={isa}", *flags, *own]))
 
     def compile_one(stem: str, name: str, flags: list[str]) -> Path:
         source, target = SOURCES / f"{stem}.cpp", folder / f"{name}.o"

@@ -1,6 +1,6 @@
 import copy
-import random
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from tests.harness.compilers import tensors_in
 from tests.harness.model_checks import assert_close_overall
 from tests.harness.models import build_model, make_batch
 from tests.harness.processes import run_python
-from tests.harness.programs import random_program
+from tests.harness.programs import SETTINGS, programs
 
 from .support import assert_like_cpu, on_npu
 
@@ -214,14 +214,18 @@ def test_model_under_inductor_npu(name, launches):
 
 
 def test_random_programs(launches):
-    for seed in range(80):
-        program = random_program(random.Random(seed))
+    @hypothesis.seed(0)
+    @hypothesis.settings(SETTINGS, max_examples=100)
+    @hypothesis.given(programs())
+    def gives_the_cpus_answer(program):
         # An NPU has no float64, a copy cannot fill an expanded tensor, and the ranges are on the CPU.
         if not any(word in repr(program) for word in ("float64", "expanded", "arange")):
             torch.compiler.reset()
             compiled = torch.compile(program.function(), backend="dvm")
             for call in program.calls:
                 assert_like_cpu(compiled, program.function(), program.arguments(call), strides=False)
+
+    gives_the_cpus_answer()
     assert len(launches) > 40
 
 

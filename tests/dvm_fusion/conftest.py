@@ -10,6 +10,11 @@ def fresh_compiler():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def backend():
+    return "dvm"
+
+
 @pytest.fixture(params=_vm.INSTRUCTION_SETS)
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("DVM_FUSION_ISA", request.param)

@@ -1,4 +1,4 @@
-// The VM without Python, for sanitizers and for other processors. test_builds.py writes its input:
+// The VM without Python, for other processors. test_builds.py writes its input:
 // for each launch the bytecode, the sizes, and each tensor's shape, strides and memory, as lists of
 // int64 words. For each it answers with a status, and then with the tensors' memory.
 #include <cstdio>
@@ -26,7 +26,7 @@ struct Tensor {
   int64_t dtype = word();
   Words shape = list(), strides = list();
   int64_t bytes = word();
-  std::unique_ptr<char[]> memory{new char[bytes]};  // exactly, so that a sanitizer sees any overrun
+  std::unique_ptr<char[]> memory{new char[bytes]};
   Tensor() {
     if (int64_t(std::fread(memory.get(), 1, bytes, stdin)) != bytes) std::abort();
   }
@@ -45,7 +45,7 @@ static int64_t launch(const Words& bytecode, const Words& sizes, const std::vect
       layouts.push_back({int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()});
       data.push_back(tensor.memory.get());
     }
-    const Plan plan = make_plan(program, sizes.data(), layouts.data(), kTile);
+    const Plan plan = make_plan(program, sizes.data(), layouts.data(), 0);
     return execute(program, plan, data.data(), nullptr, {nullptr}).fault != Fault::kNone;
   } catch (const Error&) {
     return 1;

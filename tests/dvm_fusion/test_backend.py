@@ -10,11 +10,6 @@ from tests.harness.compilers import check
 from tests.harness.processes import run_python
 
 
-@pytest.fixture
-def backend():
-    return "dvm"
-
-
 def test_needs_no_import_no_compiler_and_no_inductor():
     script = """
 import sys, torch

@@ -1,9 +1,8 @@
 """Other builds of the VM must give this one's answers. `make test-builds` runs these."""
 
 import io
-import platform
-import random
 import runpy
+import shutil
 import subprocess
 from array import array
 from pathlib import Path
@@ -15,9 +14,9 @@ from dvm_fusion import _vm
 from dvm_fusion._host.bytecode import assemble
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
 from dvm_fusion._ir.reference import memory_of
-from tests.harness.processes import REPOSITORY
+from tests.harness.processes import REPOSITORY, run_python
 
-from .test_vm import damaged, launch, random_kernel, special_values, vector_kernel
+from .test_vm import launch, random_kernel, special_values, vector_kernel
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
@@ -106,17 +105,23 @@ def test_neon_gives_the_same_bits(tmp_path):
     assert_same_answers(["qemu-aarch64", runner])
 
 
-def test_sanitizers_find_nothing_even_in_damaged_bytecode(tmp_path):
-    compiler = ["c++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    runner = build_runner(tmp_path, compiler, platform.machine())
-    assert_same_answers([runner])
-    rng, launches = random.Random(0), []
-    for seed in range(1, 400):
-        kernel, inputs, outputs = random_kernel(seed)
-        if inputs[0].numel() < 5000:
-            bytecode = assemble(kernel)
-            launches += [
-                (damaged(rng, bytecode.words), bytecode.sizes, [*inputs, *outputs]) for _ in range(100)
-            ]
-    statuses = [status for status, _ in run_elsewhere([runner], launches)]
-    assert min(statuses.count(0), statuses.count(1)) > 1000
+def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path):
+    """The VM's tests, with the whole extension built anew."""
+    package = tmp_path / "dvm_fusion"
+    shutil.copytree(BUILD["SOURCES"].parent, package, ignore=shutil.ignore_patterns("*.so"))
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    BUILD["build"](package / "_vm.abi3.so", tmp_path / "objects", flags)
+    # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.
+    runtimes = (
+        subprocess.check_output(["c++", f"-print-file-name={name}.so"], text=True)
+        for name in ("libasan", "libstdc++")
+    )
+    environment = {
+        "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
+        "PYTHONPATH": f"{tmp_path}:{REPOSITORY}",
+    }
+    loaded = run_python("-c", "import dvm_fusion._vm as vm; print(vm.__file__)", env=environment).stdout
+    assert loaded.startswith(str(package))
+    tests = [f"tests/dvm_fusion/test_{name}.py" for name in ("vm", "products", "superinstructions")]
+    run_python("-m", "pytest", "-x", "--capture=sys", *tests, env=environment, cwd=REPOSITORY, timeout=1800)

@@ -6,9 +6,20 @@ from tests.harness.docs import run_examples
 from tests.harness.processes import REPOSITORY, run_python
 
 
-@pytest.mark.parametrize("page", ["packages/dvm-fusion/README.md", "docs/dvm-fusion.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["packages/dvm-fusion/README.md", "docs/dvm-fusion.md", "docs/migrating.md#From torch_npu's compilers"],
+)
 def test_examples_run(page, tmp_path):
     assert run_examples(page, tmp_path).returncode == 0
+
+
+def test_table_of_operators_is_up_to_date():
+    def names(page):  # without their overloads, which vary with torch's version
+        return set(re.findall(r"`((?:prims\.)?\w+)", page))
+
+    printed = run_python(REPOSITORY / "packages" / "dvm-fusion" / "tools" / "operator_table.py").stdout
+    assert names((REPOSITORY / "docs" / "operators.md").read_text()) == names(printed) > {"gelu", "softplus"}
 
 
 def test_demo_works_offline():

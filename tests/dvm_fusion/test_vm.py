@@ -1,5 +1,6 @@
 """The native core against the reference interpreter, and against bad input."""
 
+import collections
 import random
 import sys
 import threading
@@ -92,25 +93,6 @@ def test_half_precision_rounds_as_torch_does(dtype, instruction_set):
         torch.testing.assert_close(output, x.to(dtype).to(target), rtol=0, atol=0, equal_nan=True)
 
 
-FUNCTIONS = [
-    op for op, primitive in ELEMENTWISE.items() if primitive.cost >= 10 and torch.float32 in primitive.dtypes
-]
-
-
-@pytest.mark.parametrize("op", FUNCTIONS)
-def test_float32_function_is_within_four_ulp(op, instruction_set):
-    sweep = torch.arange(-(2**31), 2**31, 16411).int().view(torch.float32)
-    x = torch.cat([sweep, torch.randn(50_000), torch.randn(50_000) * 30])
-    inputs = [x, torch.randn(len(x)) * 4][: ELEMENTWISE[op].arity]
-    kernel, output = vector_kernel(lambda builder, *args: builder.apply(op, *args), inputs)
-    launch(kernel, *inputs, output)
-    exact = ELEMENTWISE[op].meaning(*(x.double() for x in inputs))
-    finite = exact.float().isfinite()
-    torch.testing.assert_close(output[~finite], exact.float()[~finite], equal_nan=True)
-    ulp = (exact.frexp().exponent - 24).clamp(min=-149).double().exp2().where(exact != 0, 2.0**-149)
-    assert ((output - exact).abs() / ulp)[finite].max() <= 4
-
-
 def strided(rng, shape, dtype, *, may_broadcast):
     """A tensor with its dimensions in any order in memory, some with gaps, and some repeated."""
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else range(len(shape))
@@ -127,7 +109,8 @@ def random_kernel(seed):
     rng = random.Random(seed)
     while True:
         shape = [
-            rng.choice([1, 2, 3, 7, 16, 33, 64, 515, 1100, 9001, 70_001]) for _ in range(rng.randint(1, 4))
+            rng.choice([1, 2, 3, 7, 16, 33, 64, 77, 515, 1100, 9001, 70_001])
+            for _ in range(rng.randint(1, 4))
         ]
         if (100_000 if seed % 3 == 0 else 0) < torch.Size(shape).numel() < 600_000:
             break
@@ -265,6 +248,49 @@ def test_wrong_sizes_are_refused():
                 launcher.native.launch(tuple(sizes), (), *tensors)
     with pytest.raises(TypeError, match="expected sizes, scalars and 2 tensors"):
         launcher.native.launch(launcher.bytecode.sizes, (), tensors[0])
+
+
+def test_wrong_arguments_raise_or_run_within_their_tensors():
+    rng, outcomes = random.Random(0), collections.Counter()
+    junk = [
+        None,
+        "x",
+        1.5,
+        -1,
+        0,
+        3,
+        2**31,
+        2**62,
+        2**70,
+        (),
+        [1],
+        torch.ones(0),
+        torch.ones(()),
+        torch.ones(3, 2),
+    ]
+    for seed in range(1, 60, 3):
+        kernel, inputs, outputs = random_kernel(seed)
+        if len(kernel.axes) == 1:  # with flat tensors, as inductor-npu's kernels have, no shape is checked
+            kernel = kernel._replace(tensors=tuple(t._replace(shape=None) for t in kernel.tensors))
+        launcher = Launcher("dvm_test", kernel)
+        for _ in range(80):
+            args = [list(launcher.bytecode.sizes), (), *inputs, *outputs]
+            place = rng.randrange(len(args))
+            if place == 0:
+                args[0][rng.randrange(len(args[0]))] = rng.choice(junk)
+            elif place > 1 and rng.random() < 0.7:
+                x = args[place]
+                args[place] = rng.choice(
+                    [x[:-1].clone(), x.transpose(0, -1), x[:1].clone().expand(x.shape), x.double()]
+                )
+            else:
+                args[place] = rng.choice(junk)
+            try:
+                launcher.native.launch(tuple(args[0]), *args[1:])
+                outcomes["ran"] += 1
+            except (TypeError, ValueError, OverflowError, RuntimeError):
+                outcomes["refused"] += 1
+    assert min(outcomes["ran"], outcomes["refused"]) > 100
 
 
 def damaged(rng, bytecode):

@@ -1,15 +1,15 @@
 """What users expect of any torch.compile backend. A test module imports all, and defines `backend`."""
 
 import concurrent.futures
-import random
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
 
 from .compilers import assert_same_call, assert_same_values, check, watch
 from .edge_cases import CASES
-from .programs import check_program, random_program
+from .programs import SETTINGS, check_program, programs
 
 LEFT_TO_ATEN = {"overlapping_arguments": {"as_strided_scatter"}}
 
@@ -235,16 +235,16 @@ def test_returned_views_keep_their_strides(backend, dynamic):
 
 
 def test_random_programs(backend):
-    with_kernels = 0
-    for seed in range(30):
-        torch.compiler.reset()
-        program = random_program(random.Random(seed))
-        try:
-            compiled = check_program(program, lambda fn: torch.compile(fn, backend=backend))
-        except Exception as error:
-            raise AssertionError(f"seed {seed}:\n{program}") from error
-        with_kernels += bool(watch(compiled, *program.arguments(program.calls[-1])).kernels)
-    assert with_kernels >= 25
+    launches = []
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(SETTINGS, max_examples=50)
+    @hypothesis.given(programs())
+    def gives_eagers_answer(program):
+        launches.append(check_program(program, backend))
+
+    gives_eagers_answer()
+    assert sum(map(bool, launches)) >= 30
 
 
 def test_assertion_on_a_tensor(backend):

@@ -1,8 +1,10 @@
 """Holding a torch.compile backend to eager's answer, and seeing which kernels gave it."""
 
+import operator
 from dataclasses import dataclass
 
 import torch
+from torch._dynamo import lookup_backend
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # What a compiled graph may ask of ATen without computing anything.
@@ -38,9 +40,15 @@ def in_float64(values):
     return tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t.clone(), values)
 
 
-def assert_same_values(got, want, exact=None):
-    """Floats are within rounding of eager's, or no further from `exact()` than eager's are."""
+def assert_same_values(got, want, exact=None, *, one_by_one=False):
+    """Floats are within rounding of eager's, or no further from `exact()` than eager's are.
+
+    Beside a huge value any error is small, so `one_by_one` allows each element its own alone.
+    """
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if want.is_complex():
+        got, want = (torch.view_as_real(t.resolve_conj()) for t in (got, want))
+        exact = None
     if not want.is_floating_point():
         torch.testing.assert_close(got, want, rtol=0, atol=0)
         return
@@ -50,16 +58,21 @@ def assert_same_values(got, want, exact=None):
         truth = exact().double()
         # Where terms cancel, both results carry the rounding of the largest ones.
         finite = truth.isfinite() & want.isfinite()
-        noise = (want - truth)[finite].abs().max() * 4 if finite.any() else 0
+        errors = (want - truth).abs().where(finite, 0)
+        noise = 4 * (errors if one_by_one else errors.max())
         close |= (got - truth).abs() <= noise
         close |= torch.isclose(got.double(), truth.to(got.dtype).double(), rtol, rtol / 100, equal_nan=True)
     assert close.all(), f"{int((~close).sum())} differ, such as {got[~close][:4]} for {want[~close][:4]}"
 
 
-def assert_same_zeros(got, want):
-    if want.is_floating_point():
-        zero = (want == 0) & (got == 0)
-        assert torch.equal(got.signbit()[zero], want.signbit()[zero]), "a zero has the wrong sign"
+def assert_same_zeros(got, want, also_right=tuple):
+    if (
+        want.is_floating_point()
+        and (wrong := (want == 0) & (got == 0) & (got.signbit() != want.signbit())).any()
+    ):
+        for other in also_right():
+            wrong &= got.signbit() != other.signbit()
+        assert not wrong.any(), f"a zero has the wrong sign at {wrong.nonzero()[0].tolist()}"
 
 
 def significant_strides(tensor):
@@ -71,8 +84,8 @@ def _aliasing(tensors):
     return [storages.index(storage) for storage in storages]
 
 
-def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=True):
-    """Compare values, dtypes, strides, aliasing and the arguments afterwards."""
+def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=lambda: True):
+    """Compare values, dtypes, aliasing, the arguments afterwards, and strides if `strides()` holds."""
     args, eager_args = make_args(), make_args()
     got, want = tensors_in(compiled(*args), args), tensors_in(fn(*eager_args), eager_args)
     assert _aliasing(got) == _aliasing(want), f"aliasing {_aliasing(got)} for {_aliasing(want)}"
@@ -83,15 +96,41 @@ def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=True):
 
     for position, (ours, eager) in enumerate(zip(got, want, strict=True)):
         assert_same_values(ours, eager, lambda position=position: exact(position))
-        if strides and eager.numel():
-            assert significant_strides(ours) == significant_strides(eager), f"strides of result {position}"
+        if eager.numel() and significant_strides(ours) != significant_strides(eager):
+            assert not strides(), f"result {position} has strides {ours.stride()}, not {eager.stride()}"
         if zeros:
             assert_same_zeros(ours, eager)
 
 
+def without_dynamo(fn, backend):
+    """Like torch.compile for one set of shapes and scalars, in a third of the time. Results are flat."""
+    compiled = []
+
+    def run(*args):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+
+        def flat(*inputs):
+            given = iter(inputs)
+            results = fn(*(next(given) if isinstance(arg, torch.Tensor) else arg for arg in args))
+            return tuple(leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor))
+
+        if not compiled:
+            graph = torch.fx.Graph()
+            call = graph.call_function(flat, tuple(graph.placeholder(f"t{n}") for n in range(len(tensors))))
+            with torch.random.fork_rng([]):
+                count = len(flat(*copied(tensors)))
+            graph.output(tuple(graph.call_function(operator.getitem, (call, n)) for n in range(count)))
+            compiled.append(lookup_backend(backend)(torch.fx.GraphModule({}, graph), tensors))
+        return compiled[0](*tensors)
+
+    return run
+
+
 def copied(args):
     def copy(tensor):
-        span = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+        span = tensor.detach().as_strided(
+            (tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0
+        )
         return span.clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return tree_map_only(torch.Tensor, copy, args)

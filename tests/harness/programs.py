@@ -10,12 +10,17 @@ import math
 import random
 from dataclasses import dataclass
 
+import hypothesis
 import torch
+from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_map_only
 
-from .compilers import assert_same_call, significant_strides
+from .compilers import assert_same_call, significant_strides, watch, without_dynamo
 
+SETTINGS = hypothesis.settings(
+    deadline=None, database=None, derandomize=False, suppress_health_check=list(hypothesis.HealthCheck)
+)
 FLOATS = ["float32", "float32", "float32", "float64", "float16", "bfloat16"]
 DTYPES = [*FLOATS, "int64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 SIZES = [1, 2, 2, 3, 3, 4, 6, 7, 12, 35]
@@ -44,6 +49,7 @@ EXACT = [
     "{a} * {a}.shape[{d}]", "torch.full_like({a}, {n})", "{a}.cumsum({d})", "{a}.sum({d})",
     "{a}.sum({d}, keepdim=True)", "{a}.sum()", "{a}.sum(({d}, {e}))", "{a}.any({d})", "{a}.all()",
     "{a}.argmax({d})", "{a}.argmin()", "{a}.min({d}, keepdim=True).indices",
+    "{a} * {b} + {c}", "({a} * {b}).sum({d})", "{a} * {n} - {b} * {c}",
     "{a} - {a}.sum({d}, keepdim=True)", "{a}.gather({d}, {a}.argmax({d}, keepdim=True))",
 ]  # fmt: skip
 # Eager's own choice between 0.0 and -0.0 depends on where in a vector they meet.
@@ -56,6 +62,7 @@ EXTREMA = [
 ]
 ROUNDING = [
     "{a}.tanh()", "{a}.sigmoid()", "{a}.atan()", "{a} / 3", "{a} / {b}", "{a}.abs().sqrt()", "{a}.erf()",
+    "{a}.log_softmax({d})", "F.layer_norm({a}, {a}.shape[-1:], eps=1)", "F.silu({a})",
     "{a}.softmax({d})", "{a}.mean({d})", "{a}.var({d}, keepdim=True)", "{a}.clamp(max=4).exp()", "{a}.sin()",
 ]  # fmt: skip
 WELL_CONDITIONED = ["{a}.tanh()", "{a} * 0.5", "{a}.abs().sum({d})", "{a}.abs().sqrt()", "{a}.abs().mean()"]
@@ -129,34 +136,37 @@ def _overlaps(value):
 
 
 def random_program(rng):
+    def chance(percent):
+        return rng.randrange(100) >= 100 - percent
+
     sizes = [rng.choice(SIZES) for _ in range(3)]
-    if rng.random() < 0.15:
-        sizes[rng.randrange(3)] = rng.choice([0, 64, 600, 1100])
+    if chance(25):
+        sizes[rng.randrange(3)] = rng.choice([0, 32, 64, 96, 600, 1100])
     calls = [(sizes, rng.choice([2, 0.5, -1.25]))]
-    if rng.random() < 0.4:
+    if chance(10):
         calls += [([size + 6 * more for size in sizes], type(calls[0][1])(-more * 1.5)) for more in (1, 2)]
     main_dtype, inputs = rng.choice(DTYPES), []
     for _ in range(rng.randint(1, 3)):
-        dims = [None if rng.random() < 0.15 else dim for dim in range(3)][rng.choice([0, 0, 0, 1, 1, 2, 3]) :]
-        dtype = getattr(torch, main_dtype if rng.random() < 0.7 else rng.choice(DTYPES))
+        dims = [None if chance(15) else dim for dim in range(3)][rng.choice([0, 0, 0, 1, 1, 2, 3]) :]
+        dtype = getattr(torch, rng.choice(DTYPES) if chance(30) else main_dtype)
         layout = rng.choice(["dense"] * 4 + ["transposed", "gaps", "expanded"])
         inputs.append(Input(dims, dtype, layout, rng.randrange(2**31)))
     program = Program("", inputs, calls, True)
     names = [f"x{n}" for n in range(len(inputs))]
     lines, inexact, unwritable = [], set(), set()
 
-    def replay(candidate):
-        """Each call's variables after these lines."""
-        states = []
-        for call in calls:
-            state = dict(zip([*names[: len(inputs)], "scalar"], program.arguments(call), strict=True))
-            exec("\n".join(candidate), {"torch": torch, "F": torch.nn.functional}, state)
-            states.append(state)
+    def after_lines(some_lines, before=None):
+        """Each call's variables. Without `before`, the lines run on new inputs."""
+        parameters = [*names[: len(inputs)], "scalar"]
+        before = before or [zip(parameters, program.arguments(call), strict=True) for call in calls]
+        states = list(map(dict, before))
+        for state in states:
+            exec("\n".join(some_lines), {"torch": torch, "F": torch.nn.functional}, state)
         return states
 
-    states = replay([])
+    states = after_lines([])
     for _ in range(rng.randint(3, 16)):
-        a = rng.choice(names[-3:] if rng.random() < 0.6 else names)
+        a = rng.choice(names if chance(40) else names[-3:])
         exact_names = [name for name in names if name not in inexact]
         kinds = (
             [VIEWS, MOVES, WELL_CONDITIONED]
@@ -173,7 +183,9 @@ def random_program(rng):
         if kind is UPDATES and (a in unwritable or _overlaps(states[0][a])):
             continue
         try:
-            after = replay([*lines, f"{name} = {expression}"])
+            # An update that is rejected below must leave no trace.
+            line = f"{name} = {expression}"
+            after = after_lines([*lines, line]) if kind is UPDATES else after_lines([line], states)
         except (RuntimeError, IndexError, TypeError, NotImplementedError):
             continue
         values = [state[name] for state in after]
@@ -200,13 +212,18 @@ def random_program(rng):
             unwritable.add(name)
         inexact.update([name] * (not is_exact))
         program.has_exact_zeros &= kind is not EXTREMA and is_exact
-        lines.append(f"{name} = {expression}")
+        lines.append(line)
         names.append(name)
         states = after
     results = [names[-1], *rng.sample(names, min(len(names), rng.randint(0, 3)))]
     body = "".join(f"    {line}\n" for line in [*lines, f"return {', '.join(results)},"])
     program.source = f"def program({', '.join(names[: len(inputs)])}, scalar):\n{body}"
     return program
+
+
+def programs():
+    """Every choice is hypothesis's, so a program that fails shrinks to a few lines."""
+    return st.randoms(use_true_random=False).map(random_program)
 
 
 def _tracing_finds_the_strides(fn, make_args):
@@ -218,10 +235,16 @@ def _tracing_finds_the_strides(fn, make_args):
     return [*map(significant_strides, traced)] == [*map(significant_strides, fn(*make_args()))]
 
 
-def check_program(program, compile_function):
-    compiled, eager = compile_function(program.function()), program.function()
+def check_program(program, backend, *, hurried=False):
+    """Returns how many of our kernels its last call launches. `hurried` skips Dynamo where it can."""
+    eager = program.function()
+    if hurried and len(program.calls) == 1:
+        compiled = without_dynamo(eager, backend)
+    else:
+        torch.compiler.reset()
+        compiled = torch.compile(program.function(), backend=backend)
     for call in program.calls:
         arguments = functools.partial(program.arguments, call)
-        strides = _tracing_finds_the_strides(eager, arguments)
+        strides = functools.partial(_tracing_finds_the_strides, eager, arguments)
         assert_same_call(compiled, eager, arguments, zeros=program.has_exact_zeros, strides=strides)
-    return compiled
+    return len(watch(compiled, *arguments()).kernels)

@@ -4,8 +4,7 @@ import pkgutil
 
 import mstx_patch
 from mstx_patch._cli import _parser
-
-from .surface import commands, public_names, signature
+from tests.harness.surface import commands, public_names, signature
 
 FUNCTIONS = {
     "annotate": "(message='', stream=None, domain='default')",

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import online_dispatch
 from online_dispatch import Call, DispatchException, OpFailedError, PtdbgDispatch, Run, check
 from online_dispatch._cli import _parser
-from tests.mstx_patch.surface import commands, public_names, signature
+from tests.harness.surface import commands, public_names, signature
 from tests.online_dispatch.devices import BAD_TANH, Device
 
 SIGNATURES = {

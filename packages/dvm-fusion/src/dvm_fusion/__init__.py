@@ -3,6 +3,7 @@
 from ._aten.registry import DVM_OP_REGISTRY, register_dvm_op
 from ._builder.decorator import FusedKernel, kernel
 from ._builder.recorder import DataType, Kernel, bfloat16, bool_, float16, float32, int32, int64
+from ._checking.checker import AccuracyError
 from ._explain import Explanation, explain
 from ._fx.symbols import is_fx_dynamic
 from ._inductor.patch import DvmGraphFusionPatch
@@ -10,6 +11,7 @@ from ._version import __version__
 
 __all__ = [
     "DVM_OP_REGISTRY",
+    "AccuracyError",
     "DataType",
     "DvmGraphFusionPatch",
     "Explanation",

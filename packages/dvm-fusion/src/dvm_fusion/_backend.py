@@ -8,6 +8,7 @@ from torch import fx
 
 from ._aten.foreach import foreach_decompositions
 from ._fx.compile import CompiledGraph, compile_graph
+from ._shortcut import Shortcut
 from ._torch import trace_to_aten
 
 Observer = Callable[[str, CompiledGraph], None]
@@ -16,9 +17,13 @@ Observer = Callable[[str, CompiledGraph], None]
 def compile_with(
     module: fx.GraphModule, inputs: Sequence[Any], observe: Observer | None
 ) -> Callable[..., Any]:
+    shortcut = Shortcut(inputs)
+
     def compiler(phase: str) -> Callable[[fx.GraphModule, Any], Any]:
         def compile_phase(aten_module: fx.GraphModule, _: Any) -> Any:
+            accept = shortcut.offer(aten_module)
             compiled = compile_graph(aten_module)
+            accept(compiled.run)
             if observe:
                 observe(phase, compiled)
             # Dynamo may be active when autograd calls the backward, and must not trace it.
@@ -29,7 +34,9 @@ def compile_with(
         return compile_phase
 
     backward = torch.compiler.disable(compiler("backward"))
-    return trace_to_aten(module, inputs, compiler("forward"), backward, foreach_decompositions())
+    return shortcut.instead_of(
+        trace_to_aten(module, inputs, compiler("forward"), backward, foreach_decompositions())
+    )
 
 
 def dvm(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """A report of what the compiler makes of a function."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import fx
 from ._backend import compile_with
 from ._fx.compile import CompiledGraph
 from ._fx.partition import label
-from ._fx.support import Role
+from ._fx.support import Role, source_line
 from ._torch import OpOverload, compiling_backward_at_once, hint, tree_leaves
 
 _UNKNOWN_SIZE = 1  # for a size that depends on the data
@@ -73,11 +72,6 @@ def op_name(node: fx.Node) -> str:
     return str(
         node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.target)
     )
-
-
-def source_line(node: fx.Node) -> str:
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return ":".join(frames[-1]) if frames else ""
 
 
 def _bytes_touched(node: fx.Node) -> int:

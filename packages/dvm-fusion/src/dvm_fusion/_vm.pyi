@@ -6,6 +6,12 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 """By number: name, result type ("-" for none), source types, and the dtype of a load or store."""
 DTYPES: tuple[str, ...]
 MAX_AXES: int
+IS_AMD: bool
+SMALLEST_PRODUCT: tuple[int, int, int]
+"""The rows, depth and columns below which `multiply` declines."""
+
+def multiply(instruction_set: str, out: torch.Tensor, /, *operands: torch.Tensor) -> bool:
+    """mm, addmm or bmm of float32 tensors. False if their shapes or strides are better left to ATen."""
 
 class Kernel:
     plans_made: int

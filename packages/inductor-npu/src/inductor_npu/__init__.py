@@ -1,11 +1,11 @@
 """An Inductor backend with no compile wait. `torch.compile(backend="inductor_npu")` needs no import."""
 
-from typing import TYPE_CHECKING, Any
+import typing as _typing
 
 from ._summary import Summary, summary
 from ._version import __version__
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from ._checks import AccuracyError, FusedLayoutContractError
     from ._native.kernels import NpuInductorAutoTuneKernel, NpuInductorKernel
 
@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     # On demand, so that the command line does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,26 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from dvm_fusion._extension import Source, interpret, memory_of
+from dvm_fusion._extension import AccuracyError, Source, copy_with_layout, differing, interpret
 
 from ._spec import KernelSpec
 
 Launch = Callable[..., None]
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 class FusedLayoutContractError(RuntimeError):
     """A tensor reached a kernel with another layout than the kernel was compiled for."""
-
-
-class AccuracyError(RuntimeError):
-    """A kernel's result differs from the reference interpreter's."""
-
-
-def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
-    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def with_copied_outputs(spec: KernelSpec, args: Sequence[Any]) -> list[Any]:
@@ -57,14 +46,6 @@ def checking_layout(spec: KernelSpec, launch: Launch) -> Launch:
     return checked
 
 
-def _differing(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
-    if not want.is_floating_point():
-        return got != want
-    # Relative to the largest value too, because a sum's terms may cancel.
-    tolerance, scale = _TOLERANCES[want.dtype], want.nan_to_num(0, 0, 0).abs().max().item()
-    return ~torch.isclose(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-
-
 def checking_accuracy(spec: KernelSpec, launch: Launch) -> Launch:
     count = len(spec.operands)
 
@@ -74,7 +55,7 @@ def checking_accuracy(spec: KernelSpec, launch: Launch) -> Launch:
         interpret(spec.kernel, expected, dict(zip(spec.symbols, args[count:], strict=True)))
         for position in spec.written:
             got, want = args[position].detach(), expected[position]
-            if want.numel() and (wrong := _differing(got, want)).any():
+            if (wrong := differing(got, want)).any():
                 first = tuple(wrong.nonzero()[0].tolist())
                 raise AccuracyError(
                     f"{spec}: {int(wrong.sum())} of the {wrong.numel()} elements of tensor {position} are "

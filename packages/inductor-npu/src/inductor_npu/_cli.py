@@ -3,23 +3,29 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from ._cache import Cache
 from ._version import __version__
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
+    exact: dict[str, Any] = {"allow_abbrev": False}  # or a new flag would break an abbreviation
     parser = argparse.ArgumentParser(
-        prog="inductor-npu", description="Manage inductor-npu's compiled kernels."
+        "inductor-npu", description="Manage inductor-npu's compiled kernels.", **exact
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    cache_command = parser.add_subparsers(required=True, dest="command").add_parser(
-        "cache", help="the kernel cache"
+    commands = parser.add_subparsers(required=True, dest="command")
+    actions = commands.add_parser("cache", help="the kernel cache", **exact).add_subparsers(
+        required=True, dest="action"
     )
-    actions = cache_command.add_subparsers(required=True, dest="action")
-    actions.add_parser("info", help="show where it is and how much it holds")
-    actions.add_parser("clear", help="remove every kernel that is not being built or loaded")
-    action = parser.parse_args(argv).action
+    actions.add_parser("info", help="show where it is and how much it holds", **exact)
+    actions.add_parser("clear", help="remove every kernel that is not being built or loaded", **exact)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    action = _parser().parse_args(argv).action
     try:
         cache = Cache()
         if cache.folder.exists():

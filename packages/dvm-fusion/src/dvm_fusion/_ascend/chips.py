@@ -92,5 +92,5 @@ class AscendTarget:
         if node.op in ("cat", "gather"):
             raise Unsupported(f"DVM does not fuse a {node.op}")
         if node.op == "matmul" and os.environ.get("DVM_FUSION_NPU_MATMUL") != "1":
-            raise Unsupported("ATen's library kernel is used, unless DVM_FUSION_NPU_MATMUL=1")
+            raise Unsupported("a library kernel is used, unless DVM_FUSION_NPU_MATMUL=1")
         self.chip.check(node)

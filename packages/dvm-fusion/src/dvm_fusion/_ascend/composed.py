@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from .._ir.tensor import Node, apply, where
 
-# erf(x) / x - 1 in x^2, and log2(erfc(x)) in x - 1, from tools/fit_erf.py.
+# erf(x) / x - 1 in x^2, and log2(erfc(x)) in x - 1, from tools/fit_polynomials.py.
 _ERF_NEAR = (
     *(1.283791657e-01, -3.761262582e-01, 1.128358513e-01, -2.685381125e-02),
     *(5.188326228e-03, -8.010179465e-04, 7.853810130e-05),

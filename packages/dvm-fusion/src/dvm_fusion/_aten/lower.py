@@ -98,7 +98,7 @@ class Lowerer:
 def why_unregistered(op: Any) -> str:
     name = getattr(op, "__name__", "")
     if any(word in name for word in ("mm.", "convolution", "attention")):
-        return "ATen's library kernel is used"
+        return "a library kernel is used"
     if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
         return "random numbers stay in ATen, so that a seed gives eager's"
     if any(word in name for word in ("scatter", "index_put", "index_add", "embedding_dense")):

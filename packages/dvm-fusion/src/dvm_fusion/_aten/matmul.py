@@ -19,7 +19,7 @@ def _unswapped(x: Node) -> tuple[Node, bool]:
 @lowers("mm.default bmm.default matmul.default")  # torch_npu keeps matmul whole
 def _matmul(out: Result, a: Node, b: Node) -> Node:
     if min(a.rank, b.rank) < 2:
-        raise ir.Unsupported("ATen's library kernel is used")
+        raise ir.Unsupported("a library kernel is used")
     (a, swap_a), (b, swap_b) = _unswapped(a), _unswapped(b)
     return ir.matmul(a, b, (swap_a, swap_b))
 
@@ -27,5 +27,5 @@ def _matmul(out: Result, a: Node, b: Node) -> Node:
 @lowers("addmm.default")
 def _addmm(out: Result, bias: Node, a: Node, b: Node, *, beta: Any = 1, alpha: Any = 1) -> Node:
     if (beta, alpha) != (1, 1):
-        raise ir.Unsupported("ATen's library kernel is used")
+        raise ir.Unsupported("a library kernel is used")
     return own(_matmul(out, a, b)) + widen(bias, out.dtype)

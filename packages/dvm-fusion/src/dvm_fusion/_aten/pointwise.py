@@ -10,6 +10,7 @@ from .._ir import tensor as ir
 from .._ir.sizes import surely_nonnegative
 from .._ir.tensor import Node, Operand, Unsupported, apply, where
 from .promotion import (
+    choose,
     common_dtype,
     equal,
     exact,
@@ -36,12 +37,18 @@ _FUNCTIONS = (
 for _name in _FUNCTIONS.split():
     pointwise(_name)(unary(_name))
 
+
+def _multiply_add(a: Node, b: Operand, c: Node) -> Node:
+    """Rounded once, as in eager."""
+    return apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c
+
+
 _FORMULAS: dict[str, Callable[..., Node]] = {
     "mul": lambda a, b: a * b,
     "div.Tensor div.Scalar": lambda a, b: a / b,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "prims::fma": lambda a, b, c: apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c,
+    "prims::fma": _multiply_add,
     "atan2": lambda a, b: apply("atan2", a, b),
     "hypot": lambda a, b: apply("hypot", a, b),
     "copysign": lambda a, b: apply("copysign", a, b),
@@ -53,6 +60,8 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "sinc": lambda x: where(equal(x, 0), 1, apply("sin", x * math.pi) / (x * math.pi)),
+    "angle": lambda x: where(is_nan(x), x, choose(x < 0, math.pi, 0, x.dtype)),
+    "special_entr": lambda x: where(x < 0, -math.inf, where(equal(x, 0), 0, -x * log(x))),
     "xlogy": lambda x, y: where(equal(x, 0) & ~is_nan(y), 0, x * log(y)),
     "special_xlog1py": lambda x, y: where(equal(x, 0) & ~is_nan(y), 0, x * log1p(y)),
     "bitwise_left_shift __lshift__": lambda a, b: apply("shift_left", a, b),
@@ -67,8 +76,7 @@ def _scaled(x: Node, alpha: Any) -> Node:
 
 
 def _plus_scaled(a: Node, b: Node, alpha: Any) -> Node:
-    # Rounded once, as in eager.
-    return apply("fma", b, alpha, a) if alpha != 1 and a.dtype.is_floating_point else a + _scaled(b, alpha)
+    return a + b if alpha == 1 else _multiply_add(b, alpha, a)
 
 
 @pointwise("add", 2)
@@ -88,7 +96,7 @@ def _rsub(a: Node, b: Node, alpha: Any = 1) -> Node:
 
 @pointwise("addcmul", 3)
 def _addcmul(x: Node, a: Node, b: Node, value: Any = 1) -> Node:
-    return x + _scaled(a, value) * b
+    return _multiply_add(_scaled(a, value), b, x)
 
 
 @pointwise("addcdiv", 3)
@@ -146,6 +154,15 @@ def _pow(out: Result, base: Operand, exponent: Operand) -> Node:
     return power(
         widen(base, out.dtype), widen(exponent, out.dtype) if isinstance(exponent, Node) else exponent
     )
+
+
+@lowers("ldexp.Tensor")
+def _ldexp(out: Result, x: Node, exponent: Node) -> Node:
+    if not exponent.dtype.is_floating_point:
+        raise Unsupported("an integer exponent may take the power of two out of range, but not the result")
+    if not x.dtype == exponent.dtype == out.dtype:
+        raise Unsupported("operands of different dtypes")
+    return widen(x, out.dtype) * apply("exp2", widen(exponent, out.dtype))
 
 
 # Operators that jump get their operands rounded as eager's are.

@@ -24,6 +24,7 @@ from .promotion import (
     sqrt,
     total,
     truth,
+    widen,
 )
 from .registry import Result, lowers
 
@@ -134,6 +135,16 @@ def _vector_norm(
     if count(x, dims) == 1 or math.isinf(ord):
         return _shaped(out, ir.reduce("max" if ord > 0 else "min", abs(x), dims))
     return _shaped(out, power(total(power(x if ord == 2 else abs(x), ord), dims), 1 / ord))
+
+
+@lowers("norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype")
+def _norm(out: Result, x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Node:
+    return _vector_norm(out, x, 2 if p is None else p, dim)
+
+
+@lowers("dist")
+def _dist(out: Result, a: Node, b: Node, p: Any = 2) -> Node:
+    return _vector_norm(out, ir.convert(widen(a, out.dtype) - widen(b, out.dtype), out.dtype), p)
 
 
 def _below_maximum(x: Node, dims: list[int]) -> Node:

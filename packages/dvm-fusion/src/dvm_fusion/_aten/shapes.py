@@ -94,6 +94,12 @@ def _flip(out: Result, x: Node, dims: Sequence[int]) -> Node:
     return x
 
 
+@lowers("rot90")
+def _rot90(out: Result, x: Node, k: int = 1, dims: Sequence[int] = (0, 1)) -> Node:
+    x = _flip(out, x, ([], dims[1:], dims, dims[:1])[k % 4])
+    return _transpose(out, x, *dims) if k % 2 else x
+
+
 @lowers("repeat")
 def _repeat(out: Result, x: Node, repeats: Sequence[Size]) -> Node:
     sizes = (1,) * (len(repeats) - x.rank) + x.shape

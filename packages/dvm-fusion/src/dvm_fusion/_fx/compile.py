@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from .._checking.checker import Checker, is_checking
 from .._programs import AnyProgram
 from .._targets import make_program
 from .dropout import split_dropout
@@ -36,7 +37,8 @@ def compile_graph(module: fx.GraphModule) -> CompiledGraph:
             lowered = lower_group(item, support)
             program = make_program(lowered.graph)
             programs.append((item, program))
-            items.append(FusedCall(program.run, lowered.inputs, lowered.graph.symbols, list(item.outputs)))
+            run = Checker.of("dvm", item, lowered).around(program.run) if is_checking() else program.run
+            items.append(FusedCall(run, lowered.inputs, lowered.graph.symbols, list(item.outputs)))
         else:
             items.append(item)
     return CompiledGraph(write_wrapper(module, support, items).function(), programs, support)

@@ -30,7 +30,8 @@ def split_dropout(graph: fx.Graph) -> None:
             continue
         with graph.inserting_before(node):
             # The mask does not wait for x, so the op that makes x can fuse with those after it.
-            drawn = graph.call_function(draw_dropout_mask, (tuple(mask.shape), mask.stride(), 1 - p))
+            drawn = graph.call_function(draw_dropout_mask)
+            drawn.args = tuple(mask.shape), mask.stride(), 1 - p  # given above, a SymInt draws a warning
             scaled = graph.call_function(
                 aten.native_dropout_backward.default, (x, drawn, 1 / (1 - p) if p < 1 else 0.0)
             )

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,11 @@ def traced(node: fx.Node) -> Any:
 
 def device_of(node: fx.Node) -> torch.device:
     return next(leaf.device for leaf in tree_leaves(traced(node)) if isinstance(leaf, torch.Tensor))
+
+
+def source_line(node: fx.Node) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return ":".join(frames[-1]) if frames else ""
 
 
 def lower_node(lowerer: Lowerer, node: fx.Node, tensor_of: Callable[[fx.Node], Any]) -> Any:

@@ -38,6 +38,15 @@ class Symbols:
                 if isinstance(number, SYMBOLIC) and (expr := expression(number)).is_Symbol:
                     self.bindings.setdefault(expr, binding)
 
+    def read(self, symbol: sympy.Symbol) -> fx.Node:
+        """A node with the symbol's value, inserted at the graph's insertion point if need be."""
+        node, method, dim = self.bindings[symbol]
+        if method is None:
+            return node
+        number = node.graph.call_function(getattr(torch.ops.aten, f"sym_{method}").int, (node, dim))
+        number.meta["val"] = getattr(node.meta["val"], method)(dim)
+        return number
+
     def unknown(self, symbols: Iterable[sympy.Symbol], node: fx.Node) -> list[sympy.Symbol]:
         """Those that cannot be read before `node`."""
         here = self.position[node]

@@ -10,6 +10,7 @@ import sympy
 from torch import fx
 
 from .._aten.lower import traced_size
+from .._host.products import product_kernel
 from .._ir.sizes import canonical
 from .._source import Source
 from .._torch import SYMBOLIC, expression, reinterpret_tensor, without_python_frame
@@ -50,7 +51,8 @@ class _Writer:
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         keywords = [f"**{self.text(dict(node.kwargs))}"] if node.kwargs else []
-        return f"{self.source.constant(without_python_frame(node.target))}({', '.join([*args, *keywords])})"
+        function = product.run if (product := product_kernel(node)) else without_python_frame(node.target)
+        return f"{self.source.constant(function)}({', '.join([*args, *keywords])})"
 
     def _replayed(self, view: fx.Node) -> str:
         chain = []

@@ -13,6 +13,7 @@ length, a size is a position among the launch's sizes, and "+1" marks a number t
     for each section, a list of instructions: opcode, [result], sources..., aimed, [operand]
 """
 
+import itertools
 import struct
 from array import array
 from collections import defaultdict
@@ -25,13 +26,13 @@ import torch
 from .. import _vm
 from .._ir import loop
 from .._ir.loop import Scope
-from .._ir.primitives import COMPUTE_DTYPE, dtype_name
+from .._ir.primitives import COMPUTE_DTYPE, REGISTER_LETTERS, dtype_name
 from .._ir.sizes import Size
+from .rewrites import prepared
 from .superinstructions import merge_chains
-from .sweeps import Section, Step, into_sections, protect_stored_loads
+from .sweeps import Section, Step, into_sections
 
 MAGIC = 0x44564D01
-_TYPES = {torch.float32: "f", torch.float64: "d", torch.int32: "i", torch.int64: "l", torch.bool: "b"}
 _OPCODES = {signature: number for number, signature in enumerate(_vm.OPCODES)}
 
 _Key = TypeVar("_Key")
@@ -79,7 +80,7 @@ def _numbered(table: dict[_Key, int], key: _Key) -> int:
 
 def _listed(items: Iterable[Sequence[int]]) -> list[int]:
     items = list(items)
-    return [len(items), *(word for item in items for word in item)]
+    return [len(items), *itertools.chain.from_iterable(items)]
 
 
 class _Assembler:
@@ -93,21 +94,20 @@ class _Assembler:
         self.registers: list[tuple[str, Scope]] = []
         self.free: dict[str, list[int]] = defaultdict(list)
         self.lasting: dict[int, int] = {}  # the registers of uniform and row values
-
-    def type_of(self, value: int) -> str:
-        return _TYPES[self.kernel.values[value].dtype]
+        self.types = [REGISTER_LETTERS[value.dtype] for value in kernel.values]
+        # Such a load gets a register of its own, in which the VM finds it again for the next row.
+        self.recurring = {
+            number
+            for number, (op, _, _, access) in enumerate(kernel.values)
+            if op == "load" and len(access.axes()) < len(kernel.axes)
+        }
 
     def allocate(self, value: int, scope: Scope) -> int:
-        kind = self.type_of(value)
-        if scope == Scope.SWEEP and self.free[kind]:
+        kind = self.types[value]
+        if scope == Scope.SWEEP and self.free[kind] and value not in self.recurring:
             return self.free[kind].pop()
         self.registers.append((kind, scope))
         return len(self.registers) - 1
-
-    def reads(self, step: Step) -> tuple[int, ...]:
-        if step.action in ("compute", "reduce"):
-            return self.kernel.values[step.value].args
-        return () if step.action == "recall" else (step.value,)
 
     def describe(self, step: Step, scope: Scope) -> tuple[str, str, int | None, Any]:
         """A step's opcode name and tensor dtype, and its operand with a note."""
@@ -124,12 +124,12 @@ class _Assembler:
             stored = dtype_name(self.kernel.tensors[attribute.tensor or 0].dtype) if in_memory else ""
             return op, stored, _numbered(self.accesses, (attribute, scope)), attribute
         if op == "scalar":
-            return op, "", _numbered(self.scalars, (attribute, _TYPES[dtype])), attribute
+            return op, "", _numbered(self.scalars, (attribute, REGISTER_LETTERS[dtype])), attribute
         if op == "constant" and dtype.is_floating_point:
             return op, "", struct.unpack("q", struct.pack("d", attribute))[0], attribute
         if op == "constant":
             return op, "", -attribute if dtype == torch.bool else attribute, attribute
-        return op, "", None, None
+        return step.op, "", None, None
 
     def can_aim(self, step: Step, following: Step) -> bool:
         value = self.kernel.values[step.value]
@@ -143,10 +143,10 @@ class _Assembler:
     def assemble(self, section: Section) -> list[Instruction]:
         in_sweep = section.scope == Scope.SWEEP
         local = {} if in_sweep else self.lasting
-        last_read = {value: at for at, step in enumerate(section.steps) for value in self.reads(step)}
+        last_read = {value: at for at, step in enumerate(section.steps) for value in step.reads}
         instructions = []
         for at, step in enumerate(section.steps):
-            reads = self.reads(step)
+            reads = step.reads
             sources = tuple(local[value] if value in local else self.lasting[value] for value in reads)
             result = None
             if step.action == "reduce":
@@ -154,14 +154,14 @@ class _Assembler:
             elif step.action not in ("store", "keep"):
                 result = local[step.value] = self.allocate(step.value, section.scope)
             name, dtype, operand, note = self.describe(step, section.scope)
-            result_type = "-" if result is None else self.type_of(step.value)
-            opcode = _OPCODES[name, result_type, "".join(map(self.type_of, reads)), dtype]
+            result_type = "-" if result is None else self.types[step.value]
+            opcode = _OPCODES[name, result_type, "".join([self.types[value] for value in reads]), dtype]
             aimed = in_sweep and at + 1 < len(section.steps) and self.can_aim(step, section.steps[at + 1])
             instructions.append(Instruction(opcode, result, sources, operand, note, aimed))
             if in_sweep and self.frugal:
                 for value in (*reads, step.value):
-                    if value in local and last_read.get(value, at) <= at:
-                        self.free[self.type_of(value)].append(local.pop(value))
+                    if value in local and last_read.get(value, at) <= at and value not in self.recurring:
+                        self.free[self.types[value]].append(local.pop(value))
         return instructions
 
     def access_words(self, access: loop.Access, scope: Scope) -> list[int]:
@@ -194,8 +194,9 @@ class _Assembler:
 
 
 def assemble(kernel: loop.Kernel) -> Bytecode:
-    kernel = merge_chains(protect_stored_loads(kernel))
-    return _Assembler(kernel, frugal=True).run(into_sections(kernel))
+    kernel = prepared(kernel)
+    sections = [merge_chains(kernel, s) if s.scope == Scope.SWEEP else s for s in into_sections(kernel)]
+    return _Assembler(kernel, frugal=True).run(sections)
 
 
 def assemble_plainly(kernel: loop.Kernel, sections: Sequence[Section]) -> Bytecode:

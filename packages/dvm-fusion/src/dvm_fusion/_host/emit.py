@@ -21,6 +21,8 @@ Fetch = Callable[[Node, Index, bool], int | None]
 
 def _broadcast(index: Index, shape: Shape) -> Index:
     trailing = index[len(index) - len(shape) :]
+    if 1 not in shape:
+        return trailing
     return tuple(ZERO if size == 1 else i for i, size in zip(trailing, shape, strict=True))
 
 
@@ -78,9 +80,14 @@ class Emitter:
     def _cat(self, node: Node, index: Index, active: int | None) -> int:
         builder, dim = self.builder, node.attribute
         position = index[dim]
-        choices = []
-        for number, part in enumerate(node.args):
-            inside, last = active, number == len(node.args) - 1
+        parts, choices = list(node.args), []
+        # The parts that the index cannot reach need no mask.
+        while len(parts) > 1 and self.space.surely_nonnegative(position.shifted(-parts[0].shape[dim])):
+            position = position.shifted(-parts.pop(0).shape[dim])
+        if self.space.surely_nonnegative(Affine.combine([(position, -1)], parts[0].shape[dim] - 1)):
+            del parts[1:]
+        for number, part in enumerate(parts):
+            inside, last = active, number == len(parts) - 1
             ends_later = builder.is_negative(position.shifted(-part.shape[dim]))
             conditions = [builder.apply("bit_not", builder.is_negative(position))] * bool(number)
             for condition in conditions + [ends_later] * (not last):

@@ -62,6 +62,17 @@ class IndexSpace:
             weights[source_dim] *= size
         return tuple(result)
 
+    def surely_nonnegative(self, affine: Affine) -> bool:
+        lowest = affine.offset
+        for variable, coefficient in affine.terms:
+            if variable < 0:
+                return False
+            if not surely_nonnegative(coefficient):
+                if not surely_nonnegative(-coefficient):
+                    return False
+                lowest += coefficient * (self.extents[variable] - 1)
+        return surely_nonnegative(lowest)
+
     def divmod(self, affine: Affine, divisor: Size) -> tuple[Affine, Affine]:
         high, low = [], []
         high_offset: Size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,8 +12,8 @@ import torch
 
 from .._ir import loop
 from .._ir.primitives import ELEMENTWISE, REDUCTIONS
-from .._ir.sizes import Affine, Index, Shape, Size, canonical, contiguous_strides, flatten, product
-from .._ir.tensor import Graph, Node
+from .._ir.sizes import ZERO, Affine, Index, Shape, Size, canonical, contiguous_strides, flatten, product
+from .._ir.tensor import Graph, Node, with_size
 from .emit import Emitter
 from .indexing import NotAffine, SplitAxis
 
@@ -48,7 +49,8 @@ class Job:
     node: Node
     buffer: Buffer
     provides: Node | None  # what its readers know the buffer as
-    corner: tuple[int, Size] | None = None  # a part of a cat: the dimension, and where the part starts
+    corner: tuple[int, Size] | None = None  # it fills a part of its buffer: the dimension, and the start
+    extent: Size | None = None  # it computes only that part of its node, which is this long
     overwrites: Node | None = None
     copies: Job | None = None  # the job whose result this one merely moves
     axes: list[loop.Axis] = field(default_factory=list)
@@ -68,9 +70,19 @@ class Job:
 
     @property
     def loop_shape(self) -> Shape:
+        if self.corner and self.extent is not None:
+            return with_size(self.node.shape, self.corner[0], self.extent)
         return self.node.args[0].shape if self.reduces else self.node.shape
 
+    def position(self, index: Index) -> Index:
+        """Where in the buffer this point of the loop is stored."""
+        if self.reduces:
+            return tuple(ZERO if dim in self.node.attribute else i for dim, i in enumerate(index))
+        dim, start = self.corner or (None, 0)
+        return tuple(i.shifted(start) if d == dim else i for d, i in enumerate(index))
+
     def evaluate(self, emitter: Emitter, index: Index) -> int:
+        index = index if self.extent is None else self.position(index)
         return (emitter.compute if self.node is self.provides else emitter.value)(self.node, index)
 
 
@@ -80,7 +92,9 @@ def _broadcasts(user: Node, arg: Node) -> bool:
         return any(size != 1 and dim not in used for dim, size in enumerate(user.shape))
     if user.op == "gather" and arg is user.args[0]:
         return False
-    return (user.op in ELEMENTWISE or user.op == "gather") and product(arg.shape) != product(user.shape)
+    if arg.shape == user.shape or not (user.op in ELEMENTWISE or user.op == "gather"):
+        return False
+    return bool(product(arg.shape) != product(user.shape))
 
 
 def choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Node]:
@@ -99,17 +113,21 @@ def choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Node
     for user in reversed(nodes):
         passed_on = uses[user] if user.op in ("view", "reshape") and user not in roots else 1
         for arg in set(user.args):
-            uses[arg] += passed_on + (any(size != 1 for size in arg.shape) and _broadcasts(user, arg))
+            uses[arg] += passed_on + (_broadcasts(user, arg) and product(arg.shape) != 1)
 
     cost: dict[Node, int] = {}
     length: dict[Node, int] = {}
     streams: dict[Node, frozenset[Node]] = {}  # the tensors of its own size that a node reads
     for node in nodes:
-        args = set(node.args)
-        own_cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 2 * (node.op in ("cat", "gather"))
-        cost[node] = own_cost + sum(cost[arg] for arg in args)
-        length[node] = 1 + sum(length[arg] for arg in args)
-        streams[node] = frozenset().union(*(streams[arg] for arg in args if not _broadcasts(node, arg)))
+        cost[node] = (
+            ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 2 * (node.op in ("cat", "gather"))
+        )
+        length[node], streams[node] = 1, frozenset()
+        for arg in set(node.args):
+            cost[node] += cost[arg]
+            length[node] += length[arg]
+            if streams[arg] and not _broadcasts(node, arg):
+                streams[node] |= streams[arg]
         cheap = cost[node] <= RECOMPUTED_COST and len(streams[node]) <= 1
         is_view = node.op in ("view", "reshape")
         if length[node] > MAX_INLINED_NODES or (uses[node] > 1 and not cheap and not is_view):
@@ -119,14 +137,15 @@ def choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Node
     return roots
 
 
-def _read_signature(axes: list[loop.Axis], node: Node, index: Index) -> Signature | None:
-    position = flatten(index, node.shape)
+@functools.lru_cache(maxsize=256)  # a job reads most of its tensors alike
+def _read_signature(axes: tuple[loop.Axis, ...], shape: Shape, index: Index) -> Signature | None:
+    position = flatten(index, shape)
     used = [axis for axis, _ in position.terms]
     if any(axis < 0 for axis in used):
         return None
     sizes = [axes[axis].size for axis in used]
     in_order = Affine(tuple(zip(used, contiguous_strides(sizes), strict=True)))
-    if position != in_order or product(sizes) != product(node.shape):
+    if position != in_order or product(sizes) != product(shape):
         return None
     return signature(loop.Axis(size, axis not in used) for axis, (size, _) in enumerate(axes))
 
@@ -139,7 +158,7 @@ def _study(job: Job, roots: set[Node]) -> None:
     def fetch(node: Node, index: Index, clipped: bool) -> int | None:
         if node not in roots:
             return None
-        job.reads.append((node, _read_signature(job.axes, node, index)))
+        job.reads.append((node, _read_signature(builder.axes, node.shape, index)))
         return builder.load(builder.tensor(node.dtype, ()), ())
 
     while True:
@@ -160,6 +179,20 @@ class Work:
     jobs: list[Job]  # each after those it reads
     buffers: dict[Node, Buffer]  # of the inputs, and of what the jobs provide
     results: list[Buffer]
+
+
+def _cat_of_equal_parts(root: Node, roots: set[Node]) -> Node | None:
+    """One that this elementwise root reads in step with its own elements, as a rotary embedding does."""
+    pending = [root]
+    seen: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node.op == "cat" and len({part.shape[node.attribute] for part in node.args}) == 1:
+            return node
+        if node.op in ELEMENTWISE or node.op in ("convert", "cast"):
+            pending += [arg for arg in node.args if arg not in roots and arg not in seen]
+            seen.update(node.args)
+    return None
 
 
 def _make_jobs(graph: Graph, nodes: list[Node], reshapes: set[Node]) -> Work:
@@ -188,7 +221,7 @@ def _make_jobs(graph: Graph, nodes: list[Node], reshapes: set[Node]) -> Work:
 
     sources = {reshape.args[0] for reshape in reshapes}
     roots = choose_roots(graph, nodes, {*buffers, *reshapes, *sources})
-    jobs = []
+    jobs, read = [], {arg for node in nodes for arg in node.args}
     for node in nodes:
         if node not in roots or node.op == "input":
             continue
@@ -203,6 +236,13 @@ def _make_jobs(graph: Graph, nodes: list[Node], reshapes: set[Node]) -> Work:
             for part in node.args:
                 jobs.append(Job(part, buffers[node], node, (node.attribute, start)))
                 start = canonical(start + part.shape[node.attribute])
+        elif node not in read and (cat := _cat_of_equal_parts(node, roots)) is not None:
+            # One loop over a part's shape then serves them all, with no masks.
+            dim, extent = cat.attribute + node.rank - cat.rank, cat.args[0].shape[cat.attribute]
+            jobs += [
+                Job(node, buffers[node], node, (dim, canonical(n * extent)), extent)
+                for n in range(len(cat.args))
+            ]
         else:
             jobs.append(Job(node, buffers[node], node))
     return Work(jobs + final_jobs, buffers, results)

@@ -24,7 +24,7 @@ class HostTarget:
 
     def check(self, node: Node) -> None:
         if node.op == "matmul":
-            raise Unsupported("ATen's library kernel is used")
+            raise Unsupported("a library kernel is used")
         if node.rank > _vm.MAX_AXES:
             raise Unsupported(f"more than {_vm.MAX_AXES} dimensions")
 

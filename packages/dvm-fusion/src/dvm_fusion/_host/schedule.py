@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._ir import loop
-from .._ir.sizes import ZERO, Index
+from .._ir.sizes import Index
 from .._ir.tensor import Graph, Node
 from .emit import Emitter
 from .fuse import Cluster, axes_taken, fuse
@@ -52,16 +52,10 @@ def _emit(cluster: Cluster, axes: list[loop.Axis], work: Work, needed: set[Buffe
     for job in cluster.jobs:
         index = emitter.space.index_over(axes_taken(axes, job.axes), job.loop_shape)
         value = read(job.copies.buffer, index) if job.copies else job.evaluate(emitter, index)
-        position = list(index)
-        if job.reduces:
-            position = [ZERO if dim in job.node.attribute else i for dim, i in enumerate(index)]
-        if job.corner:
-            dim, start = job.corner
-            position[dim] = position[dim].shifted(start)
-        elif job.overwrites is None:
+        if not job.corner and job.overwrites is None:
             computed[job.buffer] = value
         if job.buffer.visible or job.buffer in needed:
-            builder.store(argument(job.buffer), tuple(position), value)
+            builder.store(argument(job.buffer), job.position(index), value)
     return Launch(builder.finish(), tuple(arguments), tuple(emitter.computed))
 
 

@@ -1,7 +1,8 @@
 """Ordering a loop kernel's values into the sections that the VM runs.
 
 A reduction's result exists only after a sweep over the reduced axes, so a kernel that uses one
-sweeps again. Values that the next sweep needs are kept, except loads, which are repeated.
+sweeps again. Values that the next sweep needs are kept, except loads and what one cheap op makes of
+a load or of a kept value: those are repeated.
 """
 
 from collections import defaultdict
@@ -16,6 +17,8 @@ from .._ir.primitives import REDUCTIONS
 class Step(NamedTuple):
     action: str  # compute, reduce, store, keep, recall or spread
     value: int
+    reads: tuple[int, ...] = ()
+    op: str = ""  # what is computed or reduced
     access: loop.Access | None = None  # of a store
 
 
@@ -23,19 +26,6 @@ class Step(NamedTuple):
 class Section:
     scope: Scope
     steps: list[Step] = field(default_factory=list)
-
-
-def protect_stored_loads(kernel: loop.Kernel) -> loop.Kernel:
-    """A load may point into its tensor, so one that is stored elsewhere is copied before that is written."""
-    written = {store.access.tensor for store in kernel.stores}
-    values, stores = list(kernel.values), []
-    for access, number in kernel.stores:
-        value = values[number]
-        if value.op == "load" and value.attribute.tensor in written:
-            values.append(loop.Value("copy", value.dtype, (number,)))
-            number = len(values) - 1
-        stores.append(loop.Store(access, number))
-    return kernel._replace(values=tuple(values), stores=tuple(stores))
 
 
 def _last_reads(kernel: loop.Kernel) -> dict[int | None, int]:
@@ -53,19 +43,22 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
     values = kernel.values
     scopes, phases = kernel.scopes_and_phases()
 
+    def evaluate(action: str, number: int) -> Step:
+        return Step(action, number, values[number].args, values[number].op)
+
     # What each sweep is for: the steps that follow a value, by that value's number.
     goals: dict[int, dict[int, list[Step]]] = defaultdict(lambda: defaultdict(list))
     for number, value in enumerate(values):
         if value.op in REDUCTIONS:
-            goals[phases[number] - 1][value.args[0]].append(Step("reduce", number))
+            goals[phases[number] - 1][value.args[0]].append(evaluate("reduce", number))
         elif value.op in loop.CHECKS and scopes[number] == Scope.SWEEP:
-            goals[phases[number]][number].append(Step("compute", number))
+            goals[phases[number]][number].append(evaluate("compute", number))
     stores: dict[Scope, list[Step]] = defaultdict(list)
     for store in kernel.stores:
         scope = kernel.store_scope(store)
         if scopes[store.value] > scope:
             raise ValueError(f"{store.access} is stored with a value that varies along other axes")
-        stores[scope].append(Step("store", store.value, store.access))
+        stores[scope].append(Step("store", store.value, (store.value,), access=store.access))
     last_sweep = max([0, *goals, *(phases[step.value] for step in stores[Scope.SWEEP])])
     last_reads = _last_reads(kernel)
     for step in stores[Scope.SWEEP]:
@@ -76,7 +69,13 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
             goals[phases[step.value]][step.value].append(step)
 
     def operands(step: Step) -> tuple[int, ...]:
-        return values[step.value].args if step.action == "reduce" else (step.value,)
+        return (step.value,) if step.action == "compute" else step.reads
+
+    def is_repeated(number: int) -> bool:
+        op, _, args, _ = values[number]
+        streams = {arg for arg in args if scopes[arg] == Scope.SWEEP}
+        at_hand = all(arg in kept or values[arg].op == "load" for arg in streams)
+        return not args or (op in ("add", "sub", "mul") and len(streams) == 1 and at_hand)
 
     computed: list[set[int]] = []
     kept: set[int] = set()
@@ -86,7 +85,7 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
         pending = [v for steps in goals[sweep].values() for step in steps for v in operands(step)]
         while pending:
             number = pending.pop()
-            if number in earlier and values[number].args:
+            if number in earlier and (number in kept or not is_repeated(number)):
                 kept.add(number)
             elif scopes[number] == Scope.SWEEP and number not in here:
                 here.add(number)
@@ -100,16 +99,19 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
         def bring(numbers: tuple[int, ...]) -> None:
             for number in numbers:
                 if number not in present and scopes[number] != Scope.UNIFORM:
-                    section.steps.append(Step("spread" if scopes[number] == Scope.ROW else "recall", number))
+                    is_row = scopes[number] == Scope.ROW
+                    section.steps.append(
+                        Step("spread", number, (number,)) if is_row else Step("recall", number)
+                    )
                     present.add(number)
 
         for number in sorted(computed[sweep] | goals[sweep].keys()):
             if number in computed[sweep]:
                 bring(values[number].args)
-                section.steps.append(Step("compute", number))
+                section.steps.append(evaluate("compute", number))
                 present.add(number)
                 if number in kept:
-                    section.steps.append(Step("keep", number))
+                    section.steps.append(Step("keep", number, (number,)))
             for step in goals[sweep].get(number, ()):
                 if step.action != "compute":
                     bring(operands(step))
@@ -121,7 +123,7 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
     for number, value in enumerate(values):
         if scopes[number] != Scope.SWEEP and value.op not in REDUCTIONS:
             section = prologue if scopes[number] == Scope.UNIFORM else rows[phases[number]]
-            section.steps.append(Step("compute", number))
+            section.steps.append(evaluate("compute", number))
     rows[-1].steps += stores[Scope.ROW]
     alternating = [section for s in range(last_sweep + 1) for section in (rows[s], sweep_section(s))]
     return [prologue, *alternating, rows[-1], Section(Scope.UNIFORM, stores[Scope.UNIFORM])]

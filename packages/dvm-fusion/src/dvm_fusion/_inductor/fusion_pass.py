@@ -13,7 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from .._aten.registry import registry_fingerprint
 from .._fx.partition import Group, lower_group, partition
 from .._fx.support import Role, Support, device_of, traced
-from .._fx.symbols import Binding, any_dynamic
+from .._fx.symbols import any_dynamic
 from .._ir.serialize import to_json
 from .operator import FUSED
 
@@ -35,13 +35,6 @@ class _Rewriter:
         node.meta["val"] = value
         return node
 
-    def read(self, binding: Binding) -> fx.Node:
-        node, method, dim = binding
-        if method is None:
-            return node
-        op = getattr(torch.ops.aten, f"sym_{method}").int
-        return self.call(op, (node, dim), getattr(traced(node), method)(dim))
-
     def place(self, node: fx.Node) -> None:
         for arg in node.all_input_nodes:
             if self.support.roles.get(arg) is Role.VIEW and arg not in self.placed:
@@ -62,7 +55,8 @@ class _Rewriter:
                 self.place(item)
             elif item.outputs:
                 graph, inputs = lowered[item].graph, lowered[item].inputs
-                symbols = [self.read(self.support.symbols.bindings[symbol]) for symbol in graph.symbols]
+                with self.graph.inserting_before(self.end):
+                    symbols = [self.support.symbols.read(symbol) for symbol in graph.symbols]
                 tensors = [replacements.get(node, node) for node in inputs]
                 # Fresh examples: a stale one may claim to alias an input.
                 values = [_fresh(traced(node)) for node in item.outputs]

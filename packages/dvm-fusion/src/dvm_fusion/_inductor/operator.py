@@ -35,7 +35,7 @@ def _run(inputs: Sequence[torch.Tensor], symbols: Sequence[Any], graph: str, dyn
 
 
 def _fake(inputs: Sequence[torch.Tensor], symbols: Sequence[Any], graph: str, dynamic: bool) -> Any:
-    parsed = program_for(graph).graph
+    parsed = from_json(graph)
     layouts = zip(result_layouts(parsed)(*symbols), parsed.outputs, strict=True)
     return [
         torch.empty_strided(*layout, dtype=out.node.dtype, device=parsed.device) for layout, out in layouts

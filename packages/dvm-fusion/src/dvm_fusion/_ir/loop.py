@@ -86,8 +86,8 @@ class Kernel(NamedTuple):
         axes = access.axes()
         if not axes:
             return Scope.UNIFORM
-        has_rows = any(axis.reduced for axis in self.axes)
-        return Scope.ROW if has_rows and not any(self.axes[a].reduced for a in axes) else Scope.SWEEP
+        reduced = [a for a, axis in enumerate(self.axes) if axis.reduced]
+        return Scope.ROW if reduced and axes.isdisjoint(reduced) else Scope.SWEEP
 
     def store_scope(self, store: Store) -> Scope:
         one_row = bool(self.axes) and all(axis.reduced for axis in self.axes)
@@ -101,7 +101,10 @@ class Kernel(NamedTuple):
             scope = self.access_scope(attribute) if isinstance(attribute, Access) else Scope.UNIFORM
             phase = 0
             for arg in args:
-                scope, phase = max(scope, scopes[arg]), max(phase, phases[arg])
+                if scopes[arg] > scope:
+                    scope = scopes[arg]
+                if phases[arg] > phase:
+                    phase = phases[arg]
             scopes.append(Scope.ROW if op in REDUCTIONS else scope)
             phases.append(phase + (op in REDUCTIONS))
         return scopes, phases
@@ -154,6 +157,8 @@ class Builder:
 
     def _computed_offset(self, tensor: int | None, position: Index) -> tuple[Index, int | None]:
         """Separate an index into the part that is affine in the axes and a value for the rest."""
+        if all(not affine.terms or affine.terms[0][0] >= 0 for affine in position):
+            return position, None
         offset = None
         affine_part = []
         for dim, affine in enumerate(position):
@@ -193,7 +198,7 @@ class Builder:
         self._stores.append(Store(Access(tensor, position), value))
 
     def apply(self, op: str, *args: int) -> int:
-        dtype = result_dtype(op, [self.dtype(arg) for arg in args])
+        dtype = result_dtype(op, [self.values[arg].dtype for arg in args])
         if op in ("mul", "div") and self.values[args[1]].op == "constant":
             number = self.values[args[1]].attribute
             if number == 1:

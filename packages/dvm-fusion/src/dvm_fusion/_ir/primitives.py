@@ -1,5 +1,6 @@
 """The operations that both IRs are made of, with their types and their meaning."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,12 +22,22 @@ COMPUTE_DTYPE = {
     torch.float64: torch.float64,
 }
 
+# How the VM names those types.
+REGISTER_LETTERS = {
+    torch.float32: "f",
+    torch.float64: "d",
+    torch.int32: "i",
+    torch.int64: "l",
+    torch.bool: "b",
+}
+
 FLOATS = frozenset({torch.float32, torch.float64})
 INTEGERS = frozenset({torch.int32, torch.int64})
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {torch.bool}
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -15,13 +15,21 @@ Shape: TypeAlias = tuple[Size, ...]
 
 def canonical(size: Size) -> Size:
     """The form in which equal polynomials compare equal."""
-    if type(size) is int:
-        return size
+    return size if type(size) is int else _expanded(size)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _expanded(size: Size) -> Size:
     size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    return _product(tuple(sizes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(sizes: Shape) -> Size:
     return canonical(math.prod(sizes))
 
 

@@ -2,55 +2,20 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
-#include <cstring>
+
+#include "scratch.h"
 
 namespace dvm {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
 constexpr double kWorkPerThread = 1 << 17;      // waking a thread for less costs more than it saves
-constexpr int64_t kLastingScratch = 4 << 20;    // bytes that a thread holds on to between launches
 constexpr int64_t kUncachedBytes = 4 << 20;     // prefetching a smaller tensor only costs time
 
-class Scratch {
- public:
-  ~Scratch() { std::free(memory_); }
-
-  // Null if there is not that much memory.
-  char* reserve(double bytes) {
-    if (bytes <= capacity_) return memory_;
-    release();
-    if (bytes > 0x1p56) return nullptr;
-    const int64_t size = round_up(int64_t(bytes), kCacheLine);
-    memory_ = static_cast<char*>(std::aligned_alloc(kCacheLine, size));
-    if (!memory_) return nullptr;
-    capacity_ = size;
-    // Padding lanes are computed on too, and leftovers that read as subnormals would be slow.
-    std::memset(memory_, 0, std::min(size, kLastingScratch));
-    return memory_;
-  }
-
-  void trim() {
-    if (capacity_ > kLastingScratch) release();
-  }
-
- private:
-  void release() {
-    std::free(memory_);
-    memory_ = nullptr;
-    capacity_ = -1;
-  }
-
-  char* memory_ = nullptr;
-  int64_t capacity_ = -1;
-};
-
-thread_local Scratch worker_scratch, launch_scratch;
+thread_local Scratch launch_scratch;
 
 Tile make_tile(int64_t row, int64_t column, int64_t rows, int64_t columns) {
   const int64_t count = rows * columns;
-  return {row, column, rows, columns, count, std::max(round_up(count, kBlock), count - columns + round_up(columns, kBlock))};
+  return {row, column, rows, columns, count, count + std::max<int64_t>(kBlock - columns, 0)};
 }
 
 // What all threads of a launch share.
@@ -114,7 +79,7 @@ class Worker {
     memory += table_bytes;
     frame_.spare = memory;
     memory += (plan_.tile + kBlock) * 8;
-    for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++])) frame_.registers[r] = {memory, 0, memory};
+    for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++])) frame_.registers[r] = {memory, 0, 0, memory, nullptr, 0, 0, 0};
     frame_.accumulators = memory;
     kept_ = launch.staged ? nullptr : memory + launch.accumulator_bytes;
     for (size_t a = 0; a < accesses; ++a) frame_.cursors[a] = cursor_for(program_.accesses[a], plan_.accesses[a]);
@@ -155,17 +120,19 @@ class Worker {
   }
 
   Cursor cursor_for(const AccessInfo& info, const PlannedAccess& access) const {
-    Cursor cursor{nullptr, 0, access.offset, access.strides[plan_.band_axis], access.strides[plan_.inner_axis], 0, 0};
-    if (info.tensor >= 0) cursor.data = launch_.tensors[info.tensor], cursor.span = plan_.spans[info.tensor];
+    Cursor cursor{nullptr, 0, access.offset, access.strides[plan_.band_axis], access.strides[plan_.inner_axis], 0, 0, false};
     if (plan_.across || info.scope == Scope::kRow) std::swap(cursor.row_stride, cursor.column_stride);
-    if (info.tensor >= 0) cursor.element_bytes = dtype_bytes(program_.tensors[info.tensor].dtype);
+    if (info.tensor < 0) return cursor;
+    const TensorInfo& tensor = program_.tensors[info.tensor];
+    cursor.data = launch_.tensors[info.tensor], cursor.span = plan_.spans[info.tensor];
+    cursor.element_bytes = dtype_bytes(tensor.dtype), cursor.updated = tensor.read && tensor.written;
     if (cursor.column_stride == 1 && cursor.span * cursor.element_bytes >= kUncachedBytes) cursor.ahead = lead(cursor);
     return cursor;
   }
 
   // How far ahead the memory lies that an access needs next.
   int64_t lead(const Cursor& cursor) const {
-    if (plan_.across) return cursor.row_stride * plan_.inner_step;
+    if (plan_.across) return plan_.band_step == plan_.band && cursor.row_stride == plan_.band ? plan_.tile : 0;
     if (program_.sweeps.size() > 1 && !launch_.staged) return cursor.row_stride * plan_.band;
     return plan_.steps_per_line > 1 ? plan_.inner_step : cursor.row_stride * plan_.band_step;
   }
@@ -242,17 +209,23 @@ class Worker {
     if (first >= end) return;
     const int64_t inner = plan_.sizes[plan_.inner_axis];
     const int64_t first_line = first / plan_.steps_per_line, first_along = first % plan_.steps_per_line * plan_.inner_step;
-    char* kept = kept_ + first * launch_.kept_tile_bytes;
-    for (int64_t point = 0; point < band_size_; point += plan_.band_step, kept += plan_.steps * launch_.kept_tile_bytes) {
-      const int64_t points = std::min(plan_.band_step, band_size_ - point);
+    // Along rows, a tile's points finish their sweep before the next begin. Across, all advance together.
+    const int64_t together = plan_.across ? band_size_ : plan_.band_step;
+    const int64_t kept_by_points = plan_.steps * launch_.kept_tile_bytes;
+    char* kept = kept_;
+    for (int64_t first_point = 0; first_point < band_size_; first_point += together, kept += kept_by_points) {
+      const int64_t end_point = std::min(first_point + together, band_size_);
       int64_t line = first_line, along = first_along;
-      frame_.kept = kept;
       enter_line(section, line);
-      for (int64_t step = first; step < end; ++step, along += plan_.inner_step, frame_.kept += launch_.kept_tile_bytes) {
+      for (int64_t step = first; step < end; ++step, along += plan_.inner_step) {
         if (along >= inner) along = 0, enter_line(section, ++line);
         const int64_t length = std::min(plan_.inner_step, inner - along);
-        frame_.tile = plan_.across ? make_tile(along, 0, length, points) : make_tile(point, along, points, length);
-        compiled ? run_compiled(section, compiled[which]) : run(section);
+        frame_.kept = kept + step * launch_.kept_tile_bytes;
+        for (int64_t point = first_point; point < end_point; point += plan_.band_step, frame_.kept += kept_by_points) {
+          const int64_t points = std::min(plan_.band_step, end_point - point);
+          frame_.tile = plan_.across ? make_tile(along, point, length, points) : make_tile(point, along, points, length);
+          compiled ? run_compiled(section, compiled[which]) : run(section);
+        }
       }
     }
   }
@@ -275,16 +248,50 @@ class Worker {
   char* kept_ = nullptr;
 };
 
+// Each thread starts on a share of its own, which is the same from launch to launch and so stays in
+// its cache. One that is done helps the others, since cores are seldom equally fast.
+class Shares {
+ public:
+  Shares(Launch& launch, int64_t tasks, int64_t count) : launch_(launch), tasks_(tasks), count_(count) {
+    for (int64_t s = 0; s < count; ++s) shares_[s].next.store(start(s), std::memory_order_relaxed);
+  }
+
+  static void work(int64_t own, int64_t, void* context) {
+    Shares& all = *static_cast<Shares*>(context);
+    Worker worker(all.launch_);
+    for (int64_t n = 0; n < all.count_; ++n) {
+      const int64_t s = (own + n) % all.count_, end = all.start(s + 1);
+      while (worker.healthy()) {
+        const int64_t task = all.shares_[s].next.fetch_add(1, std::memory_order_relaxed);
+        if (task >= end) break;
+        worker.run_task(task);
+      }
+    }
+  }
+
+  static constexpr int64_t kMost = 256;
+
+ private:
+  int64_t start(int64_t share) const { return tasks_ / count_ * share + std::min(share, tasks_ % count_); }
+
+  Launch& launch_;
+  const int64_t tasks_, count_;
+  struct alignas(kCacheLine) {
+    std::atomic<int64_t> next;
+  } shares_[kMost];
+};
+
 void run_tasks(Launch& launch, int64_t tasks, double work) {
-  const auto body = [](int64_t begin, int64_t end, void* context) {
-    Worker worker(*static_cast<Launch*>(context));
-    for (int64_t task = begin; task < end && worker.healthy(); ++task) worker.run_task(task);
-  };
-  if (!tasks) return;
-  const auto [parallel_for, always_parallel, _] = launch.execution;
-  if (!parallel_for || tasks == 1 || (work < 2 * kWorkPerThread && !always_parallel)) return body(0, tasks, &launch);
-  const auto grain = always_parallel ? 1 : std::max<int64_t>(int64_t(tasks * kWorkPerThread / work), 1);
-  if (parallel_for(0, tasks, grain, body, &launch)) launch.fail({Fault::kOutOfMemory});
+  const Execution& execution = launch.execution;
+  const double worthwhile = execution.always_parallel ? tasks : std::min<double>(work / kWorkPerThread, tasks);
+  const int64_t threads = worthwhile < 2 || !execution.parallel_for ? 1 : std::min({double(execution.threads()), worthwhile, double(Shares::kMost)});
+  if (threads > 1) {
+    Shares shares(launch, tasks, threads);
+    if (execution.parallel_for(0, threads, 1, Shares::work, &shares)) launch.fail({Fault::kOutOfMemory});
+  } else if (tasks) {
+    Worker worker(launch);
+    for (int64_t task = 0; task < tasks && worker.healthy(); ++task) worker.run_task(task);
+  }
 }
 
 void merge_chunks(const Launch& launch, const Section& sweep) {

@@ -13,6 +13,7 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void 
 // How to run a plan. None of it bears on the result.
 struct Execution {
   ParallelFor parallel_for;  // null: on the calling thread alone
+  int64_t (*threads)() = nullptr;
   bool always_parallel = false;
   const CompiledSweep* sweeps = nullptr;
 };

@@ -32,10 +32,14 @@ struct boolean : Plain<uint8_t, int32_t> {
 
 struct bfloat16 : Plain<uint16_t, float> {
   // To the nearest, ties to even, with the result in the upper half.
+  template <class Unsigned>
+  static DVM_INLINE Unsigned rounded_number(Unsigned raw) {
+    return raw + 0x7fff + (raw >> 16 & 1);
+  }
   template <class Unsigned, class Float>
   static DVM_INLINE Unsigned rounded_bits(Float x) {
     const auto raw = load<Unsigned>(&x);
-    return x != x ? raw | 0x400000 : raw + 0x7fff + (raw >> 16 & 1);
+    return x != x ? raw | 0x400000 : rounded_number(raw);
   }
   static DVM_INLINE float read(uint16_t x) {
     const uint32_t raw = uint32_t(x) << 16;
@@ -72,7 +76,7 @@ struct float16 : Plain<uint16_t, float> {
 #endif
 };
 
-// These loops are left to the auto-vectoriser, which does not know x86's float16 instructions.
+// These loops are left to the auto-vectoriser, except where it misses x86's instructions.
 template <class Format>
 DVM_INLINE void read_run(typename Format::Value* __restrict to, const typename Format::Stored* __restrict from,
                          int64_t count) {
@@ -80,6 +84,13 @@ DVM_INLINE void read_run(typename Format::Value* __restrict to, const typename F
 #if defined(__F16C__)
   if constexpr (std::is_same_v<Format, float16>)
     for (; i + 8 <= count; i += 8) store(to + i, _mm256_cvtph_ps(load<__m128i>(from + i)));
+  if constexpr (std::is_same_v<Format, bfloat16>) {
+    const __m256i upper_halves = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
+                                                  -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+#pragma GCC unroll 4
+    for (; i + 8 <= count; i += 8)
+      store(to + i, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from + i)), upper_halves));
+  }
 #endif
   for (; i < count; ++i) to[i] = Format::read(from[i]);
 }
@@ -91,6 +102,17 @@ DVM_INLINE void write_run(typename Format::Stored* __restrict to, const typename
 #if defined(__F16C__)
   if constexpr (std::is_same_v<Format, float16>)
     for (; i + 8 <= count; i += 8) store(to + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
+  if constexpr (std::is_same_v<Format, bfloat16>) {
+    using Unsigned = Vec<uint32_t, 8>;
+#pragma GCC unroll 2
+    for (; i + 16 <= count; i += 16) {
+      const auto a = load<Vec<float, 8>>(from + i), b = load<Vec<float, 8>>(from + i + 8);
+      Unsigned low = bfloat16::rounded_number((Unsigned)a), high = bfloat16::rounded_number((Unsigned)b);
+      if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0))
+        low = bfloat16::rounded_bits<Unsigned>(a), high = bfloat16::rounded_bits<Unsigned>(b);
+      store(to + i, _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)(low >> 16), (__m256i)(high >> 16)), 0xd8));
+    }
+  }
 #endif
   for (; i < count; ++i) to[i] = Format::write(from[i]);
 }

@@ -23,9 +23,10 @@ constexpr Type kType = std::is_same_v<T, float>     ? Type::kFloat
 template <class Result, class... Sources>
 Opcode& declare(OpcodeTable& table, const char* name, Kind kind, Handler handler, int cost = 1) {
   if (table.count == OpcodeTable::kCapacity) __builtin_trap();
-  const Type sources[] = {kType<Sources>..., Type::kNone, Type::kNone, Type::kNone, Type::kNone};
-  return table.opcodes[table.count++] = {
-             name, kind, kType<Result>, {sources[0], sources[1], sources[2], sources[3]}, cost, handler, {}, {}};
+  static_assert(sizeof...(Sources) <= kMaxSources);
+  Opcode& opcode = table.opcodes[table.count++] = {name, kind, kType<Result>, {kType<Sources>...}, cost, false, handler, {}, {}};
+  for (int k = sizeof...(Sources); k < kMaxSources; ++k) opcode.sources[k] = Type::kNone;
+  return opcode;
 }
 
 // May write up to a vector past `count`, which a register's buffer allows for.
@@ -39,23 +40,60 @@ template <class T>
 DVM_INLINE void set_uniform(Register& r, T value) {
   fill(static_cast<T*>(r.home), value, kBlock);
   r.data = r.home;
-  r.step = 0;
+  r.step = r.skip = 0;
+  r.loader = nullptr;
 }
 
 template <class T>
 DVM_INLINE T* claim_home(Register& r) {
   r.data = r.home;
   r.step = kBlock;
+  r.skip = 0;
+  r.loader = nullptr;
   return static_cast<T*>(r.home);
 }
 
-// A register's tile with every element written out.
+// Whether a register's rows may lie apart.
+DVM_INLINE bool has_long_rows(const Tile& tile) { return tile.rows > 1 && tile.columns >= kBlock; }
+
+// Gives each row one value, `value_of(row)`.
+template <class T, class ValueOf>
+DVM_INLINE void set_by_row(Register& r, const Tile& tile, ValueOf value_of) {
+  T* to = claim_home<T>(r);
+  if (has_long_rows(tile)) r.step = 0, r.skip = kBlock;
+  const int64_t length = r.step ? tile.columns : kBlock;
+  for (int64_t row = 0; row < tile.rows; ++row) fill<T>(to + row * length, value_of(row), length);
+}
+
+template <class T>
+struct Rows {
+  const T* first;
+  int64_t pitch;
+};
+
+template <class T>
+DVM_INLINE Rows<T> rows_as_held(const Register& r, const Tile& tile) {
+  return {static_cast<const T*>(r.data), (r.step ? tile.columns : 0) + r.skip};
+}
+
+// A register's tile with every element written out, row after row.
 template <class T>
 DVM_INLINE const T* expanded(const Register& r, Frame& frame) {
-  const T* data = static_cast<const T*>(r.data);
-  if (r.step) return data;
-  fill(static_cast<T*>(frame.spare), *data, frame.tile.count);
-  return static_cast<const T*>(frame.spare);
+  const Tile tile = frame.tile;
+  const auto [from, pitch] = rows_as_held<T>(r, tile);
+  T* const to = static_cast<T*>(frame.spare);
+  if (!r.skip) return r.step ? from : (fill(to, *from, tile.count), to);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    if (r.step) std::memcpy(to + row * tile.columns, from + row * pitch, tile.columns * sizeof(T));
+    if (!r.step) fill(to + row * tile.columns, from[row * pitch], tile.columns);
+  }
+  return to;
+}
+
+// The same, but the rows may stay apart.
+template <class T>
+DVM_INLINE Rows<T> rows_of(const Register& r, Frame& frame) {
+  return r.step ? rows_as_held<T>(r, frame.tile) : Rows<T>{expanded<T>(r, frame), frame.tile.columns};
 }
 
 DVM_INLINE int64_t corner(const Cursor& cursor, const Tile& tile) {
@@ -86,9 +124,12 @@ DVM_INLINE T* claim_destination(const Instruction& in, Frame& frame) {
   const Instruction& next = (&in)[1];
   if (next.opcode->kind == Kind::kKeep) {
     to = static_cast<T*>(kept_tile(next, frame));
-  } else if (const Cursor& cursor = frame.cursors[next.operand];
-             frame.tile.reach == frame.tile.count && in_order(cursor, frame.tile)) {
-    to = static_cast<T*>(cursor.data) + corner(cursor, frame.tile);
+  } else if (const Cursor& cursor = frame.cursors[next.operand]; cursor.column_stride == 1) {
+    const Tile& tile = frame.tile;
+    // A block that is moved back is computed twice, which an update in place would notice.
+    if (tile.columns < kBlock || (cursor.updated && tile.columns % kBlock)) return to;
+    to = static_cast<T*>(cursor.data) + corner(cursor, tile);
+    r.skip = tile.rows > 1 ? cursor.row_stride - tile.columns : 0;
   }
   r.data = to;
   return to;

@@ -1,37 +1,15 @@
 // Instructions that bring values into registers and take them out again.
 #include "formats.h"
 #include "handlers.h"
+#include "transpose.h"
 
 namespace dvm {
 namespace {
 
 constexpr int kShortRow = 8;  // below this, looping down the columns has less overhead
 
-// Copies 4-byte elements in squares of four, to[r][c] = from[c][r].
-template <class T>
-DVM_INLINE void transpose(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t rows, int64_t columns) {
-  using V = Vec<T, 4>;
-  for (int64_t c = 0; c < columns; c += 4) {
-    for (int64_t r = 0; r < rows; r += 4) {
-      const T* source = from + c * from_pitch + r;
-      const V a = load<V>(source), b = load<V>(source + from_pitch);
-      const V x = load<V>(source + 2 * from_pitch), y = load<V>(source + 3 * from_pitch);
-      const V low_ab{a[0], b[0], a[1], b[1]}, high_ab{a[2], b[2], a[3], b[3]};
-      const V low_xy{x[0], y[0], x[1], y[1]}, high_xy{x[2], y[2], x[3], y[3]};
-      T* target = to + r * to_pitch + c;
-      store(target, V{low_ab[0], low_ab[1], low_xy[0], low_xy[1]});
-      store(target + to_pitch, V{low_ab[2], low_ab[3], low_xy[2], low_xy[3]});
-      store(target + 2 * to_pitch, V{high_ab[0], high_ab[1], high_xy[0], high_xy[1]});
-      store(target + 3 * to_pitch, V{high_ab[2], high_ab[3], high_xy[2], high_xy[3]});
-    }
-  }
-}
-
 template <class Format>
-DVM_INLINE bool transposable(const Cursor& cursor, const Tile& tile) {
-  return Format::kAsIs && sizeof(typename Format::Value) == 4 && cursor.row_stride == 1 &&
-         (tile.rows | tile.columns) % 4 == 0;
-}
+constexpr bool kTransposable = Format::kAsIs && sizeof(typename Format::Value) == 4;
 
 // Elements outside the tensor read as zero. Only the unused side of a `where` gets there.
 template <class Format>
@@ -41,8 +19,11 @@ void read_clipped(typename Format::Value* to, const Cursor& cursor, int64_t firs
   for (int64_t r = 0; r < tile.rows; ++r, to += columns, first += cursor.row_stride) {
     if (stride == 1 && (first <= -columns || first >= span)) {
       fill<typename Format::Value>(to, 0, columns);
-    } else if (stride == 1 && covers(first, 0, columns - 1, span)) {
-      format::read_run<Format>(to, data + first, columns);
+    } else if (stride == 1) {
+      const int64_t begin = first < 0 ? -first : 0, end = first + columns > span ? span - first : columns;
+      fill<typename Format::Value>(to, 0, begin);
+      format::read_run<Format>(to + begin, data + (first + begin), end - begin);
+      fill<typename Format::Value>(to + end, 0, columns - end);
     } else {
       for (int64_t c = 0, at = first; c < columns; ++c, at += stride)
         to[c] = within(at, span) ? Format::read(data[at]) : 0;
@@ -50,23 +31,52 @@ void read_clipped(typename Format::Value* to, const Cursor& cursor, int64_t firs
   }
 }
 
+// The compiler turns a stride that it knows into shuffles. These come of flips, pairs and colour channels.
 template <class Format>
-void read_rows(typename Format::Value* __restrict to, const typename Format::Stored* __restrict from,
-               const Cursor& cursor, const Tile& tile) {
-  const int64_t rows = tile.rows, columns = tile.columns, down = cursor.row_stride, along = cursor.column_stride;
-  if (along == 0) {
-    for (int64_t r = 0; r < rows; ++r) fill(to + r * columns, Format::read(from[r * down]), columns);
+DVM_INLINE void read_strided(typename Format::Value* __restrict to, const typename Format::Stored* __restrict from,
+                             int64_t stride, int64_t count) {
+  const auto read = [&](int64_t known) __attribute__((always_inline)) {
+    for (int64_t i = 0; i < count; ++i) to[i] = Format::read(from[i * known]);
+  };
+  if (!std::is_same_v<typename Format::Value, float>) return read(stride);
+  stride == -1 ? read(-1) : stride == 2 ? read(2) : stride == 3 ? read(3) : stride == 4 ? read(4) : read(stride);
+}
+
+// Repeats the first `period` elements. It may write up to a vector past `count`.
+template <class T>
+DVM_INLINE void repeat(T* to, int64_t period, int64_t count) {
+  constexpr int lanes = kLanes<Vec<T>>;
+  int64_t distance = period, at = period;
+  while (distance < 4 * lanes) distance += period;
+  for (; at < count && at < distance; ++at) to[at] = to[at - period];
+  for (; at < count; at += lanes) store(to + at, load<Vec<T>>(to + at - distance));
+}
+
+// A tile that lies inside its tensor, but not in order.
+template <class Format>
+void read_rows(Register& result, const typename Format::Stored* __restrict from, const Cursor& cursor, Tile tile) {
+  using T = typename Format::Value;
+  const int64_t down = cursor.row_stride, along = cursor.column_stride, columns = tile.columns;
+  if (along == 0) return set_by_row<T>(result, tile, [&](int64_t r) { return Format::read(from[r * down]); });
+  T* __restrict const to = claim_home<T>(result);
+  if (Format::kAsIs && along == 1 && has_long_rows(tile)) {
+    result.data = from, result.skip = down - columns;
+    return;
+  }
+  const int64_t rows = down ? tile.rows : 1;
+  if (along == 1 && columns >= kShortRow) {
+    for (int64_t r = 0; r < rows; ++r) format::read_run<Format>(to + r * columns, from + r * down, columns);
+  } else if (kTransposable<Format> && down == 1 && rows >= kSquare && columns >= kSquare) {
+    if constexpr (kTransposable<Format>) transpose(to, columns, from, along, rows, columns);
   } else if (columns < kShortRow) {
     for (int64_t c = 0; c < columns; ++c)
       for (int64_t r = 0; r < rows; ++r) to[r * columns + c] = Format::read(from[r * down + c * along]);
-  } else if (along == 1) {
-    for (int64_t r = 0; r < rows; ++r) format::read_run<Format>(to + r * columns, from + r * down, columns);
-  } else if (transposable<Format>(cursor, tile)) {
-    if constexpr (Format::kAsIs) transpose(to, columns, from, along, rows, columns);
   } else {
-    for (int64_t r = 0; r < rows; ++r)
-      for (int64_t c = 0; c < columns; ++c) to[r * columns + c] = Format::read(from[r * down + c * along]);
+    for (int64_t r = 0; r < rows; ++r) read_strided<Format>(to + r * columns, from + r * down, along, columns);
   }
+  if (rows == tile.rows) return;
+  if (!has_long_rows(tile)) return repeat(to, columns, tile.count);
+  result.skip = -columns;
 }
 
 template <class Format>
@@ -74,11 +84,11 @@ DVM_INLINE void read_tile(Register& r, const Cursor& cursor, int64_t first, cons
   using T = typename Format::Value;
   const auto* data = static_cast<const typename Format::Stored*>(cursor.data);
   if (in_order(cursor, tile) && covers(first, 0, tile.reach - 1, cursor.span)) {
+    T* const home = claim_home<T>(r);
     if constexpr (Format::kAsIs) {
       r.data = data + first;
-      r.step = kBlock;
     } else {
-      format::read_run<Format>(claim_home<T>(r), data + first, tile.count);
+      format::read_run<Format>(home, data + first, tile.count);
     }
     return;
   }
@@ -86,13 +96,18 @@ DVM_INLINE void read_tile(Register& r, const Cursor& cursor, int64_t first, cons
   if (!down && !along) return set_uniform<T>(r, within(first, cursor.span) ? Format::read(data[first]) : 0);
   if (!covers(first, down, along, cursor.span)) return read_clipped<Format>(claim_home<T>(r), cursor, first, tile);
   if (in_order(cursor, tile)) return format::read_run<Format>(claim_home<T>(r), data + first, tile.count);
-  read_rows<Format>(claim_home<T>(r), data + first, cursor, tile);
+  read_rows<Format>(r, data + first, cursor, tile);
 }
 
 template <class Format>
 void load_tile(const Instruction& in, Frame& frame) {
   const Cursor& cursor = frame.cursors[in.operand];
-  read_tile<Format>(frame.registers[in.result], cursor, corner(cursor, frame.tile), frame.tile);
+  const Tile& tile = frame.tile;
+  const int64_t first = corner(cursor, tile);
+  Register& r = frame.registers[in.result];
+  if (r.loader == &in && r.loaded_from == first && r.loaded_rows == tile.rows && r.loaded_columns == tile.columns) return;
+  read_tile<Format>(r, cursor, first, tile);
+  if (!cursor.updated) r.loader = &in, r.loaded_from = first, r.loaded_rows = tile.rows, r.loaded_columns = tile.columns;
 }
 
 // A load whose element offsets are moved by a register's.
@@ -101,20 +116,21 @@ void gather_tile(const Instruction& in, Frame& frame) {
   const Cursor cursor = frame.cursors[in.operand];
   const Tile tile = frame.tile;
   const Register& source = frame.registers[in.sources[0]];
-  const auto* moves = static_cast<const int64_t*>(source.data);
+  auto [moves, pitch] = rows_as_held<int64_t>(source, tile);
+  const int64_t along = source.step != 0;
   int64_t first = corner(cursor, tile);
-  if (!source.step) return read_tile<Format>(frame.registers[in.result], cursor, first + *moves, tile);
+  if (!along && !pitch) return read_tile<Format>(frame.registers[in.result], cursor, first + *moves, tile);
   const auto* data = static_cast<const typename Format::Stored*>(cursor.data);
   auto* to = claim_home<typename Format::Value>(frame.registers[in.result]);
-  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns, moves += tile.columns) {
+  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns, moves += pitch) {
     int64_t differences = 0;
-    for (int64_t c = 0; c < tile.columns; ++c) differences |= moves[c] ^ moves[0];
+    for (int64_t c = 0; c < tile.columns * along; ++c) differences |= moves[c] ^ moves[0];
     if (!differences && cursor.column_stride == 1 && covers(first + *moves, 0, tile.columns - 1, cursor.span)) {
       format::read_run<Format>(to, data + (first + *moves), tile.columns);
       continue;
     }
     for (int64_t c = 0; c < tile.columns; ++c) {
-      const int64_t at = first + c * cursor.column_stride + moves[c];
+      const int64_t at = first + c * cursor.column_stride + moves[c * along];
       to[c] = within(at, cursor.span) ? Format::read(data[at]) : 0;
     }
   }
@@ -126,21 +142,21 @@ void store_tile(const Instruction& in, Frame& frame) {
   const Cursor& cursor = frame.cursors[in.operand];
   const Tile& tile = frame.tile;
   auto* to = static_cast<typename Format::Stored*>(cursor.data) + corner(cursor, tile);
-  const auto* from = expanded<typename Format::Value>(frame.registers[in.sources[0]], frame);
-  if (static_cast<const void*>(from) == to && in_order(cursor, tile)) return;
+  const auto [from, pitch] = rows_of<typename Format::Value>(frame.registers[in.sources[0]], frame);
   const int64_t rows = tile.rows, columns = tile.columns, down = cursor.row_stride, along = cursor.column_stride;
-  if (in_order(cursor, tile)) {
+  if (static_cast<const void*>(from) == to && along == 1 && (rows == 1 || pitch == down)) return;
+  if (in_order(cursor, tile) && pitch == columns) {
     format::write_run<Format>(to, from, tile.count);
   } else if (columns < kShortRow) {
     for (int64_t c = 0; c < columns; ++c)
-      for (int64_t r = 0; r < rows; ++r) to[r * down + c * along] = Format::write(from[r * columns + c]);
+      for (int64_t r = 0; r < rows; ++r) to[r * down + c * along] = Format::write(from[r * pitch + c]);
   } else if (along == 1) {
-    for (int64_t r = 0; r < rows; ++r) format::write_run<Format>(to + r * down, from + r * columns, columns);
-  } else if (transposable<Format>(cursor, tile)) {
-    if constexpr (Format::kAsIs) transpose(to, along, from, columns, columns, rows);
+    for (int64_t r = 0; r < rows; ++r) format::write_run<Format>(to + r * down, from + r * pitch, columns);
+  } else if (kTransposable<Format> && down == 1 && rows >= kSquare) {
+    if constexpr (kTransposable<Format>) transpose(to, along, from, pitch, columns, rows);
   } else {
     for (int64_t r = 0; r < rows; ++r)
-      for (int64_t c = 0; c < columns; ++c) to[r * down + c * along] = Format::write(from[r * columns + c]);
+      for (int64_t c = 0; c < columns; ++c) to[r * down + c * along] = Format::write(from[r * pitch + c]);
   }
 }
 
@@ -164,7 +180,9 @@ void index_is_negative(const Instruction& in, Frame& frame) {
   const int corners = (first < 0) + (first + down < 0) + (first + along < 0) + (first + down + along < 0);
   if (corners % 4 == 0) return set_uniform<int32_t>(frame.registers[in.result], corners ? -1 : 0);
   int32_t* to = claim_home<int32_t>(frame.registers[in.result]);
-  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns) {
+  const bool alike = !cursor.row_stride && has_long_rows(tile);
+  if (alike) frame.registers[in.result].skip = -tile.columns;
+  for (int64_t r = 0; r < (alike ? 1 : tile.rows); ++r, first += cursor.row_stride, to += tile.columns) {
     if (cursor.column_stride == 1) {
       const int64_t negatives = first >= 0 ? 0 : first <= -tile.columns ? tile.columns : -first;
       fill(to, -1, negatives);
@@ -194,15 +212,10 @@ void spread(const Instruction& in, Frame& frame) {
   const Tile tile = frame.tile;
   if (!source.step) return set_uniform(r, *values);
   if (!frame.across && tile.rows == 1) return set_uniform(r, values[tile.row]);
-  T* to = claim_home<T>(r);
-  if (!frame.across) {
-    for (int64_t row = 0; row < tile.rows; ++row) fill(to + row * tile.columns, values[tile.row + row], tile.columns);
-  } else if (tile.rows == 1) {
-    r.data = values;
-  } else {
-    for (int64_t row = 0; row < tile.rows; ++row)
-      format::read_run<format::Plain<T, T>>(to + row * tile.columns, values, tile.columns);
-  }
+  if (!frame.across) return set_by_row<T>(r, tile, [&](int64_t row) { return values[tile.row + row]; });
+  Cursor cursor{};
+  cursor.column_stride = 1;
+  read_rows<format::Plain<T, T>>(r, values + tile.column, cursor, tile);
 }
 
 template <class T>
@@ -212,8 +225,8 @@ void keep(const Instruction& in, Frame& frame) {
 }
 
 void recall(const Instruction& in, Frame& frame) {
+  claim_home<char>(frame.registers[in.result]);
   frame.registers[in.result].data = kept_tile(in, frame);
-  frame.registers[in.result].step = kBlock;
 }
 
 template <class Format, class T = typename Format::Value>

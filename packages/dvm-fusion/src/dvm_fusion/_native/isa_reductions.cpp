@@ -1,43 +1,70 @@
 // Instructions that add a tile to a reduction.
+#include "formulas.h"
 #include "handlers.h"
 #include "reducers.h"
 
 namespace dvm {
 namespace {
 
-template <class Reduction, class T>
-DVM_INLINE T fold_row(const T* from, int64_t count) {
+// `term(row, column)` is a vector of what is reduced.
+template <class Reduction, class Term>
+DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term) {
   using Lanes = reducer::Lanes<Reduction>;
-  using V = Vec<T>;
-  Lanes lanes;
-  for (; count >= kBlock; count -= kBlock, from += kBlock)
+  constexpr int width = kLanes<typename Lanes::V>;
+  const Tile tile = frame.tile;
+  auto* totals = reinterpret_cast<typename Reduction::Accumulator*>(frame.accumulators + in.operand * frame.accumulator_pitch);
+  const auto add_block = [&](Lanes& lanes, int64_t r, int64_t c) __attribute__((always_inline)) {
 #pragma GCC unroll 16
-    for (int v = 0; v < Lanes::kVectors; ++v) lanes.add(v, load<V>(from + v * kLanes<V>));
-  if (count)
+    for (int v = 0; v < Lanes::kVectors; ++v) lanes.add(v, term(r, c + v * width));
+  };
+  const reducer::Tail tail(tile.columns);
+  if (frame.across) {
+    for (int64_t first = 0; first < tile.rows; first += reducer::kFoldedRows) {
+      const int64_t end = first + reducer::kFoldedRows < tile.rows ? first + reducer::kFoldedRows : tile.rows;
+      for (int64_t c = 0; c < tile.columns; c += kBlock) {
+        Lanes lanes;
+        for (int64_t r = first; r < end; ++r) add_block(lanes, r, tail.moved(c));
+        lanes.join_columns(totals + tile.column, c, tail);
+      }
+    }
+    return;
+  }
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    Lanes lanes;
+    int64_t c = 0;
+    for (; c + kBlock <= tile.columns; c += kBlock) add_block(lanes, r, c);
+    if (c < tile.columns)
 #pragma GCC unroll 16
-    for (int v = 0; v < Lanes::kVectors; ++v) lanes.add_first(count, v, load<V>(from + v * kLanes<V>));
-  return lanes.fold();
+      for (int v = 0; v < Lanes::kVectors; ++v) lanes.add_tail(tail, v, term(r, tail.start + v * width));
+    Reduction::absorb(totals[tile.row + r], lanes.fold());
+  }
 }
 
-template <class Reduction>
-void add(OpcodeTable& table, const char* name) {
+template <class Reduction, class T>
+void reduce_register(const Instruction& in, Frame& frame) {
+  const Rows<T> rows = rows_of<T>(frame.registers[in.sources[0]], frame);
+  reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) { return load<Vec<T>>(rows.first + r * rows.pitch + c); });
+}
+
+// A superinstruction: the terms are computed on the way, and never stored.
+template <class Reduction, class Op, class T>
+void reduce_results(const Instruction& in, Frame& frame) {
+  const Register& second = frame.registers[in.sources[1]];
+  const Rows<T> a = rows_of<T>(frame.registers[in.sources[0]], frame), b = rows_as_held<T>(second, frame.tile);
+  const auto run = [&](int64_t along) __attribute__((always_inline)) {
+    reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) {
+      return Op::apply(load<Vec<T>>(a.first + r * a.pitch + c), load<Vec<T>>(b.first + r * b.pitch + c * along));
+    });
+  };
+  second.step ? run(1) : run(0);
+}
+
+template <class Reduction, class... Sources>
+void add(OpcodeTable& table, const char* name, Handler handler) {
   using T = typename Reduction::Value;
   using Accumulator = typename Reduction::Accumulator;
   static_assert(sizeof(Accumulator) <= kAccumulatorBytes);
-
-  const Handler handler = [](const Instruction& in, Frame& frame) {
-    const Tile tile = frame.tile;
-    const T* __restrict from = expanded<T>(frame.registers[in.sources[0]], frame);
-    auto* __restrict totals = reinterpret_cast<Accumulator*>(frame.accumulators + in.operand * frame.accumulator_pitch);
-    for (int64_t r = 0; r < tile.rows; ++r, from += tile.columns) {
-      if (frame.across) {
-        for (int64_t c = 0; c < tile.columns; ++c) Reduction::absorb(totals[c], from[c]);
-      } else {
-        Reduction::absorb(totals[tile.row + r], fold_row<Reduction>(from, tile.columns));
-      }
-    }
-  };
-  Reducer& reducer = declare<T, T>(table, name, Kind::kReduce, handler).reducer;
+  Reducer& reducer = declare<T, Sources...>(table, name, Kind::kReduce, handler, sizeof...(Sources)).reducer;
   reducer.reset = [](void* totals, int64_t count) {
     for (int64_t i = 0; i < count; ++i) static_cast<Accumulator*>(totals)[i] = Reduction::kIdentity;
   };
@@ -51,12 +78,27 @@ void add(OpcodeTable& table, const char* name) {
   };
 }
 
+struct Summing {
+  static constexpr const char* kName = "sum";
+};
+
+template <class Formula, class T>
+void add_sum_of(OpcodeTable& table) {
+  const char* name = formula::kNameOf<formula::Call<Summing, Formula>>.text;
+  add<reducer::sum<T>, T, T>(table, name, reduce_results<reducer::sum<T>, Formula, T>);
+}
+
 template <class T>
 void add_all(OpcodeTable& table) {
-  add<reducer::sum<T>>(table, "sum");
-  add<reducer::prod<T>>(table, "prod");
-  add<reducer::max<T>>(table, "max");
-  add<reducer::min<T>>(table, "min");
+  add<reducer::sum<T>, T>(table, "sum", reduce_register<reducer::sum<T>, T>);
+  add<reducer::prod<T>, T>(table, "prod", reduce_register<reducer::prod<T>, T>);
+  add<reducer::max<T>, T>(table, "max", reduce_register<reducer::max<T>, T>);
+  add<reducer::min<T>, T>(table, "min", reduce_register<reducer::min<T>, T>);
+  if constexpr (std::is_floating_point_v<T>) {
+    using namespace formula;
+    add_sum_of<Mul<V<0>, V<1>>, T>(table);
+    add_sum_of<Mul<Sub<V<0>, V<1>>, Sub<V<0>, V<1>>>, T>(table);
+  }
 }
 
 }  // namespace

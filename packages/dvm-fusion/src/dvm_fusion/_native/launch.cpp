@@ -28,7 +28,7 @@ class PlanKey {
  public:
   explicit PlanKey(Kernel& kernel) : kernel_(kernel) {
     words_.reserve(kernel.plan_key.size());
-    words_.resize(1 + kernel.program.size_count, kTile);
+    words_.resize(1 + kernel.program.size_count);
   }
 
   void set_tile(int64_t tile) { words_[0] = tile; }
@@ -64,19 +64,6 @@ class PlanKey {
   std::vector<int64_t> words_;
 };
 
-// Writing a large new tensor is bound by page faults, and a huge page takes one for 512.
-void ask_for_huge_pages(const Program& program, const Plan& plan, void* const* tensors) {
-#ifdef MADV_HUGEPAGE
-  for (size_t t = 0; t < program.tensors.size(); ++t) {
-    const uintptr_t bytes = plan.spans[t] * dtype_bytes(program.tensors[t].dtype);
-    if (!program.tensors[t].written || bytes < 4 * kHugePage) continue;
-    const auto start = reinterpret_cast<uintptr_t>(tensors[t]);
-    const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1), end = (start + bytes) & ~(kHugePage - 1);
-    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-  }
-#endif
-}
-
 [[noreturn]] void raise(const Kernel& kernel, const Failure& failure) {
   if (failure.fault == Fault::kOutOfMemory) throw std::bad_alloc();
   if (failure.fault == Fault::kDivisionByZero) {
@@ -94,7 +81,7 @@ struct Call : Stream {
   PlanKey key{kernel};
   std::vector<void*> data = std::vector<void*>(kernel.program.tensors.size());
   std::vector<Owned> copies{};
-  Execution execution{torch_threads()};
+  Execution execution{torch_threads(), torch_thread_count};
   std::optional<ProfilerRange> range{};
 
   Call(Kernel& called, PyObject* const* tensors) : Stream{}, kernel(called), objects(tensors) {
@@ -110,7 +97,9 @@ struct Call : Stream {
     const std::shared_ptr<const Plan> plan = key.plan();
     ++kernel.launches;
     PyThreadState* thread = PyEval_SaveThread();
-    ask_for_huge_pages(kernel.program, *plan, tensors);
+    for (size_t t = 0; t < data.size(); ++t)
+      if (const TensorInfo& info = kernel.program.tensors[t]; info.written)
+        ask_for_huge_pages(tensors[t], plan->spans[t] * dtype_bytes(info.dtype));
     const Failure failure = execute(kernel.program, *plan, tensors, scalars, execution);
     PyEval_RestoreThread(thread);
     if (failure.fault != Fault::kNone) raise(kernel, failure);
@@ -142,6 +131,15 @@ struct Call : Stream {
 };
 
 }  // namespace
+
+void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] uintptr_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (bytes < 4 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1), end = (start + bytes) & ~(kHugePage - 1);
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 PyObject* launch(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
   const Program& program = kernel.program;

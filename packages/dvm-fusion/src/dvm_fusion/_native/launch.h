@@ -35,6 +35,11 @@ T checked(T value) {
   return value;
 }
 
+// Writing a large new tensor is bound by page faults, and a huge page takes one for 512.
+void ask_for_huge_pages(void* memory, uintptr_t bytes);
+
+PyObject* multiply(PyObject* const* args, Py_ssize_t count);
+
 // The methods of _vm.Kernel.
 PyObject* launch(Kernel& kernel, PyObject* const* args, Py_ssize_t count);
 PyObject* launch_through(Kernel& kernel, PyObject* const* args, Py_ssize_t count);

@@ -8,7 +8,7 @@
 
 namespace dvm {
 
-constexpr int64_t kLibraryInterface = 1;
+constexpr int64_t kLibraryInterface = 2;
 
 struct CompiledSweep {
   int64_t interpreted;  // this many of the sweep's instructions run first
@@ -22,7 +22,7 @@ struct Symbol {
 };
 
 struct TilingData {
-  int64_t tile;     // elements, for a kernel without reductions
+  int64_t tile;     // elements, for a kernel without reductions; 0: the planner's choice
   int64_t threads;  // 0: by the amount of work; 1: the caller's alone; 2: all of torch's
   int64_t layout;   // which of the library's ways of ordering its vectors
   const Symbol* symbols;

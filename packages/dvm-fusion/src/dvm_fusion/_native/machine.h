@@ -1,8 +1,8 @@
 // The state of the virtual machine, shared by the driver and each instruction set's handlers.
 //
 // An instruction works on a whole tile, so that dispatch is paid once per few hundred elements.
-// A register is a pointer: to its own buffer, or straight into a tensor when the tile lies there
-// in order and needs no conversion.
+// A register is a pointer: to its own buffer, or straight into a tensor when the tile's rows lie
+// there in order and need no conversion.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +11,12 @@
 namespace dvm {
 
 constexpr int kBlock = 32;  // handlers step by this many lanes on every instruction set
-constexpr int kTile = 512;  // the most elements in a tile, unless a kernel without reductions is tuned
-constexpr int kMaxSources = 4;
-constexpr int kMaxPrefetches = 2;
+constexpr int kTile = 1024;  // the most elements in a tile of a kernel with reductions
+constexpr int kMaxSources = 5;
+constexpr int kMaxPrefetches = 8;
+
+// What an instruction costs, in additions, roughly.
+constexpr int kCheap = 1, kDivision = 4, kSeries = 10, kSlow = 40;
 
 // Booleans are 32-bit masks.
 enum class Type : char { kNone = '-', kFloat = 'f', kDouble = 'd', kInt = 'i', kLong = 'l', kBool = 'b' };
@@ -60,7 +63,8 @@ struct Opcode {
   Kind kind;
   Type result;
   Type sources[kMaxSources];
-  int cost;  // in additions, roughly
+  int cost;
+  bool leaves_memory_idle;  // it is bound by arithmetic, so it can fetch ahead for free
   Handler handler;
   DType dtype;  // of the tensor that is loaded or stored
   Reducer reducer;
@@ -79,13 +83,18 @@ struct Instruction {
   bool aimed;  // the result may be written where the next instruction, a store or keep, wants it
   int64_t operand;
   const Opcode* opcode;
-  int16_t prefetches[kMaxPrefetches];  // accesses whose next tile it fetches while it works, or -1
+  int16_t prefetch_count;
+  int16_t prefetches[kMaxPrefetches];  // accesses whose next tile it fetches while it works
 };
 
 struct Register {
   const void* data;
-  int64_t step;  // lanes from one block to the next: kBlock, or 0 if all lanes are equal
+  int64_t step;  // lanes from one block to the next: kBlock, or 0 if all lanes of a row are equal
+  int64_t skip;  // further lanes from one row to the next; 0 unless there are several, of a block or more
   void* home;
+  // What a load left here, so that a weight that every row reads is converted once.
+  const Instruction* loader;
+  int64_t loaded_from, loaded_rows, loaded_columns;
 };
 
 // One access, as the current tile sees it. Offsets count elements.
@@ -96,13 +105,15 @@ struct Cursor {
   int64_t row_stride, column_stride;
   int64_t ahead;          // from a tile to the one worth prefetching; 0 for none
   int64_t element_bytes;
+  bool updated;  // the tensor is both read and written
 };
 
-// Registers hold rows * columns elements, row after row.
+// Registers hold rows * columns elements, row after row. Where blocks do not divide a run of
+// elements, the last block is moved back to end with it.
 struct Tile {
   int64_t row, column, rows, columns;
   int64_t count;
-  int64_t reach;  // lanes that a handler may touch: `count`, and padding to a whole block
+  int64_t reach;  // lanes that a handler may touch: `count`, and what pads a short last row to a block
 };
 
 union Scalar {
@@ -124,11 +135,15 @@ struct Frame {
   Failure failure;
 };
 
+struct Product;
+
 #define DVM_DECLARE_INSTRUCTION_SET(name) \
   namespace name {                        \
   void add_arithmetic(OpcodeTable&);      \
+  void add_chains(OpcodeTable&);          \
   void add_memory(OpcodeTable&);          \
   void add_reductions(OpcodeTable&);      \
+  void multiply(const Product&, float*);  \
   }
 DVM_DECLARE_INSTRUCTION_SET(baseline)
 DVM_DECLARE_INSTRUCTION_SET(avx2)

@@ -1,5 +1,6 @@
 // dvm_fusion._vm: the Python face of the virtual machine. _vm.pyi describes it.
 #include "launch.h"
+#include "matmul.h"
 
 #include <cstring>
 
@@ -21,16 +22,12 @@ PyObject* new_kernel(PyTypeObject* type, PyObject* args, PyObject*) {
     if (!bytes || bytes % sizeof(int64_t)) throw Error{Error::kValueError, "invalid bytecode: cut short"};
     std::vector<int64_t> words(bytes / sizeof(int64_t));
     std::memcpy(words.data(), PyBytes_AsString(bytecode), bytes);
-    for (const InstructionSet& set : instruction_sets()) {
-      if (std::strcmp(set.name, wanted)) continue;
-      auto kernel = std::make_unique<Kernel>();
-      kernel->program = decode(set.table, words.data(), words.size());
-      kernel->name = own(Py_NewRef(name));
-      Owned self = own(PyType_GenericAlloc(type, 0));
-      reinterpret_cast<KernelObject*>(self.get())->kernel = kernel.release();
-      return self.release();
-    }
-    throw Error{Error::kValueError, std::string("this processor has no instruction set '") + wanted + "'"};
+    auto kernel = std::make_unique<Kernel>();
+    kernel->program = decode(instruction_set_named(wanted).table, words.data(), words.size());
+    kernel->name = own(Py_NewRef(name));
+    Owned self = own(PyType_GenericAlloc(type, 0));
+    reinterpret_cast<KernelObject*>(self.get())->kernel = kernel.release();
+    return self.release();
   });
 }
 
@@ -80,7 +77,22 @@ PyType_Slot kernel_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_kernel)},
 
 PyType_Spec kernel_spec = {"dvm_fusion._vm.Kernel", sizeof(KernelObject), 0, Py_TPFLAGS_DEFAULT, kernel_slots};
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "dvm_fusion._vm", nullptr, -1, {}, {}, {}, {}, {}};
+PyObject* call_multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return translating_errors(nullptr, [&] { return multiply(args, count); });
+}
+
+PyMethodDef functions[] = {
+    {"multiply", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_multiply)), METH_FASTCALL, nullptr}, {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "dvm_fusion._vm", nullptr, -1, functions, {}, {}, {}, {}};
+
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 }  // namespace
 }  // namespace dvm
@@ -98,6 +110,8 @@ PyMODINIT_FUNC PyInit__vm() {
     offer("OPCODES", tuple_of(table.count, [&](size_t i) { return describe(table.opcodes[i]); }));
     offer("DTYPES", tuple_of(kDTypes, [](size_t i) { return PyUnicode_FromString(dtype_name(DType(i))); }));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
+    offer("SMALLEST_PRODUCT", own(Py_BuildValue("(iii)", int(kFewestRows), int(kLeastDepth), int(kFewestColumns))));
+    offer("IS_AMD", own(PyBool_FromLong(is_amd())));
     return module.release();
   });
 }

@@ -57,6 +57,7 @@ inline T quotient(T a, T b) {
 
 #define DVM_OP(name, parameters, ...)                \
   struct name {                                      \
+    static constexpr const char* kName = #name;      \
     template <class V>                               \
     static DVM_INLINE auto apply parameters {        \
       return __VA_ARGS__;                            \
@@ -82,6 +83,7 @@ DVM_UNARY(ceil, -vmath::floor(-a))
 DVM_UNARY(trunc, vmath::trunc(a))
 DVM_UNARY(sqrt, root(a))
 DVM_UNARY(exp, vmath::exp(a))
+DVM_UNARY(exp_nonpositive, vmath::exp_nonpositive(a))
 DVM_UNARY(exp2, vmath::exp2(a))
 DVM_UNARY(expm1, vmath::expm1(a))
 DVM_UNARY(log, vmath::log(a))
@@ -117,6 +119,7 @@ DVM_UNARY(as_uint8, a & 0xff)
 // Vector code for floats, libm for doubles.
 #define DVM_FLOATS_OR_LIBM(name, on_floats)                                 \
   struct name {                                                             \
+    static constexpr const char* kName = #name;                             \
     template <class... V>                                                   \
     static DVM_INLINE auto apply(V... a) {                                  \
       if constexpr ((kIsSingle<V> && ...)) {                                \

@@ -8,13 +8,16 @@ namespace {
 
 constexpr int64_t kLargest = int64_t{1} << 56;  // keeps all later arithmetic far from overflow
 constexpr int64_t kTaskElements = 8192;         // enough to hide the cost of starting a task
-constexpr int64_t kCachedElements = 2048;       // of a band that is swept again, to stay in L1
+constexpr int64_t kCachedElements = 8192;       // of a band that is swept again, to stay near L1
 constexpr int64_t kCachedAcross = 1 << 16;      // the same across rows, to stay in L2
 constexpr int64_t kChunkElements = 1 << 15;     // enough to hide the cost of merging a chunk
 constexpr int64_t kEnoughTasks = 64;
 constexpr int64_t kEnoughRepeatedTasks = 4;  // cutting a repeated sweep gives up the cache
 constexpr int64_t kShortReduction = 8;
-constexpr int64_t kTransposedRows = 16;
+constexpr int64_t kTransposedRows = 32;
+constexpr int64_t kAcrossColumns = 256;         // leaves a tile a few rows to fold before they are widened
+constexpr int64_t kRegisterBytes = 16 << 10;    // of a tile's registers, so that they and the operands stay in L1
+constexpr int64_t kSmallestTile = 256;
 
 [[noreturn]] void refuse(const std::string& message) { throw Error{Error::kValueError, message}; }
 
@@ -51,11 +54,19 @@ int64_t checked_span(int which, const TensorInfo& info, const Layout& layout, co
   return span;
 }
 
+int64_t tile_for_registers(const Program& program) {
+  int64_t bytes = 0, tile = 2 * kTile;
+  for (const RegisterInfo& info : program.registers) bytes += info.buffered ? type_bytes(info.type) : 0;
+  while (tile > kSmallestTile && tile * bytes > kRegisterBytes) tile /= 2;
+  return tile;
+}
+
 class Planner {
  public:
   Planner(const Program& program, const int64_t* sizes, const Layout* tensors, int64_t tile) : program_(program) {
-    if (tile < kTile || tile > kTaskElements || tile % kBlock) refuse("no tile can have " + std::to_string(tile) + " elements");
-    plan_.tile = program.has_reduced_axes ? kTile : tile;
+    if (tile && (tile < kSmallestTile || tile > kTaskElements || tile % kBlock))
+      refuse("no tile can have " + std::to_string(tile) + " elements");
+    plan_.tile = program.has_reduced_axes ? kTile : tile ? tile : tile_for_registers(program);
     axis_count_ = int(program.axes.size());
     int64_t elements = 1;
     for (int a = 0; a < axis_count_; ++a) {
@@ -196,10 +207,11 @@ class Planner {
     const bool repeated = program_.sweeps.size() > 1;
     if (p.across) {
       const int64_t widest = repeated ? std::clamp<int64_t>(kCachedAcross / swept / kBlock * kBlock, kBlock, kTile) : kTile;
-      p.band = p.band_step = std::min(line, widest);
-      p.inner_step = std::min(inner, kTile / p.band);
+      p.band = std::min(line, widest);
+      p.band_step = std::min(p.band, std::max(kAcrossColumns, kTile / inner / kBlock * kBlock));
+      p.inner_step = std::min(inner, kTile / p.band_step);
     } else {
-      const int64_t rows = transposed ? std::min(line, kTransposedRows) : 1;
+      const int64_t rows = transposed ? std::min({line, kTransposedRows, p.tile / kBlock}) : 1;
       p.inner_step = std::min(inner, p.tile / rows / kBlock * kBlock);
       p.band_step = std::min(line, p.tile / p.inner_step);
       const int64_t wanted = (repeated ? kCachedElements : kTaskElements) / swept;

@@ -38,6 +38,7 @@ struct Plan {
   double work;  // in additions, roughly
 };
 
+// A `tile` of 0 leaves that choice to the planner.
 Plan make_plan(const Program& program, const int64_t* sizes, const Layout* tensors, int64_t tile);
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -45,19 +45,18 @@ class Decoder {
 
  private:
   // Left alone, an instruction that touches memory would wait for it while all others leave it idle.
-  // So the slowest instructions fetch ahead for the accesses, a cache line at a time.
+  // So the slow instructions fetch ahead for the accesses, a cache line at a time.
   void assign_prefetches() {
     std::vector<Instruction*> hosts;
     for (Section& sweep : program_.sweeps)
       for (Instruction& in : sweep.instructions)
-        if (in.opcode->kind == Kind::kCompute) hosts.push_back(&in);
-    std::stable_sort(hosts.begin(), hosts.end(), [](auto* a, auto* b) { return a->opcode->cost > b->opcode->cost; });
+        if (in.opcode->leaves_memory_idle) hosts.push_back(&in);
     size_t next = 0;
     for (size_t a = 0; a < program_.accesses.size() && next < hosts.size() * kMaxPrefetches; ++a) {
       const AccessInfo& access = program_.accesses[a];
       if (access.scope != Scope::kSweep || !(access.loaded || access.stored)) continue;
-      hosts[next % hosts.size()]->prefetches[next / hosts.size()] = int16_t(a);
-      ++next;
+      Instruction& host = *hosts[next++ % hosts.size()];
+      host.prefetches[host.prefetch_count++] = int16_t(a);
     }
   }
 
@@ -141,7 +140,7 @@ class Decoder {
 
   Instruction instruction(Scope scope, bool may_store, Section& section) {
     const Opcode& opcode = table_.opcodes[below(table_.count, "no such opcode")];
-    Instruction in{opcode.handler, 0, {}, false, 0, &opcode, {-1, -1}};
+    Instruction in{opcode.handler, 0, {}, false, 0, &opcode, 0, {}};
     section.cost += opcode.cost;
     const auto typed_register = [&](Type type) {
       const int r = below(program_.registers.size(), "no such register");
@@ -165,6 +164,8 @@ class Decoder {
       if (!reduces) define(in.result);
     }
     in.aimed = flag();
+    const bool points = opcode.kind == Kind::kLoad && dtype_bytes(opcode.dtype) == type_bytes(opcode.result);
+    if (has_result && scope == Scope::kSweep && !points && !in.aimed) program_.registers[in.result].buffered = true;
     in.operand = operand(opcode, scope, may_store, section);
     return in;
   }
@@ -207,7 +208,7 @@ class Decoder {
     if (opcode.kind != Kind::kIndex) {
       require(access.tensor >= 0 && program_.tensors[access.tensor].dtype == opcode.dtype,
               "a tensor is accessed with the wrong dtype");
-      access.loaded |= opcode.kind == Kind::kLoad;
+      if (opcode.kind == Kind::kLoad) access.loaded = program_.tensors[access.tensor].read = true;
     }
     if (opcode.kind == Kind::kStore) {
       require(!access.clipped, "a store may leave its tensor");
@@ -245,8 +246,9 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const auto& sets = *[] {
     auto* found = new std::vector<InstructionSet>;  // never freed: kernels may outlive static destructors
 #define DVM_OFFER(isa, name)                       \
-  found->push_back({name, {}});                    \
+  found->push_back({name, isa::multiply, {}});     \
   isa::add_arithmetic(found->back().table);        \
+  isa::add_chains(found->back().table);            \
   isa::add_memory(found->back().table);            \
   isa::add_reductions(found->back().table);
 #if defined(__x86_64__)
@@ -267,6 +269,12 @@ const std::vector<InstructionSet>& instruction_sets() {
     return found;
   }();
   return sets;
+}
+
+const InstructionSet& instruction_set_named(const std::string& name) {
+  for (const InstructionSet& set : instruction_sets())
+    if (set.name == name) return set;
+  throw Error{Error::kValueError, "this processor has no instruction set '" + name + "'"};
 }
 
 }  // namespace dvm

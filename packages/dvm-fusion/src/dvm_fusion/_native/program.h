@@ -29,6 +29,7 @@ struct TensorInfo {
   bool written;
   bool flat;  // any shape will do; it is addressed as one dimension of stride 1
   std::vector<int> shape;
+  bool read = false;
 };
 
 // Adds size * axis to the index along a dimension, or just size if the axis is -1.
@@ -47,6 +48,7 @@ struct AccessInfo {
 struct RegisterInfo {
   Type type;
   Scope scope;
+  bool buffered = false;  // a sweep is likely to fill its own buffer
 };
 
 struct Section {
@@ -80,10 +82,12 @@ inline int type_bytes(Type type) { return type == Type::kDouble || type == Type:
 
 struct InstructionSet {
   const char* name;
+  void (*multiply)(const Product&, float* scratch);
   OpcodeTable table;
 };
 
 // Those that this processor runs, best first. All number their opcodes alike.
 const std::vector<InstructionSet>& instruction_sets();
+const InstructionSet& instruction_set_named(const std::string& name);
 
 }  // namespace dvm

@@ -1,8 +1,9 @@
 // The order in which a reduction meets its elements, which is the same for every vector width.
 //
 // Along a row, a piece of at most kTile elements is folded in kBlock lanes, the lanes are folded by
-// halves, and the result joins the row's accumulator. Across rows, each element joins its column's
-// accumulator directly. Float sums accumulate in double, and double sums with their lost low part.
+// halves, and the result joins the row's accumulator. Across rows, a column of a tile is folded in
+// runs of kFoldedRows, and each result joins the column's accumulator. Float sums accumulate in
+// double, and double sums with their lost low part.
 #pragma once
 
 #include "machine.h"
@@ -11,6 +12,8 @@
 namespace dvm {
 namespace {
 namespace reducer {
+
+constexpr int kFoldedRows = 8;
 
 template <class T, class Combine, class AccumulatorType = T>
 struct Simple {
@@ -78,7 +81,18 @@ struct min : Simple<T, op::minimum> {
   static constexpr T kIdentity = highest<T>();
 };
 
-// kBlock running results of one piece of a row.
+// The partial block of a row. It is moved back to end with the row, unless that is shorter than a block.
+struct Tail {
+  int64_t whole;  // columns in the blocks before it
+  int64_t start;
+  int first, end;  // its own lanes
+
+  DVM_INLINE explicit Tail(int64_t columns)
+      : whole(columns & -kBlock), start(whole ? columns - kBlock : 0), first(whole - start), end(columns - start) {}
+  DVM_INLINE int64_t moved(int64_t column) const { return column < whole ? column : start; }
+};
+
+// kBlock running results: of one piece of a row, or of as many columns.
 template <class Reduction>
 struct Lanes {
   using T = typename Reduction::Value;
@@ -93,9 +107,21 @@ struct Lanes {
 
   DVM_INLINE void add(int which, V x) { vectors[which] = Reduction::Op::apply(vectors[which], x); }
 
-  DVM_INLINE void add_first(int64_t count, int which, V x) {
-    const auto wanted = lane_numbers<Bits<V>>() < Lane<Bits<V>>(count - which * kLanes<V>);
-    add(which, wanted ? x : splat<V>(Reduction::kIdentity));
+  DVM_INLINE void add_tail(Tail tail, int which, V x) {
+    const auto lane = lane_numbers<Bits<V>>() + which * kLanes<V>;
+    add(which, (lane >= tail.first) & (lane < tail.end) ? x : splat<V>(Reduction::kIdentity));
+  }
+
+  // These are the results of the block at `column`, which is moved if it is the tail.
+  DVM_INLINE void join_columns(typename Reduction::Accumulator* __restrict totals, int64_t column, Tail tail) const {
+    T values[kBlock];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) store(values + v * kLanes<V>, vectors[v]);
+    if (column < tail.whole) {
+      for (int i = 0; i < kBlock; ++i) Reduction::absorb(totals[column + i], values[i]);
+    } else {
+      for (int i = tail.first; i < tail.end; ++i) Reduction::absorb(totals[tail.start + i], values[i]);
+    }
   }
 
   template <class W>

@@ -30,6 +30,7 @@ constexpr uint8_t kDLCodes[kDTypes] = {6, 1, 0, 0, 0, 0, 2, 4, 2, 2};
 
 const DLPackExchange* exchange;
 ParallelFor parallel_for;
+int32_t (*get_thread_count)(uint32_t*);
 PyObject *tensor_type, *is_neg, *profiler_globals, *profiler_flag, *record_function;
 
 Owned imported(const char* module, const char* name) {
@@ -63,12 +64,18 @@ void connect_to_torch() {
   void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
 #endif
   parallel_for = reinterpret_cast<ParallelFor>(dlsym(library ? library : RTLD_DEFAULT, "torch_parallel_for"));
+  get_thread_count = reinterpret_cast<decltype(get_thread_count)>(dlsym(library ? library : RTLD_DEFAULT, "torch_get_num_threads"));
   if (!parallel_for && PyErr_WarnEx(PyExc_RuntimeWarning, "torch's thread pool was not found: kernels run on one thread", 1))
     throw PythonError{};
   pthread_atfork(nullptr, nullptr, [] { parallel_for = nullptr; });
 }
 
 ParallelFor torch_threads() { return parallel_for; }
+
+int64_t torch_thread_count() {
+  uint32_t count = 1;
+  return parallel_for && get_thread_count && !get_thread_count(&count) && count ? count : 1;
+}
 
 TensorView view_tensor(PyObject* object, size_t position, const TensorInfo& expected) {
   const auto refuse = [&](Error::Class type, const std::string& problem) {

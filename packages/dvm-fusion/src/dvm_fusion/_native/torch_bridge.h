@@ -28,6 +28,7 @@ void connect_to_torch();
 
 // Null in a forked child, whose parent's thread pool is gone.
 ParallelFor torch_threads();
+int64_t torch_thread_count();
 
 struct TensorView {
   void* data;

@@ -1,8 +1,9 @@
 // Elementary functions on vectors, inline and within 4 ULP.
 //
-// Each reduces its argument to a short interval and sums a Taylor series there; erf uses the fits
-// of tools/fit_erf.py. Rarer float functions apply the textbook formula in double. Lanes outside a
-// method's range go to libm one by one, so a lane's result never depends on its neighbours.
+// Each reduces its argument to a short interval and sums a Taylor series there; the exp and erf of
+// floats use the fits of tools/fit_polynomials.py. Rarer float functions apply the textbook formula in
+// double. Lanes outside a method's range go to libm one by one, so a lane's result never depends on
+// its neighbours.
 #pragma once
 
 #include <math.h>
@@ -132,17 +133,36 @@ DVM_INLINE V scale(V p, V shifted) {
   return p * (V)first * (V)((n << kMantissa<V>) - first);
 }
 
-template <class V>
-DVM_INLINE V exp_below_overflow(V x) {
-  constexpr Lane<V> shift = kRounder<V> + 2 * kBias<V>;
-  x = larger(x, splat<V>(pick<V>(-120, -800)));
-  const V shifted = mad(x, kLog2E, shift);
-  return scale(series<exp_term, 0, kExpDegree<V>>(without_ln2(x, shifted - shift)), shifted);
+// factor e^r, for |r| <= ln 2 / 2. The factor is a power of two, and Sign is 1, or -1 for e^-r.
+template <int Sign, class V>
+DVM_INLINE V small_exp(V r, Lane<V> factor) {
+  if constexpr (kIsSingle<V>) {
+    const float even = factor, odd = Sign * factor;
+    return polynomial(r, even, odd * 9.999997070e-01f, even * 4.999914912e-01f, odd * 1.666763657e-01f,
+                      even * 4.189798560e-02f, odd * 8.290313250e-03f);
+  } else {
+    return series<exp_term, 0, kExpDegree<V>>(r * Sign) * factor;
+  }
 }
 
 template <class V>
+constexpr Lane<V> kExpOfZero = pick<V>(-110, -750);
+
+template <class V>
 DVM_INLINE V exp(V x) {
-  return exp_below_overflow(smaller(x, splat<V>(pick<V>(89, 710))));
+  constexpr Lane<V> shift = kRounder<V> + 2 * kBias<V>;
+  x = larger(smaller(x, splat<V>(pick<V>(89, 710))), splat<V>(kExpOfZero<V>));
+  const V shifted = mad(x, kLog2E, shift);
+  return scale(small_exp<1>(without_ln2(x, shifted - shift), 1), shifted);
+}
+
+// The same bits as `exp`, for x <= 0 or NaN: one step then reaches the subnormals.
+template <class V>
+DVM_INLINE V exp_nonpositive(V x) {
+  constexpr Lane<V> shift = kRounder<V> + kBias<V> + 64;
+  x = larger(x, splat<V>(kExpOfZero<V>));
+  const V shifted = mad(x, kLog2E, shift);
+  return small_exp<1>(without_ln2(x, shifted - shift), 0x1p-64) * (V)((UnsignedBits<V>)shifted << kMantissa<V>);
 }
 
 template <class V>
@@ -174,10 +194,13 @@ DVM_INLINE V tanh(V x) {
   return with_sign_of(t / (t + 2), x);
 }
 
+// 1 / (e^-x + 1), with both sides scaled down so that e^-x cannot overflow.
 template <class V>
 DVM_INLINE V sigmoid(V x) {
-  const V e = exp_below_overflow(-abs(x));
-  return (x < 0 ? e : splat<V>(1)) / (e + 1);
+  constexpr Lane<V> unit = 0x1p-64, shift = kRounder<V> + kBias<V> - 64;
+  x = larger(smaller(x, splat<V>(40)), splat<V>(kExpOfZero<V>));
+  const V shifted = mad(x, -kLog2E, shift), power = (V)((UnsignedBits<V>)shifted << kMantissa<V>);
+  return unit / mad(small_exp<-1>(without_ln2(x, shift - shifted), 1), power, unit);
 }
 
 // With x = m 2^e and m between sqrt(1/2) and sqrt(2), returns combine(e, ln m).

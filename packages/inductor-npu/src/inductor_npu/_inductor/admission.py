@@ -25,8 +25,13 @@ from dvm_fusion._extension import (
     device_of,
     draw_dropout_mask,
     fuse_groups,
+    insert_checks,
+    instruction_set,
+    is_checking,
     label,
     op_name,
+    own_products_are_wanted,
+    product_kernel,
     registry_fingerprint,
     source_digest,
     split_dropout,
@@ -36,6 +41,7 @@ from .._options import Options
 from .._summary import Summary, add_to_total
 from .ascend import touches_npu
 from .lowering import lower
+from .products import lower_product
 
 log = logging.getLogger("inductor_npu")
 aten = torch.ops.aten
@@ -119,6 +125,9 @@ def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
         draw = functools.partial(_in_aten, op)
         _lower_with(node, functools.partial(_after_earlier_draws, draws, draw))
         return
+    if product := product_kernel(node):
+        _lower_with(node, functools.partial(lower_product, product.name))
+        return
     is_atens = getattr(op, "namespace", None) in ("aten", "prims")
     if is_atens and touches_npu(node):
         if op._schema.is_mutable:  # with another target it would look unused
@@ -171,11 +180,13 @@ class AdmissionPass(CustomGraphPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         summary = Summary()
+        split_dropout(graph)
+        if is_checking():
+            insert_checks(graph, "inductor_npu")
         if any(map(touches_npu, graph.nodes)):
             for node, role in fuse_groups(graph, ("npu",)).roles.items():
                 if role is Role.FUSED and label(node) and device_of(node).type == "npu":
                     summary.lowered[op_name(node)] += 1
-        split_dropout(graph)
         support = Support(graph, owns_wrapper=False)
         draws: list[str] = []  # the buffers of the random ops lowered so far
         for node, role in support.roles.items():
@@ -200,7 +211,8 @@ class AdmissionPass(CustomGraphPass):
     def uuid(self) -> str | None:
         """Part of the graph cache's key. Inductor caches nothing for None."""
         fingerprint, own = registry_fingerprint(), source_digest(Path(__file__).parents[1])
-        return fingerprint and f"inductor_npu {fingerprint} {own} {self.options}"
+        settings = self.options, is_checking(), own_products_are_wanted() and instruction_set()
+        return fingerprint and f"inductor_npu {fingerprint} {own} {settings}"
 
 
 def active_pass() -> AdmissionPass | None:

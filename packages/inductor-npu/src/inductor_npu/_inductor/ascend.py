@@ -18,8 +18,6 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import BaseScheduling
 from torch.utils._pytree import tree_leaves
 
-from dvm_fusion._extension import define_fused_operator
-
 
 def touches_npu(node: fx.Node) -> bool:
     values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
@@ -45,7 +43,6 @@ def taking_over_npu(graph: fx.Graph) -> Iterator[None]:
     if not any(map(touches_npu, graph.nodes)):
         yield
         return
-    define_fused_operator()
     common.get_device_op_overrides("cpu")  # fills the table that is saved below
     gpu_types = list(utils.GPU_TYPES)
     with (

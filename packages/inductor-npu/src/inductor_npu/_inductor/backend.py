@@ -13,11 +13,12 @@ from torch._inductor.codegen import common
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
-from dvm_fusion._extension import foreach_decompositions
+from dvm_fusion._extension import Shortcut, define_operators, foreach_decompositions
 
 from .._options import Options, split_options
 from .admission import AdmissionPass, active_pass
 from .ascend import taking_over_npu
+from .products import register_products
 from .scheduling import NpuScheduling
 
 aten = torch.ops.aten
@@ -53,15 +54,17 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {**get_decompositions(views), **foreach_decompositions()}
 
 
-def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _compile_graph(shortcut: Shortcut, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     # compile_fx's own stand-in for the table cannot be hashed, which would switch the graph cache off.
     kwargs["get_decomp_fn"] = _decompositions
+    accept = shortcut.offer(module)
     with taking_over_npu(module.graph):
         compiled = compile_fx_inner(module, *args, **kwargs)
     # Around the generated function, Inductor keeps books for Triton that cost as much as a small kernel.
     generated = getattr(compiled, "current_callable", None)
     if generated is None:
         return compiled
+    accept(generated)
     direct: Any = functools.partial(generated)
     direct._boxed_call = True
     return direct
@@ -70,6 +73,8 @@ def _compile_graph(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _register() -> None:
     """Inductor has one scheduling for each device. Ours passes on every graph that is not ours."""
+    define_operators()
+    register_products()
     common.init_backend_registration()
     stock = common.device_codegens["cpu"]
     common.register_backend_for_device(
@@ -110,8 +115,11 @@ def inductor_npu(
         raise ValueError(f"inductor_npu has no mode {mode!r}: it tunes hot kernels by itself")
     settings = _settings(*split_options(options or {}))
     _register()
+    shortcut = Shortcut(inputs)
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
     with autograd_config.patch(enable_autograd_cache=False):
-        compiled = compile_fx(module, inputs, _compile_graph, settings, _decompositions())
+        compiled: Any = compile_fx(
+            module, inputs, functools.partial(_compile_graph, shortcut), settings, _decompositions()
+        )
     # It comes wrapped to keep Dynamo out, which Dynamo sees to again. Each wrapper costs microseconds.
-    return getattr(compiled, "_torchdynamo_orig_callable", compiled)
+    return shortcut.instead_of(getattr(compiled, "_torchdynamo_orig_callable", compiled))

@@ -14,8 +14,8 @@ from dvm_fusion._extension import (
     assemble_plainly,
     into_sections,
     loop,
+    prepared,
     primitives,
-    protect_stored_loads,
 )
 
 from .._spec import KernelSpec
@@ -62,10 +62,12 @@ class _SweepWriter:
         self.kernel, self.constants, self.uniforms = kernel, constants, uniforms
         self.setup: list[str] = []
         self.row_start: list[str] = []
+        self.tail_start: list[str] = []
         self.body: list[str] = []
         self.block_end: list[str] = []
         self.row_end: list[str] = []
         self.defined: set[int] = set()
+        self.reduces = False
 
     def type_of(self, value: int) -> str:
         return _TYPES[self.kernel.values[value].dtype]
@@ -84,6 +86,7 @@ class _SweepWriter:
         ]
         self.body.append(f"const auto v{value} = in{value}.read<N>(lane);")
         self.block_end.append(f"in{value}.next_block();")
+        self.tail_start.append(f"in{value}.start_tail(tail);")
 
     def operand(self, value: int, register: int) -> str:
         if value not in self.defined:
@@ -102,8 +105,7 @@ class _SweepWriter:
 
     def add(self, position: int, step: Step, instruction: Instruction) -> None:
         value, code = self.kernel.values[step.value], f"code[{position}]"
-        reads = value.args if step.action in ("compute", "reduce") else (step.value,)
-        operands = ", ".join(map(self.operand, reads, instruction.sources))
+        operands = ", ".join(map(self.operand, step.reads, instruction.sources))
         if step.action == "compute":
             self.defined.add(step.value)
             if value.op == "load":
@@ -115,32 +117,46 @@ class _SweepWriter:
         name = f"out{position}"
         if step.action == "reduce":
             reducer = f"reducer::{value.op}<{self.type_of(step.value)}>"
-            self.row_start.append(f"Folder<{reducer}, Across> {name}(frame, {code});")
-            self.row_end.append(f"{name}.end_row(tile.row + row);")
+            self.setup += [
+                f"typename Folder<{reducer}, Across>::Memory spare_{name};",
+                f"Folder<{reducer}, Across> {name}(frame, {code}, spare_{name});",
+            ]
+            self.reduces = True
         else:
             stored = step.access and _format(self.kernel.tensors[step.access.tensor or 0].dtype)
-            self.setup.append(
-                f"const Writer<{stored or self.as_in_registers(step.value)}> {name}(frame, {code});"
-            )
-            self.setup.append(f"if (!{name}.works()) return false;")
-        self.body.append(f"{name}.write(row, column, lane, {operands});")
+            memory_format = stored or self.as_in_registers(step.value)
+            self.setup += [
+                f"{memory_format}::Stored spare_{name}[kBlock];",
+                f"Writer<{memory_format}> {name}(frame, {code}, spare_{name});",
+                f"if (!{name}.works()) return false;",
+            ]
+            self.tail_start.append(f"{name}.start_tail(tail);")
+        self.row_start.append(f"{name}.start_row(row);")
+        self.body.append(f"{name}.write(column, lane, {operands});")
+        self.row_end.append(f"{name}.end_row(tile, row);")
 
     def function(self, number: int) -> str:
-        across = f"frame.across ? loops{number}<N, true>(frame, code) : " * bool(self.row_end)
+        across = f"frame.across ? loops{number}<N, true>(frame, code) : " * self.reduces
         return f"""
 template <int N, bool Across>
 bool loops{number}(Frame& frame, const Instruction* code) {{
   const Tile tile = frame.tile;
-  if (tile.columns % kBlock) return false;
+  if (tile.columns < kBlock) return false;
+  const reducer::Tail tail(tile.columns);
 {_indented(self.setup, 1)}
   for (int64_t row = 0; row < tile.rows; ++row) {{
 {_indented(self.row_start, 2)}
-    for (int64_t column = 0; column < tile.columns; column += kBlock) {{
+    // The whole blocks, and then a partial one.
+    for (int64_t column = 0, end = tail.whole;; end = tile.columns) {{
+      for (; column < end; column += kBlock) {{
 #pragma GCC unroll 2
-      for (int lane = 0; lane < kBlock; lane += N) {{
-{_indented(self.body, 4)}
+        for (int lane = 0; lane < kBlock; lane += N) {{
+{_indented(self.body, 5)}
+        }}
+{_indented(self.block_end, 4)}
       }}
-{_indented(self.block_end, 3)}
+      if (column >= tile.columns) break;
+{_indented(self.tail_start, 3)}
     }}
 {_indented(self.row_end, 2)}
   }}
@@ -169,7 +185,7 @@ def _describing(spec: KernelSpec, symbols: dict[object, str]) -> tuple[str, int]
 
 
 def generate(spec: KernelSpec) -> Generated:
-    kernel = protect_stored_loads(spec.kernel)
+    kernel = prepared(spec.kernel)
     sections, interpreted = into_sections(kernel), {}
     for position, section in enumerate(sections):
         if section.scope == loop.Scope.SWEEP:

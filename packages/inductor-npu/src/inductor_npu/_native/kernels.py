@@ -26,12 +26,12 @@ _WORTH_A_CHANGE = 0.97  # anything less is noise
 class Tiling(NamedTuple):
     """TilingData in dvm-fusion's library.h. No choice here changes a result's bits."""
 
-    tile: int = 512
+    tile: int = 1024
     threads: int = 0
     layout: int = 0
 
 
-_CHOICES = {"layout": (0, 1), "tile": (512, 4096), "threads": (0, 1, 2)}
+_CHOICES = {"layout": (0, 1), "tile": (1024, 4096), "threads": (0, 1, 2)}
 
 
 class NpuInductorKernel:

@@ -16,7 +16,7 @@ from .._spec import KernelSpec
 from .codegen import Generated, generate
 from .compiler import CannotCompile, find_compiler
 
-INTERFACE = 1  # kLibraryInterface in dvm-fusion's library.h
+INTERFACE = 2  # kLibraryInterface in dvm-fusion's library.h
 
 
 class Exports:

@@ -102,12 +102,13 @@ class Reader {
   }
 
   DVM_INLINE void next_block() { next_ += step_; }
+  DVM_INLINE void start_tail(reducer::Tail tail) { next_ -= step_ ? tail.first : 0; }
 
  private:
   DVM_INLINE void follow(const Frame& frame, int r) {
     row_ = static_cast<const Stored*>(frame.registers[r].data);
     step_ = frame.registers[r].step;
-    pitch_ = step_ ? frame.tile.columns : 0;
+    pitch_ = (step_ ? frame.tile.columns : 0) + frame.registers[r].skip;
   }
 
   const Stored* row_ = nullptr;
@@ -115,14 +116,14 @@ class Reader {
   int64_t pitch_, step_;
 };
 
-// A store, or a keep.
+// A store, or a keep. A row's partial block goes through a buffer: the lanes that are not its own are written already.
 template <class Format>
 class Writer {
   using Stored = typename Format::Stored;
   using Value = typename Format::Value;
 
  public:
-  DVM_INLINE Writer(const Frame& frame, const Instruction& in) {
+  DVM_INLINE Writer(const Frame& frame, const Instruction& in, Stored (&tail)[kBlock]) : tail_(tail) {
     if (in.opcode->kind == Kind::kKeep) {
       first_ = static_cast<Stored*>(kept_tile(in, frame));
       pitch_ = frame.tile.columns;
@@ -133,10 +134,12 @@ class Writer {
   }
 
   DVM_INLINE bool works() const { return first_; }
+  DVM_INLINE void start_row(int64_t row) { row_ = uintptr_t(first_ + row * pitch_); }
+  DVM_INLINE void start_tail(reducer::Tail tail) { row_ = uintptr_t(tail_) - tail.whole * sizeof(Stored); }
 
   template <int N>
-  DVM_INLINE void write(int64_t row, int64_t column, int lane, const Pack<Value, N>& pack) const {
-    Stored* to = first_ + row * pitch_ + column + lane;
+  DVM_INLINE void write(int64_t column, int lane, const Pack<Value, N>& pack) const {
+    Stored* to = reinterpret_cast<Stored*>(row_ + (column + lane) * sizeof(Stored));
     if constexpr (Format::kAsIs) {
       write_pack(to, pack);
     } else {
@@ -146,40 +149,64 @@ class Writer {
     }
   }
 
+  DVM_INLINE void end_row(const Tile& tile, int64_t row) const {
+    if (const int64_t rest = tile.columns % kBlock)
+      std::memcpy(first_ + row * pitch_ + tile.columns - rest, tail_ + kBlock - rest, rest * sizeof(Stored));
+  }
+
  private:
   Stored* first_ = nullptr;
+  Stored* tail_;
+  uintptr_t row_;
   int64_t pitch_ = 0;
 };
 
-// One row's part in a reduction, in the order that reducers.h defines.
+// A tile's part in a reduction, in the order that reducers.h defines.
 template <class Reduction, bool Across>
 class Folder {
   using T = typename Reduction::Value;
-  using Accumulator = typename Reduction::Accumulator;
+  using Lanes = reducer::Lanes<Reduction>;
 
  public:
-  DVM_INLINE Folder(const Frame& frame, const Instruction& in)
-      : totals_(reinterpret_cast<Accumulator*>(frame.accumulators + in.operand * frame.accumulator_pitch)) {}
+  // Across, each block of columns has its running results here.
+  using Memory = Vec<T>[Across ? kTile / kLanes<Vec<T>> : 1];
+
+  DVM_INLINE Folder(const Frame& frame, const Instruction& in, Memory& memory)
+      : totals_(reinterpret_cast<typename Reduction::Accumulator*>(frame.accumulators + in.operand * frame.accumulator_pitch)),
+        memory_(reinterpret_cast<Lanes*>(memory)),
+        columns_(frame.tile.columns) {}
+
+  DVM_INLINE void start_row(int64_t row) {
+    lanes_ = Lanes();
+    if (Across && row % reducer::kFoldedRows == 0)
+      for (int64_t c = 0; c < columns_; c += kBlock) memory_[c / kBlock] = Lanes();
+  }
 
   template <int N>
-  DVM_INLINE void write(int64_t, int64_t column, int lane, const Pack<T, N>& pack) {
-    if constexpr (Across) {
-      T values[N];
-      write_pack(values, pack);
-      for (int i = 0; i < N; ++i) Reduction::absorb(totals_[column + lane + i], values[i]);
+  DVM_INLINE void write(int64_t column, int lane, const Pack<T, N>& pack) {
+    constexpr int width = kLanes<Vec<T>>;
+    if (Across || __builtin_expect(column + kBlock <= columns_, 1)) {
+#pragma GCC unroll 16
+      for (int v = 0; v < N / width; ++v) (Across ? memory_[column / kBlock] : lanes_).add(lane / width + v, pack.vectors[v]);
     } else {
 #pragma GCC unroll 16
-      for (int v = 0; v < N / kLanes<Vec<T>>; ++v) lanes_.add(lane / kLanes<Vec<T>> + v, pack.vectors[v]);
+      for (int v = 0; v < N / width; ++v) lanes_.add_tail(reducer::Tail(columns_), lane / width + v, pack.vectors[v]);
     }
   }
 
-  DVM_INLINE void end_row(int64_t point) {
-    if constexpr (!Across) Reduction::absorb(totals_[point], lanes_.fold());
+  DVM_INLINE void end_row(const Tile& tile, int64_t row) {
+    if constexpr (!Across) {
+      Reduction::absorb(totals_[tile.row + row], lanes_.fold());
+    } else if (row + 1 == tile.rows || (row + 1) % reducer::kFoldedRows == 0) {
+      for (int64_t c = 0; c < columns_; c += kBlock) memory_[c / kBlock].join_columns(totals_ + tile.column, c, reducer::Tail(columns_));
+    }
   }
 
  private:
-  Accumulator* totals_;
-  reducer::Lanes<Reduction> lanes_;
+  typename Reduction::Accumulator* totals_;
+  Lanes* memory_;
+  int64_t columns_;
+  Lanes lanes_;
 };
 
 }  // namespace

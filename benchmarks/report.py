@@ -1,0 +1,168 @@
+#!/usr/bin/env python3
+"""`make bench`: measure both compilers, and write the tables and the chart of docs/performance.md."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from timing import COPY, EAGER, STOCK, speedup
+
+HERE = Path(__file__).parent
+PAGE, TIMES = HERE.parent / "docs" / "performance.md", HERE.parent / "build" / "bench"
+NATIVE, DEFAULT_TIER = "inductor_npu:native", "inductor_npu:auto"
+OURS = {"dvm": "`dvm`", NATIVE: "`inductor_npu`"}
+
+# The arguments of speed.py, and the environment.
+RUNS = {
+    "cold": (["cold", "dvm", "inductor_npu"], {}),
+    "small": (["kernels", *OURS, "--size", "small"], {}),
+    "medium": (["kernels", *OURS, DEFAULT_TIER], {}),
+    "large": (["kernels", *OURS, COPY, "--size", "large", "--rounds", "9"], {}),
+    "huge-pages": (["kernels", *OURS, "--size", "large", "--rounds", "9"], {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "bfloat16": (["kernels", *OURS, "--dtype", "bfloat16"], {}),
+    "dynamic": (["kernels", *OURS, "--dynamic"], {}),
+    "layouts": (["layouts", *OURS], {}),
+    "models": (["models", *OURS], {}),
+    "training": (["models", *OURS, "--train"], {}),
+    "pretrained": (["pretrained", *OURS, "--rounds", "9"], {}),
+}
+KERNEL_RUNS = ("small", "medium", "large", "bfloat16", "dynamic")
+
+
+def measure(name):
+    arguments, environment = RUNS[name]
+    print(f"\n{name}", flush=True)
+    command = [sys.executable, HERE / "speed.py", *arguments, "--json", TIMES / f"{name}.json"]
+    if subprocess.run(command, env=os.environ | {"INDUCTOR_NPU_TIER": "auto"} | environment).returncode:
+        sys.exit(f"the run {name!r} failed, and {PAGE.name} is unchanged")
+
+
+def line(cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def table(header, rows):
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows]))
+
+
+def ratio_table(columns, *, mean=True):
+    """A column is its title, and then the rows, the contender and the rival of its speedups."""
+    values = [{name: speedup(times, *pair) for name, times in rows.items()} for _, rows, *pair in columns]
+    lines = [[name, *(f"{column[name]:.2f}" for column in values)] for name in values[0]]
+    means = [f"**{statistics.geometric_mean(column.values()):.2f}**" for column in values]
+    return table(["", *(title for title, *_ in columns)], lines + [["**geometric mean**", *means]] * mean)
+
+
+def against_both(rows):
+    return [
+        (f"{title} against {name}", rows, backend, rival)
+        for backend, title in OURS.items()
+        for rival, name in ((STOCK, "Inductor"), (EAGER, "eager"))
+    ]
+
+
+def mean_speedup(rows, contender, rival):
+    return f"{statistics.geometric_mean(speedup(times, contender, rival) for times in rows.values()):.2f}"
+
+
+def kernel_table(runs, backend):
+    against_eager = ["the same, against eager", *(mean_speedup(runs[n], backend, EAGER) for n in KERNEL_RUNS)]
+    columns = [(name, runs[name], backend, STOCK) for name in KERNEL_RUNS]
+    return f"{ratio_table(columns)}\n{line(against_eager)}"
+
+
+def tables(runs):
+    cold, names = runs["cold"], {STOCK: "stock Inductor", "aot_eager": "tracing alone (`aot_eager`)"}
+    first_calls = [
+        [
+            names.get(name, f"`{name}`"),
+            f"{took:.1f}",
+            f"{cold[STOCK] / took:.1f}x",
+            f"{took / cold['aot_eager']:.2f}x",
+        ]
+        for name, took in cold.items()
+    ]
+    large = [
+        (f"{title} against {name}", runs[run], backend, rival)
+        for backend, title in OURS.items()
+        for run, rival, name in (("huge-pages", STOCK, "Inductor with huge pages"), ("large", COPY, "a copy"))
+    ]
+    models = {
+        f"{name}, {phase}": times
+        for run, phase in (("models", "inference"), ("training", "training"), ("pretrained", "inference"))
+        for name, times in runs[run].items()
+    }
+    means = [
+        line(
+            [
+                f"**the first three, {phase}**",
+                *(f"**{mean_speedup(*c[1:])}**" for c in against_both(runs[run])),
+            ]
+        )
+        for run, phase in (("models", "inference"), ("training", "training"))
+    ]
+    return {
+        "cold": table(["", "Seconds", "Sooner than Inductor", "Cost of tracing"], first_calls),
+        "dvm": kernel_table(runs, "dvm"),
+        "inductor_npu": kernel_table(runs, NATIVE),
+        "tier": f"Once warm, the default tier runs the medium kernels at "
+        f"{mean_speedup(runs['medium'], DEFAULT_TIER, NATIVE)} times the native tier's speed.",
+        "large": ratio_table(large),
+        "layouts": ratio_table(against_both(runs["layouts"])),
+        "models": "\n".join([ratio_table(against_both(models), mean=False), *means]),
+    }
+
+
+def draw_chart(runs):
+    import matplotlib
+
+    matplotlib.use("svg")
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
+    figure, panels = pyplot.subplots(1, 3, figsize=(9, 4), sharey=True, layout="constrained")
+    contenders = {"dvm": "#0072b2", NATIVE: "#009e73", EAGER: "#bbbbbb"}
+    for panel, size in zip(panels, ("small", "medium", "large"), strict=True):
+        rows = runs[size]
+        for place, (contender, colour) in enumerate(contenders.items()):
+            heights = [row + (place - 1) * 0.27 for row in range(len(rows))]
+            ratios = [speedup(times, contender) for times in rows.values()]
+            panel.barh(heights, ratios, 0.27, color=colour, label=contender.partition(":")[0])
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(
+            title=size, xlabel="speed (stock Inductor = 1)", yticks=range(len(rows)), yticklabels=list(rows)
+        )
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs="*", choices=RUNS, default=RUNS, help="take the others from build/bench"
+    )
+    TIMES.mkdir(parents=True, exist_ok=True)
+    for name in parser.parse_args().only:
+        measure(name)
+    if missing := [name for name in RUNS if not (TIMES / f"{name}.json").exists()]:
+        sys.exit(f"{PAGE.name} is unchanged, since these have not been measured: {' '.join(missing)}")
+    runs = {name: json.loads((TIMES / f"{name}.json").read_text()) for name in RUNS}
+    page = PAGE.read_text()
+    for name, text in tables(runs).items():
+        page, found = re.subn(
+            rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\2", page, flags=re.DOTALL
+        )
+        assert found == 1, f"{PAGE.name} has no place for {name!r}"
+    PAGE.write_text(page)
+    draw_chart(runs)
+
+
+if __name__ == "__main__":
+    main()

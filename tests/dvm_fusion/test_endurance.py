@@ -1,0 +1,1 @@
+from tests.harness.endurance_suite import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.harness.speed_suite import *  # noqa: F403

@@ -1,0 +1,89 @@
+"""DVM_FUSION_CHECK on any backend. A test module imports all, and defines `backend`."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dvm_fusion import AccuracyError
+
+from .compilers import watch
+from .processes import run_python
+
+# A fault that both compilers pick up, in this process or another.
+BREAK_TANH = """
+from dvm_fusion._aten.promotion import pointwise, tanh
+pointwise("tanh")(lambda x: tanh(x) * 1.01)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_CHECK", str(path := tmp_path / 'it\'s "mine"'))
+    return path
+
+
+@pytest.fixture
+def broken_tanh(monkeypatch):
+    from dvm_fusion import DVM_OP_REGISTRY
+
+    op = torch.ops.aten.tanh.default
+    monkeypatch.setitem(DVM_OP_REGISTRY, op, DVM_OP_REGISTRY[op])
+    exec(BREAK_TANH, {})
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_check_passes_right_kernels(backend, folder, dtype, dynamic):
+    def fn(x, weight, count):
+        count.add_(1)
+        left, right = F.dropout(F.gelu(x @ weight, approximate="tanh"), 0.3).chunk(2, -1)
+        scores = left.masked_fill(right > 2, -torch.inf).softmax(-1) + torch.arange(left.shape[-1])
+        return F.layer_norm(scores * right, right.shape[-1:]).exp().sum()
+
+    x, weight = torch.randn(5, 8, dtype=dtype), torch.randn(8, 12, dtype=dtype, requires_grad=True)
+    compiled, count = torch.compile(fn, backend=backend, dynamic=dynamic), torch.zeros(3)
+    compiled(x, weight, count).backward()
+    activity = watch(lambda: compiled(x, weight, count).backward())
+    assert activity.kernels
+    assert activity.aten >= {"gelu", "gelu_backward"}  # the unfused graphs ran too
+    assert count.tolist() == [2, 2, 2]
+    assert not folder.exists()
+
+
+def faulty(x, total):
+    y = (x * 2).cumsum(0)
+    total += y.t()[1:].tanh().sum() / x.shape[0]
+
+
+@pytest.mark.usefixtures("broken_tanh")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_check_writes_the_first_bad_group_as_a_test(backend, folder, dynamic):
+    with pytest.raises(AccuracyError) as raised:
+        torch.compile(faulty, backend=backend, dynamic=dynamic)(torch.rand(6, 4), torch.zeros(()))
+    (test,) = folder.glob("*/test_*.py")
+    line = f"{__file__}:{faulty.__code__.co_firstlineno + 2}"
+    assert re.match(rf"{backend}_tanh_sum_div_add \(from {line}\): 1 of the 1 elements", str(raised.value))
+    assert str(raised.value).endswith(f"run {test}")
+    assert "cumsum" not in test.read_text()
+
+    # In one process: it passes with a sound compiler, and fails with this one.
+    script = f"""
+import runpy, sys, torch._inductor.config
+torch._inductor.config.fx_graph_cache = False
+runpy.run_path(sys.argv[1], run_name="__main__")
+print("passed")
+{BREAK_TANH}
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+    done = run_python("-c", script, test, env={"DVM_FUSION_CHECK": ""}, check=False)
+    assert done.stdout == "passed\n", done.stderr
+    assert re.search(r"AssertionError: .* elements of result \d are wrong", done.stderr)
+
+
+@pytest.mark.usefixtures("broken_tanh")
+def test_check_reports_a_fault_even_if_it_cannot_write(backend, folder):
+    folder.write_text("not a folder")
+    with pytest.raises(AccuracyError, match=r"are wrong, .* No test could be written to DVM_FUSION_CHECK"):
+        torch.compile(torch.tanh, backend=backend)(torch.ones(3))

@@ -1,0 +1,119 @@
+"""What makes a backend fast, tested without a clock. A test module imports all, and defines `backend`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dvm_fusion import _vm
+
+from .compilers import watch
+from .model_checks import assert_close_overall
+from .models import build_model, make_batch
+
+
+def event_names(fn, *args):
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        fn(*args)
+    return [event.name for event in profile.function_events]
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_own_matrix_products(backend, setting, monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", setting)
+
+    def fn(x, weight, bias):
+        y = F.linear(x, weight, bias).tanh()
+        return (y @ y.mT).sum(0) @ y[0]
+
+    args = [torch.randn(shape).div(8).requires_grad_() for shape in [(2, 40, 64), (48, 64), (48,)]]
+
+    def step(function):
+        return (y := function(*args)), torch.autograd.grad(y.square().sum(), args)
+
+    compiled = torch.compile(fn, backend=backend)
+    assert_close_overall(step(compiled), step(fn))
+    names = event_names(step, compiled)
+    in_aten = sum(names.count(f"aten::{op}") for op in ("mm", "addmm", "bmm"))
+    assert (names.count("dvm::matmul"), in_aten) == ((9, 0) if setting == "1" else (0, 9))
+
+
+def test_product_that_turns_out_thin_goes_to_aten(backend, monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
+    compiled, weight = (
+        torch.compile(lambda x, w: (x @ w).relu(), backend=backend, dynamic=True),
+        torch.randn(64, 48),
+    )
+    for rows, expected in [(50, "dvm::matmul"), (2, "aten::mm")]:
+        x = torch.randn(rows, 64)
+        assert_close_overall(compiled(x, weight), (x @ weight).relu())
+        assert expected in event_names(compiled, x, weight)
+
+
+def test_wrong_matmul_setting(backend, monkeypatch):
+    compiled = torch.compile(lambda x: (x @ x).relu(), backend=backend)
+    compiled(torch.ones(2, 2))
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "yes")
+    with pytest.raises(Exception, match="DVM_FUSION_CPU_MATMUL must be 0 or 1, not 'yes'"):
+        compiled(torch.ones(3, 3))
+
+
+@pytest.mark.parametrize(
+    ("fn", "requires_grad", "is_direct"),
+    [
+        (lambda x: x.sin(), False, True),
+        (lambda x: x.detach().sin(), True, False),
+        (lambda x: x.add_(1).sin(), False, False),
+        (lambda x: (x.sin(), x[1:]), False, False),
+    ],
+)
+def test_autograds_wrapper_is_left_out_only_where_it_has_no_job(backend, fn, requires_grad, is_direct):
+    compiled, x = torch.compile(fn, backend=backend), torch.ones(4, requires_grad=requires_grad)
+    compiled(x)
+    assert any("AOTDispatcher" in name for name in event_names(compiled, x)) is not is_direct
+
+
+def test_direct_call_marks_dynamic_results_for_the_next_graph(backend):
+    first, second = (
+        torch.compile(torch.sin, backend=backend, dynamic=True),
+        torch.compile(lambda x: x + 1, backend=backend),
+    )
+    second(first(torch.ones(3)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert second(first(torch.zeros(9))).tolist() == [1] * 9
+
+
+def test_a_hundred_lengths_build_no_kernel(backend, monkeypatch):
+    model = build_model("llama", layers=1).eval().requires_grad_(False)
+    compiled = torch.compile(model, backend=backend)
+    for length in (5, 7):
+        compiled(**make_batch("llama", length=length))
+    monkeypatch.setattr(_vm, "Kernel", lambda *args: pytest.fail("a kernel was built"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in range(8, 108):
+            logits = compiled(**(batch := make_batch("llama", length=length))).logits
+    assert_close_overall(logits, model(**batch).logits)
+    assert watch(compiled, **batch).kernels
+
+
+def peak_bytes(step):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())])
+    return held.cumsum(0).max().item()
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("bert", "llama", "resnet"))]
+)
+def test_training_step_needs_no_more_memory_than_eager(backend, name):
+    model, batch = build_model(name), make_batch(name, batch=4, length=64)
+
+    def step(forward):
+        forward(**batch).loss.backward()
+        model.zero_grad()
+
+    compiled = torch.compile(model, backend=backend)
+    step(compiled)
+    assert watch(step, compiled).kernels
+    assert 100_000 < peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(model))

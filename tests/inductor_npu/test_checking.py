@@ -1,0 +1,1 @@
+from tests.harness.checking_suite import *  # noqa: F403

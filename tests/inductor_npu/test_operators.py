@@ -1,0 +1,85 @@
+"""PyTorch's own samples on both tiers. The lowerings are dvm-fusion's, whose tests take more samples."""
+
+import pytest
+import torch
+from torch._inductor import config
+
+from inductor_npu import NpuInductorAutoTuneKernel
+from tests.harness import opinfo
+from tests.harness.compilers import copied, without_dynamo
+from tests.harness.operator_checks import (
+    DTYPES,
+    LEFT_TO_ATEN,
+    UNTRACEABLE,
+    check_entry,
+    check_extreme_values,
+    check_samples,
+    extreme_samples,
+    main_dtype,
+)
+
+ONE_OF_EACH_KIND = """add div.floor_rounding lerp where half bitwise_left_shift isnan nn.functional.gelu
+argmax var logsumexp softmax native_layer_norm nn.functional.cross_entropy cat gather unfold roll""".split()
+ENTRIES_IN_A_KERNEL = 24
+
+
+@pytest.fixture(autouse=True)
+def no_graph_cache():
+    with config.patch(fx_graph_cache=False):  # no graph comes twice, and its key is a fifth of the time
+        yield
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_operator(name):
+    counts = check_samples("inductor_npu", name, opinfo.samples(name, main_dtype(name), limit=4))
+    counts += check_extreme_values("inductor_npu", name, main_dtype(name))
+    assert counts["fused"] == counts["checked"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", opinfo.ENTRIES)
+def test_operator_in_every_dtype(name, record_property):
+    record_property("samples", check_entry("inductor_npu", name, limit=4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, *DTYPES], ids=str)
+def test_native_code_gives_the_vms_bits(dtype, kernels, monkeypatch):
+    """Each elementwise entry on extreme values. Those with the same operands share a kernel."""
+    names = [name for name in opinfo.ELEMENTWISE if name not in LEFT_TO_ATEN]
+    samples = [sample for name in names for sample in extreme_samples(name, dtype)]
+    for first in range(0, len(samples), ENTRIES_IN_A_KERNEL):
+        batch, distinct = samples[first : first + ENTRIES_IN_A_KERNEL], {}
+        keys = [[(t.dtype, t.shape, str(t.tolist())) for t in sample.tensors] for sample in batch]
+        for sample, own in zip(batch, keys, strict=True):
+            distinct.update(zip(own, sample.tensors, strict=True))
+
+        def fn(*tensors, batch=batch, keys=keys, distinct=distinct):
+            given = dict(zip(distinct, tensors, strict=True))
+            return [s.fn(*map(given.get, own)).clone() for s, own in zip(batch, keys, strict=True)]
+
+        assert_tiers_agree(fn, list(distinct.values()), kernels, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [n for n in opinfo.ENTRIES if n not in (*opinfo.ELEMENTWISE, *LEFT_TO_ATEN, *UNTRACEABLE)]
+)
+def test_other_entries_on_the_native_tier(name, monkeypatch, kernels):
+    monkeypatch.setenv("INDUCTOR_NPU_TIER", "native")
+    monkeypatch.setattr(NpuInductorAutoTuneKernel, "tune", lambda *args, **kwargs: True)
+    samples = opinfo.samples(name, main_dtype(name), limit=12)
+    largest = max(samples, key=lambda sample: (sample.tensors[0].shape[-1:], sample.tensors[0].numel()))
+    counts = check_samples("inductor_npu", name, [largest])
+    assert counts["untraceable"] or {kernel.tier for kernel in kernels} == {"native"}
+
+
+def assert_tiers_agree(fn, tensors, kernels, monkeypatch):
+    monkeypatch.setattr(NpuInductorAutoTuneKernel, "tune", lambda *args, **kwargs: True)
+    results = []
+    for tier in ("vm", "native"):
+        kernels.clear()
+        monkeypatch.setenv("INDUCTOR_NPU_TIER", tier)
+        results.append(without_dynamo(fn, "inductor_npu")(*copied(tensors)))
+        assert {kernel.tier for kernel in kernels} == {tier}
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
