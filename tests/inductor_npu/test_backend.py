@@ -12,7 +12,7 @@ from torch._inductor import config
 import inductor_npu
 from tests.harness import model_checks
 from tests.harness.backend_suite import *  # noqa: F403
-from tests.harness.compilers import check, watch
+from tests.harness.compilers import check, watch, without_dynamo
 from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch
 from tests.harness.processes import run_python
 
@@ -190,3 +190,10 @@ def test_bad_tier_in_the_environment(monkeypatch):
     monkeypatch.setenv("INDUCTOR_NPU_TIER", "VM ")
     with pytest.raises(Exception, match="INDUCTOR_NPU_TIER must be one of"):
         torch.compile(torch.sin, backend="inductor_npu")(torch.ones(2))
+
+
+def test_graph_called_with_other_strides_than_it_was_compiled_for_raises():
+    compiled, x = without_dynamo(torch.sin, "inductor_npu"), torch.randn(4, 4)
+    assert watch(compiled, x).kernels
+    with pytest.raises(AssertionError, match="stride 1==4 at dim=0"):
+        compiled(x.t())

@@ -7,6 +7,8 @@ import warnings
 from concurrent.futures import Future
 from typing import Any
 
+import torch
+
 from dvm_fusion._extension import Launcher, Source
 
 from ._checks import Launch, checking_accuracy, checking_layout
@@ -20,6 +22,12 @@ HOT_SECONDS = 0.02  # on the VM in all, before a kernel is worth a second of com
 HOT_LAUNCHES = 3
 
 log = logging.getLogger("inductor_npu")
+
+
+def assert_size_stride(tensor: torch.Tensor, size: Any, stride: Any, *origin: str) -> None:
+    """Inductor's own, which also excuses strides that do not matter, costs as much as a small kernel."""
+    if tensor.stride() != stride or tensor.shape != size:
+        torch._C._dynamo.guards.assert_size_stride(tensor, size, stride, *origin)
 
 
 def vm_launch(spec: KernelSpec) -> Launch:

@@ -145,13 +145,17 @@ DVM_INLINE V small_exp(V r, Lane<V> factor) {
   }
 }
 
+// Raises x to -n ln 2. Each caller picks the n at which its power of two becomes exactly 0 or infinity,
+// because a result that underflows is slow, and attention masks make many.
 template <class V>
-constexpr Lane<V> kExpOfZero = pick<V>(-110, -750);
+DVM_INLINE V at_least_halvings(V x, int n) {
+  return larger(x, splat<V>(-n * kLn2));
+}
 
 template <class V>
 DVM_INLINE V exp(V x) {
   constexpr Lane<V> shift = kRounder<V> + 2 * kBias<V>;
-  x = larger(smaller(x, splat<V>(pick<V>(89, 710))), splat<V>(kExpOfZero<V>));
+  x = at_least_halvings(smaller(x, splat<V>(pick<V>(89, 710))), 2 * kBias<V>);
   const V shifted = mad(x, kLog2E, shift);
   return scale(small_exp<1>(without_ln2(x, shifted - shift), 1), shifted);
 }
@@ -160,7 +164,7 @@ DVM_INLINE V exp(V x) {
 template <class V>
 DVM_INLINE V exp_nonpositive(V x) {
   constexpr Lane<V> shift = kRounder<V> + kBias<V> + 64;
-  x = larger(x, splat<V>(kExpOfZero<V>));
+  x = at_least_halvings(x, kBias<V> + 64);
   const V shifted = mad(x, kLog2E, shift);
   return small_exp<1>(without_ln2(x, shifted - shift), 0x1p-64) * (V)((UnsignedBits<V>)shifted << kMantissa<V>);
 }
@@ -168,7 +172,7 @@ DVM_INLINE V exp_nonpositive(V x) {
 template <class V>
 DVM_INLINE V exp2(V x) {
   constexpr Lane<V> shift = kRounder<V> + 2 * kBias<V>;
-  x = larger(smaller(x, splat<V>(kBias<V> + 2)), splat<V>(pick<V>(-170, -1100)));
+  x = larger(smaller(x, splat<V>(kBias<V> + 2)), splat<V>(-2 * kBias<V>));
   const V shifted = x + shift;
   return scale(series<exp_term, 0, kExpDegree<V>>((x - (shifted - shift)) * Lane<V>(kLn2)), shifted);
 }
@@ -198,7 +202,7 @@ DVM_INLINE V tanh(V x) {
 template <class V>
 DVM_INLINE V sigmoid(V x) {
   constexpr Lane<V> unit = 0x1p-64, shift = kRounder<V> + kBias<V> - 64;
-  x = larger(smaller(x, splat<V>(40)), splat<V>(kExpOfZero<V>));
+  x = at_least_halvings(smaller(x, splat<V>(40)), kBias<V> + 65);
   const V shifted = mad(x, -kLog2E, shift), power = (V)((UnsignedBits<V>)shifted << kMantissa<V>);
   return unit / mad(small_exp<-1>(without_ln2(x, shift - shifted), 1), power, unit);
 }

@@ -156,7 +156,8 @@ class NpuScheduling(BaseScheduling):
         wrapper, text = V.graph.wrapper_code, spec.to_json()
         if text not in self._defined:
             self._defined[text] = name = f"{spec.name}_{wrapper.next_kernel_suffix()}"
-            wrapper.add_import_once("from inductor_npu._runtime import TieredKernel")
+            if len(self._defined) == 1:  # after Inductor's own definition of the second
+                wrapper.header.writeline("from inductor_npu._runtime import TieredKernel, assert_size_stride")
             wrapper.define_kernel(name, f"TieredKernel({text!r})", gpu=False)
             if config.trace.enabled:
                 write_debug_files(name, spec)
