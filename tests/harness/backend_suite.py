@@ -266,3 +266,37 @@ def test_control_flow(backend):
     for x in (torch.rand(9), -torch.rand(9)):
         torch.testing.assert_close(compiled(x), fn(x))
     assert watch(compiled, x).kernels
+
+
+IN_PLACE = {
+    "masked_fill": lambda x, y: x.masked_fill_(y > 0, 1),
+    "tril": lambda x, y: x.tril_(),
+    "copysign": lambda x, y: x.copysign_(y),
+    "floor_division": lambda x, y: x.div_(y, rounding_mode="floor"),
+    "cumprod": lambda x, y: x.cumprod_(1),
+    "scatter_add": lambda x, y: x.scatter_add_(1, (y > 0).long(), y),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_update_in_place_keeps_a_permuted_tensors_strides(backend, name, dynamic):
+    def fn(x, y):
+        z = x.mT * 2
+        IN_PLACE[name](z, y)
+        return z, z + 1
+
+    x, y = torch.randn(4, 5, requires_grad=not dynamic), torch.randn(5, 4)
+    activity = watch(torch.compile(fn, backend=backend, dynamic=dynamic), x, y)
+    assert activity.kernels
+    torch.testing.assert_close(activity.result, fn(x, y), check_stride=True)
+    if x.requires_grad:
+        torch.testing.assert_close(*(torch.autograd.grad(r[1].sum(), x) for r in (activity.result, fn(x, y))))
+
+
+def test_returned_diagonal_of_a_result_shares_its_memory(backend):
+    def fn(x):
+        y = torch.stack([x, x]) / 3
+        return y.unfold(0, 2, 1).diagonal(0, 2, 0).chunk(2, 1)[-1], y
+
+    check(backend, fn, (torch.randn(2),))

@@ -24,7 +24,7 @@ DTYPES = [
 ]
 # In their main dtype, some or all of their samples need an op that has no lowering.
 LEFT_TO_ATEN = [
-    *"""_batch_norm_with_update cdouble cfloat chalf complex digamma erfinv frexp gcd hash_tensor i0
+    *"""cdouble cfloat chalf complex digamma erfinv frexp gcd hash_tensor i0
     igamma igammac lcm lgamma linalg.vecdot native_group_norm nextafter
     nn.functional.binary_cross_entropy nn.functional.group_norm nn.functional.rrelu polar""".split(),
     *(name for name in opinfo.ENTRIES if name.startswith(("mvlgamma", "polygamma", "special."))),
@@ -80,7 +80,8 @@ def _compare(backend, name, samples, extreme):
     reference = without_dynamo(fn, "aot_eager") if extreme and name in TRACED_DIFFERENTLY else fn
     # Eager's vector code differs from its scalar code in some zeros' signs, and its fmod can overflow.
     scalar = functools.cache(lambda: _evaluate(fn, samples, _with_gaps))
-    exact = functools.cache(lambda: _evaluate(fn, samples, lambda ts: _with_gaps(in_float64(ts))))
+    spread = _with_gaps if name in opinfo.ELEMENTWISE else list
+    exact = functools.cache(lambda: _evaluate(fn, samples, lambda ts: spread(in_float64(ts))))
     got, want = _evaluate(compiled, samples, copied), _evaluate(reference, samples, copied)
     for n, (ours, eager) in enumerate(zip(got, want, strict=True)):
         try:

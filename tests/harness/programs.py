@@ -180,7 +180,7 @@ def random_program(rng):
             float=rng.choice(FLOATS), dtype=rng.choice(DTYPES),
         )  # fmt: skip
         name = f"v{len(lines)}"
-        if kind is UPDATES and (a in unwritable or _overlaps(states[0][a])):
+        if kind is UPDATES and (a in unwritable or any(_overlaps(state[a]) for state in states)):
             continue
         try:
             # An update that is rejected below must leave no trace.
@@ -208,7 +208,9 @@ def random_program(rng):
             or (kind is UPDATES and not is_exact)
         ):
             continue
-        if kind is VIEWS and (a in unwritable or _overlaps(states[0][a]) or "unfold" in expression):
+        if kind is VIEWS and (
+            a in unwritable or any(_overlaps(state[a]) for state in states) or "unfold" in expression
+        ):
             unwritable.add(name)
         inexact.update([name] * (not is_exact))
         program.has_exact_zeros &= kind is not EXTREMA and is_exact
@@ -238,7 +240,8 @@ def _tracing_finds_the_strides(fn, make_args):
 def check_program(program, backend, *, hurried=False):
     """Returns how many of our kernels its last call launches. `hurried` skips Dynamo where it can."""
     eager = program.function()
-    if hurried and len(program.calls) == 1:
+    # The backends mend that method in Dynamo's graph.
+    if hurried and len(program.calls) == 1 and "masked_fill_" not in program.source:
         compiled = without_dynamo(eager, backend)
     else:
         torch.compiler.reset()

@@ -8,6 +8,7 @@ from torch import fx
 
 from ._aten.foreach import foreach_decompositions
 from ._fx.compile import CompiledGraph, compile_graph
+from ._fx.updates import keep_strides_of_updates
 from ._shortcut import Shortcut
 from ._torch import trace_to_aten
 
@@ -17,6 +18,7 @@ Observer = Callable[[str, CompiledGraph], None]
 def compile_with(
     module: fx.GraphModule, inputs: Sequence[Any], observe: Observer | None
 ) -> Callable[..., Any]:
+    keep_strides_of_updates(module)
     shortcut = Shortcut(inputs)
 
     def compiler(phase: str) -> Callable[[fx.GraphModule, Any], Any]:

@@ -215,6 +215,8 @@ def _glu_backward(out: Result, grad: Node, x: Node, dim: int) -> Node:
 
 @lowers("native_dropout_backward")
 def _scale_by_mask(out: Result, x: Node, mask: Node, scale: Operand) -> Node:
+    if not x.dtype.is_floating_point:  # a dropped integer has no sign
+        return where(truth(mask), widen(x, out.dtype), 0) * scale
     x = widen(x, out.dtype)
     # Not a `where` on x: a dropped infinity is NaN in eager.
     return x * choose(truth(mask), scale, 0, x.dtype)

@@ -155,9 +155,16 @@ lowers("_native_batch_norm_legit.no_stats")(
 )
 
 
-@lowers("native_batch_norm_backward")
+@lowers("_batch_norm_with_update_functional")
+def _batch_norm_with_update(out: Any, x: Node, *arguments: Any) -> Any:
+    reserve = out[3]  # memory for cuDNN
+    results = _batch_norm([*out[:3], *out[4:]], x, *arguments[:4], True, *arguments[4:])
+    return [*results[:3], ir.full(reserve.shape, 0, reserve.dtype), *results[3:]]
+
+
+@lowers("native_batch_norm_backward batch_norm_backward")
 def _batch_norm_backward(out: Any, grad: Node, x: Node, weight: Node | None, *arguments: Any) -> Any:
-    running_mean, running_var, saved_mean, saved_rstd, training, eps, _ = arguments
+    running_mean, running_var, saved_mean, saved_rstd, training, eps, *_ = arguments
     grad, x, dims = own(grad), own(x), _other_dims(x)
     if training:
         weight, centre, rstd = _per_channel(x, weight, saved_mean, saved_rstd)

@@ -121,8 +121,8 @@ def _logaddexp(a: Node, b: Node) -> Node:
 
 @pointwise("logaddexp2")
 def _logaddexp2(a: Node, b: Node) -> Node:
-    rest = log1p(apply("exp2", -abs(a - b))) * math.log2(math.e)
-    return where(equal(a, b) & equal(abs(a), math.inf), a, maximum(a, b) + rest)
+    finite = apply("fma", log1p(apply("exp2", -abs(a - b))), math.log2(math.e), maximum(a, b))
+    return where(equal(a, b) & equal(abs(a), math.inf), a, finite)
 
 
 _SIMPLE_POWERS: dict[float, Callable[[Node], Node]] = {

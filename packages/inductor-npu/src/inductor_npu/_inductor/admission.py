@@ -152,6 +152,12 @@ def _with_traced_strides(compute: Any, *args: Any, **kwargs: Any) -> Any:
     return lowering.constrain_to_fake_tensor(compute(*args, **kwargs), V.graph.current_node.meta["val"])
 
 
+def _may_be_copied(view: fx.Node) -> bool:
+    """Inductor may not see that such a view is only strides, above all if its sizes are symbolic."""
+    is_indexed = view.target in (aten.diagonal.default, aten.unfold.default)
+    return is_indexed or not is_non_overlapping_and_dense_or_false(view.meta["val"])
+
+
 def _keep_visible_strides(graph: fx.Graph, support: Support) -> None:
     """Inductor would make a returned view dense. Stored as in eager, the tensor gives eager's views."""
     output = graph.output_node()
@@ -159,14 +165,14 @@ def _keep_visible_strides(graph: fx.Graph, support: Support) -> None:
     visible = [results[n] for n in output.meta.get("user_visible_output_idxs", range(len(results)))]
     nodes = [result for result in visible if isinstance(result, fx.Node)]
     for view in nodes:
-        value = view.meta.get("val")
-        if not isinstance(value, torch.Tensor) or is_non_overlapping_and_dense_or_false(value):
-            continue
-        # With symbolic sizes, Inductor may not see that such a view needs no copy.
+        chain = []
         while support.roles[view] is Role.VIEW:
-            if view.target in DVM_OP_REGISTRY and isinstance(view.meta["val"], torch.Tensor):
-                _lower_with(view, functools.partial(_in_aten, view.target))
+            chain += [view] * isinstance(view.meta["val"], torch.Tensor)
             view = view.all_input_nodes[0]
+        if any(map(_may_be_copied, chain)):
+            for step in chain:
+                if step.target in DVM_OP_REGISTRY:
+                    _lower_with(step, functools.partial(_in_aten, step.target))
     for base in set(map(support.base, nodes)):
         if support.roles[base] is Role.FUSED and isinstance(base.meta["val"], torch.Tensor):
             _lower_with(base, functools.partial(_with_traced_strides, base.target))
