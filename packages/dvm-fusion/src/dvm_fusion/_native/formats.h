@@ -81,7 +81,13 @@ template <class Format>
 DVM_INLINE void read_run(typename Format::Value* __restrict to, const typename Format::Stored* __restrict from,
                          int64_t count) {
   int64_t i = 0;
-#if defined(__F16C__)
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Format, float16>)
+    for (; i + 16 <= count; i += 16) store(to + i, _mm512_cvtph_ps(load<__m256i>(from + i)));
+  if constexpr (std::is_same_v<Format, bfloat16>)
+#pragma GCC unroll 4
+    for (; i + 16 <= count; i += 16) store(to + i, _mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(from + i)), 16));
+#elif defined(__F16C__)
   if constexpr (std::is_same_v<Format, float16>)
     for (; i + 8 <= count; i += 8) store(to + i, _mm256_cvtph_ps(load<__m128i>(from + i)));
   if constexpr (std::is_same_v<Format, bfloat16>) {
@@ -99,7 +105,17 @@ template <class Format>
 DVM_INLINE void write_run(typename Format::Stored* __restrict to, const typename Format::Value* __restrict from,
                           int64_t count) {
   int64_t i = 0;
-#if defined(__F16C__)
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Format, float16>)
+    for (; i + 16 <= count; i += 16) store(to + i, _mm512_cvtps_ph(load<__m512>(from + i), _MM_FROUND_TO_NEAREST_INT));
+  if constexpr (std::is_same_v<Format, bfloat16>) {
+    const auto upper_halves = (__m512i)(lane_numbers<Vec<uint16_t>>() * 2 + 1);
+    const auto rounded = [&](int64_t at) { return (__m512i)bfloat16::rounded_bits<Vec<uint32_t>>(load<Floats>(from + at)); };
+#pragma GCC unroll 2
+    for (; i + 32 <= count; i += 32) store(to + i, _mm512_permutex2var_epi16(rounded(i), upper_halves, rounded(i + 16)));
+    if (i + 16 <= count) store(to + i, _mm512_castsi512_si256(_mm512_permutexvar_epi16(upper_halves, rounded(i)))), i += 16;
+  }
+#elif defined(__F16C__)
   if constexpr (std::is_same_v<Format, float16>)
     for (; i + 8 <= count; i += 8) store(to + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
   if constexpr (std::is_same_v<Format, bfloat16>) {

@@ -83,8 +83,12 @@ DVM_INLINE Bits<V> bits(V v) {
 
 template <class T, class V>
 DVM_INLINE Vec<T, kLanes<V>> convert(V v) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
   // GCC widens each half separately.
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float, 8>> && std::is_same_v<T, double>) return _mm512_cvtps_pd(v);
+  if constexpr (std::is_same_v<V, Vec<int32_t, 8>> && std::is_same_v<T, int64_t>)
+    return (Vec<T, 8>)_mm512_cvtepi32_epi64((__m256i)v);
+#elif defined(__AVX2__)
   if constexpr (std::is_same_v<V, Vec<float, 4>> && std::is_same_v<T, double>) return _mm256_cvtps_pd(v);
   if constexpr (std::is_same_v<V, Vec<int32_t, 4>> && std::is_same_v<T, int64_t>)
     return (Vec<T, 4>)_mm256_cvtepi32_epi64((__m128i)v);
@@ -169,6 +173,9 @@ DVM_INLINE V mad(V a, B b, C c) {
 // `a` when the two are equal or either is NaN. Written as x86 defines its instruction.
 template <class V>
 DVM_INLINE V larger(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_max_ps(b, a);
+#endif
 #if defined(__AVX2__)
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_max_ps(b, a);
 #endif
@@ -177,6 +184,9 @@ DVM_INLINE V larger(V a, V b) {
 
 template <class V>
 DVM_INLINE V smaller(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_min_ps(b, a);
+#endif
 #if defined(__AVX2__)
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_min_ps(b, a);
 #endif
