@@ -32,11 +32,15 @@ def median_seconds(work, calls):
     return statistics.median(times)
 
 
+def build_seconds(graphs):
+    return median_seconds(lambda call: Program(graphs[call]), len(graphs))
+
+
 def measure():
     """Milliseconds to build with static and with symbolic sizes, and microseconds for a launch that plans."""
     symbols = sympy.symbols("s0 s1", integer=True, positive=True)
-    static = median_seconds(lambda call: Program(twenty_ops(2 + call, 64)), 300)
-    symbolic = median_seconds(lambda _: Program(twenty_ops(*symbols)), 300)
+    static = build_seconds([twenty_ops(2 + n, 64) for n in range(300)])
+    symbolic = build_seconds([twenty_ops(*symbols) for _ in range(300)])
     program = Program(twenty_ops(*symbols))
     (launcher,) = program.launchers
     shapes = [(2 + n % 3, 2 + n // 3) for n in range(30)]
