@@ -1,6 +1,7 @@
 """The native core against the reference interpreter, and against bad input."""
 
 import collections
+import itertools
 import random
 import sys
 import threading
@@ -146,6 +147,34 @@ def test_random_layouts_and_reductions(instruction_set):
         plan = launcher.native.plan(launcher.bytecode.sizes, (), *inputs, *outputs)
         plans.add((plan["across"], plan["chunks"] > 1))
     assert len(plans) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
+def test_reductions_down_short_rows(dtype, instruction_set):
+    """Several such rows share a block. The rows around the tensor would spoil any result."""
+    for rows, columns in itertools.product([8, 16, 17, 341, 40_000], [2, 3, 5, 11, 16, 17]):
+        builder = loop.Builder([loop.Axis(rows, reduced=True), loop.Axis(columns)])
+        value = builder.load(builder.tensor(dtype, (rows, columns)), (Affine.of(0), Affine.of(1)))
+        for op, term in [("sum", value), ("sum", builder.apply("mul", value, value)), ("max", value)]:
+            builder.store(builder.tensor(dtype, (columns,)), (Affine.of(1),), builder.reduce(op, term))
+        x = torch.full((rows + 40, columns), 1000, dtype=dtype)[20:-20].random_(-9, 9)
+        outputs = torch.empty(3, columns, dtype=dtype)
+        launch(builder.finish(), x, *outputs)
+        assert outputs.tolist() == [x.sum(0).tolist(), x.square().sum(0).tolist(), x.amax(0).tolist()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_transposing_a_few_rows(dtype, instruction_set):
+    for few, length, flipped in itertools.product([2, 3, 4, 5], [9, 67, 3001], [False, True]):
+        shape, index = (few, length) if flipped else (length, few), (Affine.of(0), Affine.of(1))
+        x = torch.randint(-99, 99, shape[::-1]).to(dtype).T
+        for reduces in (False, True):
+            builder = loop.Builder([loop.Axis(size, reduces and size == few) for size in shape])
+            value = builder.load(builder.tensor(dtype, shape), index)
+            value = builder.apply("sub", value, builder.reduce("max", value)) if reduces else value
+            builder.store(builder.tensor(dtype, shape), index, value)
+            launch(builder.finish(), x, output := torch.empty(shape, dtype=dtype))
+            assert torch.equal(output, x - x.amax(shape.index(few), keepdim=True) * reduces)
 
 
 def normalising_kernel(shape, reduced):

@@ -64,10 +64,13 @@ void read_rows(Register& result, const typename Format::Stored* __restrict from,
     return;
   }
   const int64_t rows = down ? tile.rows : 1;
+  if constexpr (kTransposable<Format>) {
+    if (down == 1 && rows >= kSquare && columns >= kSquare) return transpose(to, columns, from, along, rows, columns);
+    if (down == 1 && is_few(rows) && along == rows) return separate(to, from, rows, columns);
+    if (down == 1 && is_few(columns)) return interleave(to, from, along, columns, rows);
+  }
   if (along == 1 && columns >= kShortRow) {
     for (int64_t r = 0; r < rows; ++r) format::read_run<Format>(to + r * columns, from + r * down, columns);
-  } else if (kTransposable<Format> && down == 1 && rows >= kSquare && columns >= kSquare) {
-    if constexpr (kTransposable<Format>) transpose(to, columns, from, along, rows, columns);
   } else if (columns < kShortRow) {
     for (int64_t c = 0; c < columns; ++c)
       for (int64_t r = 0; r < rows; ++r) to[r * columns + c] = Format::read(from[r * down + c * along]);
@@ -145,6 +148,10 @@ void store_tile(const Instruction& in, Frame& frame) {
   const auto [from, pitch] = rows_of<typename Format::Value>(frame.registers[in.sources[0]], frame);
   const int64_t rows = tile.rows, columns = tile.columns, down = cursor.row_stride, along = cursor.column_stride;
   if (static_cast<const void*>(from) == to && along == 1 && (rows == 1 || pitch == down)) return;
+  if constexpr (kTransposable<Format>) {
+    if (down == 1 && rows >= kSquare && columns >= kSquare) return transpose(to, along, from, pitch, columns, rows);
+    if (down == 1 && is_few(rows) && along == rows) return interleave(to, from, pitch, rows, columns);
+  }
   if (in_order(cursor, tile) && pitch == columns) {
     format::write_run<Format>(to, from, tile.count);
   } else if (columns < kShortRow) {
@@ -152,8 +159,6 @@ void store_tile(const Instruction& in, Frame& frame) {
       for (int64_t r = 0; r < rows; ++r) to[r * down + c * along] = Format::write(from[r * pitch + c]);
   } else if (along == 1) {
     for (int64_t r = 0; r < rows; ++r) format::write_run<Format>(to + r * down, from + r * pitch, columns);
-  } else if (kTransposable<Format> && down == 1 && rows >= kSquare) {
-    if constexpr (kTransposable<Format>) transpose(to, along, from, pitch, columns, rows);
   } else {
     for (int64_t r = 0; r < rows; ++r)
       for (int64_t c = 0; c < columns; ++c) to[r * down + c * along] = Format::write(from[r * pitch + c]);

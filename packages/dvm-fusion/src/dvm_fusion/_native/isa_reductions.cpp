@@ -17,7 +17,27 @@ DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term
 #pragma GCC unroll 16
     for (int v = 0; v < Lanes::kVectors; ++v) lanes.add(v, term(r, c + v * width));
   };
+  const auto add_tail = [&](Lanes& lanes, int64_t r, reducer::Tail tail) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (int v = 0; v < Lanes::kVectors; ++v) lanes.add_tail(tail, v, term(r, tail.start + v * width));
+  };
   const reducer::Tail tail(tile.columns);
+  if (frame.across && 2 * tile.columns <= kBlock) {
+    // Such short rows follow one another in a register, so a block that starts at one takes in the next.
+    const int64_t abreast = kBlock / tile.columns;
+    for (int64_t r = 0; r < tile.rows;) {
+      Lanes lanes;
+      for (int block = 0; block < reducer::kFoldedRows && r < tile.rows; ++block, r += abreast) {
+        if (r + abreast <= tile.rows) {
+          add_block(lanes, r, 0);
+        } else {
+          add_tail(lanes, r, reducer::Tail((tile.rows - r) * tile.columns));
+        }
+      }
+      lanes.join_rows(totals + tile.column, abreast, tile.columns);
+    }
+    return;
+  }
   if (frame.across) {
     for (int64_t first = 0; first < tile.rows; first += reducer::kFoldedRows) {
       const int64_t end = first + reducer::kFoldedRows < tile.rows ? first + reducer::kFoldedRows : tile.rows;
@@ -33,9 +53,7 @@ DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term
     Lanes lanes;
     int64_t c = 0;
     for (; c + kBlock <= tile.columns; c += kBlock) add_block(lanes, r, c);
-    if (c < tile.columns)
-#pragma GCC unroll 16
-      for (int v = 0; v < Lanes::kVectors; ++v) lanes.add_tail(tail, v, term(r, tail.start + v * width));
+    if (c < tile.columns) add_tail(lanes, r, tail);
     Reduction::absorb(totals[tile.row + r], lanes.fold());
   }
 }

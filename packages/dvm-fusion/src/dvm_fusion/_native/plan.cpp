@@ -163,7 +163,7 @@ class Planner {
 
   bool should_go_across(int parallel, int reduced) const {
     if (extents_[reduced] < kShortReduction) return extents_[parallel] > extents_[reduced];
-    return extents_[parallel] >= kShortReduction && nearer(parallel, reduced) > 0;
+    return nearer(parallel, reduced) > 0;
   }
 
   // A tensor that is strided along the inner axis and dense along another is read in squarish tiles.

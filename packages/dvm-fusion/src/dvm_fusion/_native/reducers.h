@@ -2,8 +2,9 @@
 //
 // Along a row, a piece of at most kTile elements is folded in kBlock lanes, the lanes are folded by
 // halves, and the result joins the row's accumulator. Across rows, a column of a tile is folded in
-// runs of kFoldedRows, and each result joins the column's accumulator. Float sums accumulate in
-// double, and double sums with their lost low part.
+// runs of kFoldedRows, and each result joins the column's accumulator; rows that fit a block twice or
+// more first lie side by side in it. Float sums accumulate in double, and double sums with their lost
+// low part.
 #pragma once
 
 #include "machine.h"
@@ -122,6 +123,14 @@ struct Lanes {
     } else {
       for (int i = tail.first; i < tail.end; ++i) Reduction::absorb(totals[tail.start + i], values[i]);
     }
+  }
+
+  // The block held `rows` rows side by side.
+  DVM_INLINE void join_rows(typename Reduction::Accumulator* __restrict totals, int rows, int columns) const {
+    T values[kBlock];
+    std::memcpy(values, vectors, sizeof values);
+    for (int c = 0; c < columns; ++c)
+      for (int r = 0; r < rows; ++r) Reduction::absorb(totals[c], values[r * columns + c]);
   }
 
   template <class W>

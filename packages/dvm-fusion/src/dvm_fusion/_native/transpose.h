@@ -1,4 +1,4 @@
-// Transposing 4-byte elements in squares.
+// Transposing 4-byte elements: in squares, or a few long rows at once.
 #pragma once
 
 #include "simd.h"
@@ -49,6 +49,35 @@ DVM_INLINE void transpose(T* to, int64_t to_pitch, const T* from, int64_t from_p
                        reinterpret_cast<const float*>(from + c * from_pitch + r), from_pitch);
   for (int64_t r = whole_columns < columns ? 0 : whole_rows; r < rows; ++r)
     for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c) to[r * to_pitch + c] = from[c * from_pitch + r];
+}
+
+constexpr bool is_few(int64_t count) { return count >= 2 && count <= 4; }
+
+// The compiler turns a count that it knows into shuffles.
+template <class Run>
+DVM_INLINE void with_known(int64_t few, Run run) {
+  using std::integral_constant;
+  few == 2 ? run(integral_constant<int, 2>{}) : few == 3 ? run(integral_constant<int, 3>{}) : run(integral_constant<int, 4>{});
+}
+
+// From `few` rows of `length` elements to as many elements at each of `length` places.
+template <class T>
+DVM_INLINE void interleave(T* __restrict to, const T* __restrict from, int64_t from_pitch, int64_t few, int64_t length) {
+  with_known(few, [=](auto rows) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < length; ++i)
+      for (int r = 0; r < rows; ++r) to[i * rows + r] = from[r * from_pitch + i];
+  });
+}
+
+// The way back.
+template <class T>
+DVM_INLINE void separate(T* __restrict to, const T* __restrict from, int64_t few, int64_t length) {
+  with_known(few, [=](auto rows) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < length; ++i)
+      for (int r = 0; r < rows; ++r) to[r * length + i] = from[i * rows + r];
+  });
 }
 
 }  // namespace
