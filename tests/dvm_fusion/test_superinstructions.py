@@ -1,6 +1,7 @@
 """Each of the VM's formulas against the separate instructions that it replaces."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from dvm_fusion._ir import loop
 from dvm_fusion._ir.primitives import REGISTER_LETTERS
 from dvm_fusion._ir.sizes import Affine
 
+from .test_vm import launch
+
 DTYPES = {letter: dtype for dtype, letter in REGISTER_LETTERS.items()}
 FORMULAS = {
     f"{each.name}.{letter}": (each, DTYPES[letter])
@@ -21,11 +24,12 @@ FORMULAS = {
 }
 
 
-def kernel_of(formula, dtype, shape):
+def kernel_of(formula, dtype, shape, narrow=()):
     reduces = formula.tree[0] == "sum"
     builder = loop.Builder([loop.Axis(shape[0]), loop.Axis(shape[1], reduces)])
     index, count = (Affine.of(0), Affine.of(1)), max(int(c) for c in formula.name if c.isdigit()) + 1
-    operands = [builder.load(builder.tensor(dtype, shape), index) for _ in range(count)]
+    stored = [torch.bfloat16 if n in narrow else dtype for n in range(count)]
+    operands = [builder.load(builder.tensor(each, shape), index) for each in stored]
 
     def value(tree):
         return (
@@ -37,6 +41,11 @@ def kernel_of(formula, dtype, shape):
     return builder.finish(), count, result_shape
 
 
+def laid_out(x, shape, kind):
+    """Dense, the same along each row, or a slice."""
+    return (x[:, : shape[1]].clone(), x[:, 4:5].expand(shape), x[:, : shape[1]])[kind]
+
+
 @pytest.mark.parametrize("name", FORMULAS)
 def test_formula_is_chosen_and_gives_the_same_bits(name, instruction_set):
     formula, dtype = FORMULAS[name]
@@ -45,17 +54,31 @@ def test_formula_is_chosen_and_gives_the_same_bits(name, instruction_set):
         merged, plain = assemble(kernel), assemble_plainly(kernel, into_sections(kernel))
         assert formula.name in str(merged)
         assert "(" not in str(plain)
-        # Each operand is dense, the same along each row, or a slice.
         for kinds in itertools.product(range(3), repeat=count):
             wide = torch.randn(count, shape[0], 100, dtype=dtype)
             wide[:, 0, :4] = torch.tensor([torch.nan, torch.inf, -0.0, 1e-41])
-            inputs = [
-                (x[:, : shape[1]].clone(), x[:, 4:5].expand(shape), x[:, : shape[1]])[kind]
-                for x, kind in zip(wide, kinds, strict=True)
-            ]
+            inputs = [laid_out(x, shape, kind) for x, kind in zip(wide, kinds, strict=True)]
             results = [torch.empty(result_shape, dtype=dtype) for _ in range(2)]
             for bytecode, result in zip((merged, plain), results, strict=True):
                 _vm.Kernel("test", bytecode.words, instruction_set).launch(
                     bytecode.sizes, (), *inputs, result
                 )
             assert torch.equal(*(result.nan_to_num(7).view(torch.int32) for result in results))
+
+
+@pytest.mark.parametrize("name", [name for name in FORMULAS if name.endswith(".f")])
+def test_bfloat16_operands_give_the_bits_of_their_floats(name, instruction_set):
+    """A formula may read them straight from their tensors, beside floats."""
+    formula, rng = FORMULAS[name][0], random.Random(0)
+    for shape in [(70, 96), (70, 45), (500, 6), (3, 2100)] * 5:
+        narrow = rng.sample(range(5), 3)
+        kernel, count, result_shape = kernel_of(formula, torch.float32, shape, narrow)
+        values = torch.randn(count, shape[0], shape[1] + 5).bfloat16()
+        values[:, 0, :4] = torch.tensor([torch.nan, torch.inf, -0.0, 1e-39])
+        kinds = [rng.randrange(3) for _ in values]
+        floats = [laid_out(x.float(), shape, kind) for x, kind in zip(values, kinds, strict=True)]
+        mixed = [laid_out(values[n], shape, kinds[n]) if n in narrow else floats[n] for n in range(count)]
+        got, want = torch.empty(2, *result_shape)
+        launch(kernel, *mixed, got)
+        launch(kernel_of(formula, torch.float32, shape)[0], *floats, want)
+        assert torch.equal(got.nan_to_num(7).view(torch.int32), want.nan_to_num(7).view(torch.int32))

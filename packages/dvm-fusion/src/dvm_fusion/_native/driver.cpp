@@ -70,6 +70,7 @@ class Worker {
       return;
     }
     frame_.across = plan_.across;
+    frame_.interpreted = !launch.execution.sweeps;
     frame_.scalars = launch.scalars;
     frame_.accumulator_pitch = launch.accumulator_pitch;
     frame_.kept_pitch = launch.kept_pitch;
@@ -79,7 +80,7 @@ class Worker {
     memory += table_bytes;
     frame_.spare = memory;
     memory += (plan_.tile + kBlock) * 8;
-    for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++])) frame_.registers[r] = {memory, 0, 0, memory, nullptr, 0, 0, 0};
+    for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++])) frame_.registers[r] = {memory, 0, 0, memory, false, nullptr, 0, 0, 0};
     frame_.accumulators = memory;
     kept_ = launch.staged ? nullptr : memory + launch.accumulator_bytes;
     for (size_t a = 0; a < accesses; ++a) frame_.cursors[a] = cursor_for(program_.accesses[a], plan_.accesses[a]);

@@ -24,7 +24,7 @@ template <class Result, class... Sources>
 Opcode& declare(OpcodeTable& table, const char* name, Kind kind, Handler handler, int cost = 1) {
   if (table.count == OpcodeTable::kCapacity) __builtin_trap();
   static_assert(sizeof...(Sources) <= kMaxSources);
-  Opcode& opcode = table.opcodes[table.count++] = {name, kind, kType<Result>, {kType<Sources>...}, cost, false, handler, {}, {}};
+  Opcode& opcode = table.opcodes[table.count++] = {name, kind, kType<Result>, {kType<Sources>...}, cost, false, handler, {}, {}, false};
   for (int k = sizeof...(Sources); k < kMaxSources; ++k) opcode.sources[k] = Type::kNone;
   return opcode;
 }
@@ -41,6 +41,7 @@ DVM_INLINE void set_uniform(Register& r, T value) {
   fill(static_cast<T*>(r.home), value, kBlock);
   r.data = r.home;
   r.step = r.skip = 0;
+  r.narrow = false;
   r.loader = nullptr;
 }
 
@@ -49,6 +50,7 @@ DVM_INLINE T* claim_home(Register& r) {
   r.data = r.home;
   r.step = kBlock;
   r.skip = 0;
+  r.narrow = false;
   r.loader = nullptr;
   return static_cast<T*>(r.home);
 }

@@ -9,9 +9,9 @@ using namespace formula;
 
 template <class Formula, int Cost, size_t... K>
 void chain(OpcodeTable& table, std::index_sequence<K...>) {
-  const Handler handler = Mapping<Formula, Cost, Formula::kLikely, float, decltype(float(K))...>::handle;
-  declare<float, decltype(float(K))...>(table, kNameOf<Formula>.text, Kind::kCompute, handler, Cost + sizeof...(K) / 2)
-      .leaves_memory_idle = Cost > kCheap;
+  using Loop = Mapping<Formula, Cost, Formula::kLikely, float, decltype(float(K))...>;
+  Opcode& opcode = declare<float, decltype(float(K))...>(table, kNameOf<Formula>.text, Kind::kCompute, Loop::handle, Cost + sizeof...(K) / 2);
+  opcode.leaves_memory_idle = Cost > kCheap, opcode.widens = Loop::kWidens;
 }
 
 template <class Formula, int Cost = kCheap>

@@ -2,6 +2,7 @@
 #include "formats.h"
 #include "handlers.h"
 #include "transpose.h"
+#include "widener.h"
 
 namespace dvm {
 namespace {
@@ -102,12 +103,26 @@ DVM_INLINE void read_tile(Register& r, const Cursor& cursor, int64_t first, cons
   read_rows<Format>(r, data + first, cursor, tile);
 }
 
+// Points the register at a tile of bfloat16s, if that lies in rows.
+DVM_INLINE bool leave_narrow(Register& r, const Cursor& cursor, int64_t first, const Tile& tile) {
+  const bool apart = !in_order(cursor, tile);
+  if (cursor.updated || (apart && !(cursor.column_stride == 1 && has_long_rows(tile)))) return false;
+  const int64_t down = apart ? (tile.rows - 1) * cursor.row_stride : 0, along = apart ? tile.columns : tile.reach;
+  if (!covers(first, down, along - 1 + kWidenerOverrun, cursor.span)) return false;
+  claim_home<float>(r);
+  r.data = static_cast<const uint16_t*>(cursor.data) + first;
+  r.skip = apart ? cursor.row_stride - tile.columns : 0;
+  return r.narrow = true;
+}
+
 template <class Format>
 void load_tile(const Instruction& in, Frame& frame) {
   const Cursor& cursor = frame.cursors[in.operand];
   const Tile& tile = frame.tile;
   const int64_t first = corner(cursor, tile);
   Register& r = frame.registers[in.result];
+  if constexpr (kHasWidener && std::is_same_v<Format, format::bfloat16>)
+    if (in.may_stay_narrow && frame.interpreted && leave_narrow(r, cursor, first, tile)) return;
   if (r.loader == &in && r.loaded_from == first && r.loaded_rows == tile.rows && r.loaded_columns == tile.columns) return;
   read_tile<Format>(r, cursor, first, tile);
   if (!cursor.updated) r.loader = &in, r.loaded_from = first, r.loaded_rows = tile.rows, r.loaded_columns = tile.columns;

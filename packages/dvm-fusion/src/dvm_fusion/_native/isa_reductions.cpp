@@ -2,6 +2,7 @@
 #include "formulas.h"
 #include "handlers.h"
 #include "reducers.h"
+#include "widener.h"
 
 namespace dvm {
 namespace {
@@ -58,17 +59,37 @@ DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term
   }
 }
 
+template <class T>
+constexpr bool kWidens = kHasWidener && std::is_same_v<T, float>;
+
+// The terms of a float register that may be narrow, or the same along a row.
+DVM_INLINE auto widened(const Register& r, const Tile& tile) {
+  const auto [first, pitch] = rows_as_held<char>(r, tile);
+  return [first = first, pitch = pitch, along = -int64_t(r.step != 0), widener = Widener(r)](int64_t row, int64_t column) {
+    return widener(first, row * pitch + (column & along));
+  };
+}
+
 template <class Reduction, class T>
 void reduce_register(const Instruction& in, Frame& frame) {
-  const Rows<T> rows = rows_of<T>(frame.registers[in.sources[0]], frame);
+  const Register& source = frame.registers[in.sources[0]];
+  if constexpr (kWidens<T>)
+    if (source.narrow) return reduce_tile<Reduction>(in, frame, widened(source, frame.tile));
+  const Rows<T> rows = rows_of<T>(source, frame);
   reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) { return load<Vec<T>>(rows.first + r * rows.pitch + c); });
 }
 
 // A superinstruction: the terms are computed on the way, and never stored.
 template <class Reduction, class Op, class T>
 void reduce_results(const Instruction& in, Frame& frame) {
-  const Register& second = frame.registers[in.sources[1]];
-  const Rows<T> a = rows_of<T>(frame.registers[in.sources[0]], frame), b = rows_as_held<T>(second, frame.tile);
+  const Register &first = frame.registers[in.sources[0]], &second = frame.registers[in.sources[1]];
+  if constexpr (kWidens<T>) {
+    if (first.narrow || second.narrow) {
+      const auto a = widened(first, frame.tile), b = widened(second, frame.tile);
+      return reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) { return Op::apply(a(r, c), b(r, c)); });
+    }
+  }
+  const Rows<T> a = rows_of<T>(first, frame), b = rows_as_held<T>(second, frame.tile);
   const auto run = [&](int64_t along) __attribute__((always_inline)) {
     reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) {
       return Op::apply(load<Vec<T>>(a.first + r * a.pitch + c), load<Vec<T>>(b.first + r * b.pitch + c * along));
@@ -82,7 +103,9 @@ void add(OpcodeTable& table, const char* name, Handler handler) {
   using T = typename Reduction::Value;
   using Accumulator = typename Reduction::Accumulator;
   static_assert(sizeof(Accumulator) <= kAccumulatorBytes);
-  Reducer& reducer = declare<T, Sources...>(table, name, Kind::kReduce, handler, sizeof...(Sources)).reducer;
+  Opcode& opcode = declare<T, Sources...>(table, name, Kind::kReduce, handler, sizeof...(Sources));
+  opcode.widens = kWidens<T>;
+  Reducer& reducer = opcode.reducer;
   reducer.reset = [](void* totals, int64_t count) {
     for (int64_t i = 0; i < count; ++i) static_cast<Accumulator*>(totals)[i] = Reduction::kIdentity;
   };

@@ -11,7 +11,8 @@
 namespace dvm {
 
 constexpr int kBlock = 32;  // handlers step by this many lanes on every instruction set
-constexpr int kTile = 1024;  // the most elements in a tile of a kernel with reductions
+constexpr int kTile = 2048;  // the most elements in a tile, unless a kernel without reductions is tuned
+constexpr int kPiece = 1024;  // the most columns in a tile of a kernel with reductions
 constexpr int kMaxSources = 5;
 constexpr int kMaxPrefetches = 8;
 
@@ -68,6 +69,7 @@ struct Opcode {
   Handler handler;
   DType dtype;  // of the tensor that is loaded or stored
   Reducer reducer;
+  bool widens;  // its operands may be narrow: see widener.h
 };
 
 struct OpcodeTable {
@@ -81,6 +83,7 @@ struct Instruction {
   uint16_t result;
   uint16_t sources[kMaxSources];
   bool aimed;  // the result may be written where the next instruction, a store or keep, wants it
+  bool may_stay_narrow;  // a bfloat16 load whose readers all widen
   int64_t operand;
   const Opcode* opcode;
   int16_t prefetch_count;
@@ -92,6 +95,7 @@ struct Register {
   int64_t step;  // lanes from one block to the next: kBlock, or 0 if all lanes of a row are equal
   int64_t skip;  // further lanes from one row to the next; 0 unless there are several, of a block or more
   void* home;
+  bool narrow;  // the elements are still bfloat16
   // What a load left here, so that a weight that every row reads is converted once.
   const Instruction* loader;
   int64_t loaded_from, loaded_rows, loaded_columns;
@@ -124,6 +128,7 @@ union Scalar {
 struct Frame {
   Tile tile;
   bool across;  // the band of parallel points runs along the columns, not down the rows
+  bool interpreted;  // no compiled code reads the registers
   Register* registers;
   Cursor* cursors;
   const Scalar* scalars;

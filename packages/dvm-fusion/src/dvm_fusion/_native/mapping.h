@@ -3,6 +3,7 @@
 
 #include "handlers.h"
 #include "ops.h"
+#include "widener.h"
 
 namespace dvm {
 namespace {
@@ -54,16 +55,36 @@ DVM_INLINE void for_each_block(int64_t length, Visit visit) {
 // the time, get a loop for each set of those, in which they stay in the processor's registers.
 template <class Op, int Cost, int Likely, class Out, class... In>
 class Mapping {
- public:
-  static void handle(const Instruction& in, Frame& frame) { Mapping().run(in, frame, kOperands); }
-
- private:
   static constexpr auto kOperands = std::index_sequence_for<In...>{};
   static constexpr int kCount = sizeof...(In), kAll = (1 << kCount) - 1, kLanes = kVectorBytes / kWidest<Out, In...>;
   static constexpr bool kUnrolled = Cost < kSeries || (Cost == kSeries && kWidest<In...> == 4);
   static constexpr bool kSpecialised = !kIsLastResort && kUnrolled && kWidest<Out, In...> == 4 && (std::is_same_v<In, float> || ...);
 
-  template <size_t... K>
+ public:
+  static constexpr bool kWidens = kHasWidener && kSpecialised;
+
+  static void handle(const Instruction& in, Frame& frame) {
+    if constexpr (kWidens)
+      for (int k = 0; k < kCount; ++k)
+        if (frame.registers[in.sources[k]].narrow) return handle_narrow(in, frame);
+    Mapping().template run<false>(in, frame, kOperands);
+  }
+
+ private:
+  static __attribute__((noinline)) void handle_narrow(const Instruction& in, Frame& frame) {
+    Mapping().template run<true>(in, frame, kOperands);
+  }
+
+  template <bool Narrow, class T>
+  static DVM_INLINE Vec<T, kLanes> read(const Widener& widener, const char* from, int64_t at) {
+    if constexpr (Narrow && std::is_same_v<T, float>) {
+      return widener(from, at);
+    } else {
+      return load<Vec<T, kLanes>>(from + at * sizeof(T));
+    }
+  }
+
+  template <bool Narrow, size_t... K>
   DVM_INLINE void run(const Instruction& in, Frame& frame, std::index_sequence<K...>) {
     const Register* const sources[] = {frame.registers + in.sources[K]...};
     Register& result = frame.registers[in.result];
@@ -80,34 +101,35 @@ class Mapping {
       to_pitch_ = length_ + result.skip;
     }
     ((from_[K] = static_cast<const char*>(sources[K]->data)), ...);
-    ((pitches_[K] = ((sources[K]->step ? length_ : 0) + sources[K]->skip) * int64_t(sizeof(In))), ...);
+    ((pitches_[K] = ((sources[K]->step ? length_ : 0) + sources[K]->skip) * (Narrow ? element_bytes<In>(*sources[K]) : int64_t(sizeof(In)))), ...);
+    const Widener wideners[] = {Widener(*sources[K])...};
 
     Prefetcher prefetcher;
     if constexpr (Cost > kCheap) prefetcher.aim(in, frame);
     if constexpr (kSpecialised)
-      if (uniform != kAll && !(uniform & ~Likely)) return run_with<Likely>(uniform, prefetcher, kOperands);
+      if (uniform != kAll && !(uniform & ~Likely)) return run_with<Narrow, Likely>(uniform, wideners, prefetcher, kOperands);
     const int64_t masks[] = {-int64_t(sources[K]->step != 0)...};
     for (; rows_; --rows_, to_ += to_pitch_, ((from_[K] += pitches_[K]), ...)) {
       for_each_block(length_, [&](int64_t at) __attribute__((always_inline)) {
         prefetcher.next_block();
         write_block(to_ + at, [&](int lane) __attribute__((always_inline)) {
-          return Op::apply(load<Vec<In, kLanes>>(from_[K] + ((at & masks[K]) + lane) * sizeof(In))...);
+          return Op::apply(read<Narrow, In>(wideners[K], from_[K], (at & masks[K]) + lane)...);
         });
       });
     }
   }
 
-  template <int Uniform, size_t... K>
-  DVM_INLINE void run_with(int uniform, Prefetcher& prefetcher, std::index_sequence<K...>) {
+  template <bool Narrow, int Uniform, size_t... K>
+  DVM_INLINE void run_with(int uniform, const Widener* wideners, Prefetcher& prefetcher, std::index_sequence<K...>) {
     if constexpr (Uniform != 0)
-      if (uniform != Uniform) return run_with<(Uniform - 1) & Likely>(uniform, prefetcher, kOperands);
+      if (uniform != Uniform) return run_with<Narrow, (Uniform - 1) & Likely>(uniform, wideners, prefetcher, kOperands);
     if constexpr (Uniform != kAll) {
       for (; rows_; --rows_, to_ += to_pitch_, ((from_[K] += pitches_[K]), ...)) {
         const Floats same[] = {load<Floats>(from_[K])...};
         for_each_block(length_, [&](int64_t at) __attribute__((always_inline)) {
           prefetcher.next_block();
           write_block(to_ + at, [&](int lane) __attribute__((always_inline)) {
-            return Op::apply(Uniform >> K & 1 ? (Vec<In>)same[K] : load<Vec<In>>(from_[K] + (at + lane) * sizeof(In))...);
+            return Op::apply(Uniform >> K & 1 ? (Vec<In>)same[K] : read<Narrow, In>(wideners[K], from_[K], at + lane)...);
           });
         });
       }
@@ -137,8 +159,9 @@ class Mapping {
 template <class Op, int Cost, class Out, class... In>
 void add(OpcodeTable& table, const char* name) {
   constexpr int all_but_the_first = (1 << sizeof...(In)) - 2;  // the assembler sees to that order where it may
-  const Handler handler = Mapping<Op, Cost, all_but_the_first, Held<Out>, Held<In>...>::handle;
-  declare<Out, In...>(table, name, Kind::kCompute, handler, Cost).leaves_memory_idle = Cost > kCheap;
+  using Loop = Mapping<Op, Cost, all_but_the_first, Held<Out>, Held<In>...>;
+  Opcode& opcode = declare<Out, In...>(table, name, Kind::kCompute, Loop::handle, Cost);
+  opcode.leaves_memory_idle = Cost > kCheap, opcode.widens = Loop::kWidens;
 }
 
 }  // namespace

@@ -55,7 +55,7 @@ int64_t checked_span(int which, const TensorInfo& info, const Layout& layout, co
 }
 
 int64_t tile_for_registers(const Program& program) {
-  int64_t bytes = 0, tile = 2 * kTile;
+  int64_t bytes = 0, tile = kTile;
   for (const RegisterInfo& info : program.registers) bytes += info.buffered ? type_bytes(info.type) : 0;
   while (tile > kSmallestTile && tile * bytes > kRegisterBytes) tile /= 2;
   return tile;
@@ -206,16 +206,16 @@ class Planner {
     const int64_t swept = std::max<int64_t>(product(p.band_axis + 1, p.inner_axis + 1), 1);
     const bool repeated = program_.sweeps.size() > 1;
     if (p.across) {
-      const int64_t widest = repeated ? std::clamp<int64_t>(kCachedAcross / swept / kBlock * kBlock, kBlock, kTile) : kTile;
+      const int64_t widest = repeated ? std::clamp<int64_t>(kCachedAcross / swept / kBlock * kBlock, kBlock, kPiece) : kPiece;
       p.band = std::min(line, widest);
       p.band_step = std::min(p.band, std::max(kAcrossColumns, kTile / inner / kBlock * kBlock));
       p.inner_step = std::min(inner, kTile / p.band_step);
     } else {
       const int64_t rows = transposed ? std::min({line, kTransposedRows, p.tile / kBlock}) : 1;
-      p.inner_step = std::min(inner, p.tile / rows / kBlock * kBlock);
+      p.inner_step = std::min(inner, program_.has_reduced_axes ? kPiece : p.tile / rows / kBlock * kBlock);
       p.band_step = std::min(line, p.tile / p.inner_step);
       const int64_t wanted = (repeated ? kCachedElements : kTaskElements) / swept;
-      p.band = std::min(line, std::max<int64_t>(std::min<int64_t>(wanted, kTile) / p.band_step, 1) * p.band_step);
+      p.band = std::min(line, std::max<int64_t>(std::min<int64_t>(wanted, kPiece) / p.band_step, 1) * p.band_step);
     }
     p.bands_per_line = ceil_div(p.sizes[p.band_axis], p.band);
     p.bands = product(0, p.band_axis) * p.bands_per_line;

@@ -121,7 +121,33 @@ class Decoder {
     }
     for (size_t r = 0; r < defined_.size(); ++r)
       if (program_.registers[r].scope == Scope::kSweep) defined_[r] = false;
+    if (scope == Scope::kSweep) find_direct_results(section);
     return section;
+  }
+
+  // Marks the loads that may stay narrow, and the registers that need their own buffers.
+  void find_direct_results(Section& sweep) {
+    std::vector<bool> is_read_as_is(program_.registers.size());
+    for (auto in = sweep.instructions.rbegin(); in != sweep.instructions.rend(); ++in) {
+      const Opcode& opcode = *in->opcode;
+      if (opcode.result != Type::kNone) {
+        const bool loads = opcode.kind == Kind::kLoad;
+        // What every row reads is better converted once.
+        in->may_stay_narrow = loads && opcode.dtype == DType::kBFloat16 && opcode.sources[0] == Type::kNone &&
+                              !is_read_as_is[in->result] && uses_every_axis(program_.accesses[in->operand]);
+        const bool points = in->may_stay_narrow || (loads && dtype_bytes(opcode.dtype) == type_bytes(opcode.result));
+        program_.registers[in->result].buffered |= !points && !in->aimed;
+        is_read_as_is[in->result] = false;
+      }
+      for (int k = 0; k < kMaxSources && opcode.sources[k] != Type::kNone; ++k)
+        if (!opcode.widens) is_read_as_is[in->sources[k]] = true;
+    }
+  }
+
+  bool uses_every_axis(const AccessInfo& access) const {
+    uint32_t used = 0;
+    for (const Term& term : access.terms) used |= term.axis < 0 ? 0 : 1 << term.axis;
+    return used == (1u << program_.axes.size()) - 1;
   }
 
   void check_aim(const Instruction& in, const Instruction* next) const {
@@ -140,7 +166,7 @@ class Decoder {
 
   Instruction instruction(Scope scope, bool may_store, Section& section) {
     const Opcode& opcode = table_.opcodes[below(table_.count, "no such opcode")];
-    Instruction in{opcode.handler, 0, {}, false, 0, &opcode, 0, {}};
+    Instruction in{opcode.handler, 0, {}, false, false, 0, &opcode, 0, {}};
     section.cost += opcode.cost;
     const auto typed_register = [&](Type type) {
       const int r = below(program_.registers.size(), "no such register");
@@ -164,8 +190,6 @@ class Decoder {
       if (!reduces) define(in.result);
     }
     in.aimed = flag();
-    const bool points = opcode.kind == Kind::kLoad && dtype_bytes(opcode.dtype) == type_bytes(opcode.result);
-    if (has_result && scope == Scope::kSweep && !points && !in.aimed) program_.registers[in.result].buffered = true;
     in.operand = operand(opcode, scope, may_store, section);
     return in;
   }

@@ -1,6 +1,6 @@
 // The order in which a reduction meets its elements, which is the same for every vector width.
 //
-// Along a row, a piece of at most kTile elements is folded in kBlock lanes, the lanes are folded by
+// Along a row, a piece of at most kPiece elements is folded in kBlock lanes, the lanes are folded by
 // halves, and the result joins the row's accumulator. Across rows, a column of a tile is folded in
 // runs of kFoldedRows, and each result joins the column's accumulator; rows that fit a block twice or
 // more first lie side by side in it. Float sums accumulate in double, and double sums with their lost

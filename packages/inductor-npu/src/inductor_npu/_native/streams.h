@@ -169,7 +169,7 @@ class Folder {
 
  public:
   // Across, each block of columns has its running results here.
-  using Memory = Vec<T>[Across ? kTile / kLanes<Vec<T>> : 1];
+  using Memory = Vec<T>[Across ? kPiece / kLanes<Vec<T>> : 1];
 
   DVM_INLINE Folder(const Frame& frame, const Instruction& in, Memory& memory)
       : totals_(reinterpret_cast<typename Reduction::Accumulator*>(frame.accumulators + in.operand * frame.accumulator_pitch)),
