@@ -137,6 +137,23 @@ def test_mutated_inputs(backend, fn, size):
     check(backend, fn, (torch.randn(size, size), torch.randn(size, size)), aten=aten)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_updates_of_a_float64_scalar_are_kept(backend, dynamic, requires_grad):
+    """Under `aot_eager` they are lost. `limit` makes Dynamo trace twice anyway."""
+
+    def fn(total, x, limit):
+        total.mul_(2)
+        total += x.detach().sum()
+        return x.clamp(max=limit) * total
+
+    compiled, total = torch.compile(fn, backend=backend, dynamic=dynamic), torch.tensor(1.0).double()
+    x = torch.ones(3, requires_grad=requires_grad)
+    results = [compiled(total, x, limit).tolist() for limit in (4.0, 0.5, 0.25)]
+    assert (results, total.item()) == ([[5] * 3, [6.5] * 3, [7.25] * 3], 29)
+    assert watch(compiled, total, x, 0.25).kernels
+
+
 def test_mutation_is_seen_by_autograd(backend):
     x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
     loss = (x * weight).sum()

@@ -8,7 +8,7 @@ from torch import fx
 
 from ._aten.foreach import foreach_decompositions
 from ._fx.compile import CompiledGraph, compile_graph
-from ._fx.updates import keep_strides_of_updates
+from ._fx.updates import protecting_updates
 from ._shortcut import Shortcut
 from ._torch import trace_to_aten
 
@@ -18,7 +18,6 @@ Observer = Callable[[str, CompiledGraph], None]
 def compile_with(
     module: fx.GraphModule, inputs: Sequence[Any], observe: Observer | None
 ) -> Callable[..., Any]:
-    keep_strides_of_updates(module)
     shortcut = Shortcut(inputs)
 
     def compiler(phase: str) -> Callable[[fx.GraphModule, Any], Any]:
@@ -36,9 +35,9 @@ def compile_with(
         return compile_phase
 
     backward = torch.compiler.disable(compiler("backward"))
-    return shortcut.instead_of(
-        trace_to_aten(module, inputs, compiler("forward"), backward, foreach_decompositions())
-    )
+    with protecting_updates(module):
+        traced = trace_to_aten(module, inputs, compiler("forward"), backward, foreach_decompositions())
+    return shortcut.instead_of(traced)
 
 
 def dvm(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:

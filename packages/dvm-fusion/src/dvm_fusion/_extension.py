@@ -14,7 +14,7 @@ from ._explain import op_name
 from ._fx.dropout import draw_dropout_mask, split_dropout
 from ._fx.partition import label
 from ._fx.support import Role, Support, device_of, source_line
-from ._fx.updates import keep_strides_of_updates
+from ._fx.updates import protecting_updates
 from ._host.bytecode import Instruction, assemble_plainly
 from ._host.fuse import axes_taken, shared_space
 from ._host.indexing import IndexSpace, NotAffine, SplitAxis
@@ -89,7 +89,6 @@ __all__ = [
     "interpret",
     "into_sections",
     "is_checking",
-    "keep_strides_of_updates",
     "kernel_name",
     "label",
     "loop",
@@ -98,6 +97,7 @@ __all__ = [
     "prepared",
     "primitives",
     "product_kernel",
+    "protecting_updates",
     "registry_fingerprint",
     "serialize",
     "shared_space",

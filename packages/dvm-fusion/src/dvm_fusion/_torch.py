@@ -43,6 +43,19 @@ def hint(value: Any) -> Any:
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
+def float_symbol_of(value: Any) -> str | None:
+    """The name of the float that Dynamo takes this fake tensor to hold."""
+    item = getattr(value, "item_memo", None) if isinstance(value, torch.Tensor) else None
+    return str(item.node._expr) if isinstance(item, torch.SymFloat) else None
+
+
+def specialized_floats() -> set[str]:
+    """Those that Dynamo makes constants of when it traces this frame again."""
+    from torch._dynamo.symbolic_convert import TensorifyState
+
+    return TensorifyState.force_specializations
+
+
 def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 

@@ -1,14 +1,13 @@
-"""Keeping a permuted tensor's strides when it is updated in place.
+"""Protecting updates in place from two faults of torch's tracing."""
 
-AOTAutograd replaces `x.op_()` by `x.op()`, and x then has the strides of that result. A copy keeps them.
-"""
-
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 
-from .._torch import is_dense, statically_known_true
+from .._torch import float_symbol_of, is_dense, specialized_floats, statically_known_true
 
 # Those whose out-of-place result need not be laid out as their first operand is.
 _CHANGING_STRIDES = frozenset(
@@ -27,11 +26,11 @@ def _is_in_row_major_order(tensor: torch.Tensor) -> bool:
     return all(statically_known_true(outer >= inner) for outer, inner in itertools.pairwise(strides))
 
 
-def keep_strides_of_updates(module: fx.GraphModule) -> None:
-    """For a graph of Dynamo's, whose nodes are still calls of methods."""
+def _keep_strides(module: fx.GraphModule) -> None:
+    """AOTAutograd replaces `x.op_()` by `x.op()`, whose strides x then has. A copy keeps its own."""
     for child in module.children():
         if isinstance(child, fx.GraphModule):  # the body of a checkpoint or a cond
-            keep_strides_of_updates(child)
+            _keep_strides(child)
     graph, changed = module.graph, False
     for node in graph.find_nodes(op="call_method"):
         if node.target not in _CHANGING_STRIDES and not (
@@ -47,3 +46,19 @@ def keep_strides_of_updates(module: fx.GraphModule) -> None:
             node.target, node.args, node.kwargs, changed = "copy_", (target, update), {}, True
     if changed:
         module.recompile()
+
+
+@contextlib.contextmanager
+def protecting_updates(module: fx.GraphModule) -> Iterator[None]:
+    """Run AOTAutograd on this graph of Dynamo's inside it."""
+    _keep_strides(module)
+    # Dynamo takes a 0-dim float64 input for a Python float. If AOTAutograd asks to have that specialized,
+    # Dynamo traces again and deletes the tensor's updates. So it must seem done already, but only for now.
+    results = (node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder")
+    specialized = specialized_floats()
+    updated = set(filter(None, map(float_symbol_of, results))) - specialized
+    specialized |= updated
+    try:
+        yield
+    finally:
+        specialized -= updated

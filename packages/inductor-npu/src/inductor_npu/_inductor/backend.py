@@ -13,7 +13,7 @@ from torch._inductor.codegen import common
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
-from dvm_fusion._extension import Shortcut, define_operators, foreach_decompositions, keep_strides_of_updates
+from dvm_fusion._extension import Shortcut, define_operators, foreach_decompositions, protecting_updates
 
 from .._options import Options, split_options
 from .admission import AdmissionPass, active_pass
@@ -115,10 +115,9 @@ def inductor_npu(
         raise ValueError(f"inductor_npu has no mode {mode!r}: it tunes hot kernels by itself")
     settings = _settings(*split_options(options or {}))
     _register()
-    keep_strides_of_updates(module)
     shortcut = Shortcut(inputs)
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
-    with autograd_config.patch(enable_autograd_cache=False):
+    with autograd_config.patch(enable_autograd_cache=False), protecting_updates(module):
         compiled: Any = compile_fx(
             module, inputs, functools.partial(_compile_graph, shortcut), settings, _decompositions()
         )
