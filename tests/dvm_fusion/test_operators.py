@@ -15,6 +15,12 @@ from tests.harness.operator_checks import (
     main_dtype,
 )
 
+OF_ONE_DTYPE = (
+    "heaviside",
+    "isclose",
+    "ldexp",
+)  # eager refuses others for the first two, and we for the last
+
 
 @pytest.mark.parametrize("name", opinfo.ENTRIES)
 def test_operator(name):
@@ -23,6 +29,12 @@ def test_operator(name):
     counts += check_extreme_values("dvm", name, dtype)
     assert bool(counts["checked"]) is (name not in UNTRACEABLE)
     assert (counts["fused"] < counts["checked"]) is (name in LEFT_TO_ATEN)
+
+
+@pytest.mark.parametrize("name", [n for n in opinfo.BINARY if n not in (*LEFT_TO_ATEN, *OF_ONE_DTYPE)])
+def test_wider_scalar_operand(name):
+    counts = check_samples("dvm", name, opinfo.wider_scalar_samples(name), extreme=True)
+    assert counts["fused"] == counts["checked"] > 0
 
 
 def test_share_of_entries_with_no_aten_arithmetic():

@@ -1,5 +1,7 @@
 """PyTorch's own operator samples, as functions of flat lists of tensors."""
 
+import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -36,6 +38,7 @@ ELEMENTWISE = _entries(
     "addcdiv addcmul clamp lerp logaddexp2 masked_fill where native_dropout_backward",
     "gelu hardswish leaky_relu",
 )
+BINARY = _entries(BinaryUfuncInfo, "")
 REDUCTIONS = _entries(
     ReductionOpInfo,
     """aminmax dist logsumexp max.reduction_no_dim max.reduction_with_dim min.reduction_no_dim
@@ -105,6 +108,22 @@ def samples(name, dtype, *, limit, requires_grad=False):
     chosen = found[:: -(-len(found) // limit) or 1]
     chosen += chosen * (len(chosen) == 1)
     return [_flat(op, sample.noncontiguous() if n % 2 else sample) for n, sample in enumerate(chosen)]
+
+
+def wider_scalar_samples(name):
+    """A binary op on a vector and a 0-dim tensor that its dtype cannot hold, where eager allows it."""
+    found = []
+    for dtype, wide, values in [
+        (torch.int8, torch.int64, [256, 259]),
+        (torch.float32, torch.float64, [1e-300, 1e300]),
+        (torch.float16, torch.float32, [2.0005]),
+    ]:
+        for value, order in itertools.product(values, (1, -1)):
+            tensors = [torch.tensor([-3, 0, 1, 2, 3], dtype=dtype), torch.tensor(value, dtype=wide)][::order]
+            with contextlib.suppress(RuntimeError, TypeError):
+                OPS[name].op(*tensors)
+                found.append(Sample(OPS[name].op, tensors, str(tensors)))
+    return found
 
 
 def extreme_values(dtype):

@@ -266,10 +266,14 @@ def _bits(x: Operand, dtype: torch.dtype) -> Node:
     )
 
 
+def _logical(op: str) -> Callable[..., Node]:
+    """Promotion comes first, and may make a zero of a 0-dim operand."""
+    return lambda out, *xs: apply(op, *(truth(ir.cast(x, common_dtype(*xs))) for x in xs))
+
+
 for _name in ("and", "or", "xor", "not"):
-    pointwise(f"bitwise_{_name} logical_{_name}", promote=_bits)(
-        lambda *xs, op=f"bit_{_name}": apply(op, *xs)
-    )
+    pointwise(f"bitwise_{_name}", promote=_bits)(lambda *xs, op=f"bit_{_name}": apply(op, *xs))
+    lowers(f"logical_{_name}")(_logical(f"bit_{_name}"))
 
 
 def _selected(x: Operand, dtype: torch.dtype) -> Node:
