@@ -19,7 +19,7 @@ OF_ONE_DTYPE = (
     "heaviside",
     "isclose",
     "ldexp",
-)  # eager refuses others for the first two, and we for the last
+)  # eager refuses mixed ones, or our lowering does
 
 
 @pytest.mark.parametrize("name", opinfo.ENTRIES)

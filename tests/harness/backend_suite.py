@@ -154,6 +154,36 @@ def test_updates_of_a_float64_scalar_are_kept(backend, dynamic, requires_grad):
     assert watch(compiled, total, x, 0.25).kernels
 
 
+def put_into_two_results(x, y, rows):
+    first = (x * 2).index_put((rows,), y[:2], accumulate=True)
+    second = (y * 3).index_put((rows + 1,), x[:2])
+    return first, second, first + second
+
+
+def put_into_an_input(x, y, rows):
+    before = x * 2
+    x[rows] = x[rows + 1] + y[:2]
+    x[:, rows] = before[:, :2]
+    return before, x + 1, (y * 2).index_put((rows,), y[:2]), y.index_put((rows,), x[:2])
+
+
+def put_into_a_view(x, y, rows):
+    z = x * 2
+    z.t()[1:][rows] = y[:2]
+    z[z > 1] = 0
+    return z, y * 3, z.sum(0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [put_into_two_results, put_into_an_input, put_into_a_view])
+def test_index_put(backend, fn, dynamic):
+    """It runs in ATen, in place where it can. The memory that it wrote must not be used again."""
+    x, y = torch.randn(2, 6, 6)
+    compiled, rows = torch.compile(fn, backend=backend, dynamic=dynamic), torch.tensor([3, 0])
+    assert_same_call(compiled, fn, lambda: (x.clone(), y.clone(), rows))
+    assert watch(compiled, x.clone(), y.clone(), rows).kernels
+
+
 def test_mutation_is_seen_by_autograd(backend):
     x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
     loss = (x * weight).sum()

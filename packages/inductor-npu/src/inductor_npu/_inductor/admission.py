@@ -142,10 +142,24 @@ def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
     is_view = op in DVM_OP_REGISTRY and DVM_OP_REGISTRY[op]._is_view
     if is_view or hasattr(lowering.lowerings.get(op), "_is_fallback_handler"):
         return
-    if op is aten.index_put.default:  # a later pass finds it by its target, and makes it work in place
-        node.meta["should_fallback"] = True
-    else:
+    if op is not aten.index_put.default:  # a later pass finds it by its target, and makes it work in place
         _lower_with(node, functools.partial(_in_aten, op))
+
+
+def _index_put_in_place(x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    """As a plain fallback, its result would be a new buffer, and Inductor would reuse `x` under it."""
+    return lowering.index_put_fallback(x, indices, values, accumulate)
+
+
+def register_index_put() -> None:
+    """Inductor's own lowerings of it make scatter loops, so ours take over in our graphs."""
+
+    def either(ours: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (ours if active_pass() else stock)(*args, **kwargs)
+
+    table, copying, in_place = lowering.lowerings, aten.index_put.default, aten.index_put_.default
+    table[copying] = functools.partial(either, functools.partial(_in_aten, copying), table[copying])
+    table[in_place] = functools.partial(either, _index_put_in_place, table[in_place])
 
 
 def _with_traced_strides(compute: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch._inductor.custom_graph_pass import get_custom_graph_passes
 from dvm_fusion._extension import Shortcut, define_operators, foreach_decompositions, protecting_updates
 
 from .._options import Options, split_options
-from .admission import AdmissionPass, active_pass
+from .admission import AdmissionPass, active_pass, register_index_put
 from .ascend import taking_over_npu
 from .products import register_products
 from .scheduling import NpuScheduling
@@ -75,6 +75,7 @@ def _register() -> None:
     """Inductor has one scheduling for each device. Ours passes on every graph that is not ours."""
     define_operators()
     register_products()
+    register_index_put()
     common.init_backend_registration()
     stock = common.device_codegens["cpu"]
     common.register_backend_for_device(
