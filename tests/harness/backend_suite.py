@@ -174,14 +174,47 @@ def put_into_a_view(x, y, rows):
     return z, y * 3, z.sum(0)
 
 
+def put_into_a_reshape(x, y, rows):
+    z = torch.stack([x, y, x]) * 2
+    z.reshape(4, -1)[rows] = y[0, 0]
+    return z
+
+
+def put_its_own_element(x, y, rows):
+    z = x * y
+    return z.index_put((rows,), z[1, 1])
+
+
+PUTS = [put_into_two_results, put_into_an_input, put_into_a_view, put_into_a_reshape, put_its_own_element]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [put_into_two_results, put_into_an_input, put_into_a_view])
+@pytest.mark.parametrize("fn", PUTS)
 def test_index_put(backend, fn, dynamic):
     """It runs in ATen, in place where it can. The memory that it wrote must not be used again."""
     x, y = torch.randn(2, 6, 6)
     compiled, rows = torch.compile(fn, backend=backend, dynamic=dynamic), torch.tensor([3, 0])
     assert_same_call(compiled, fn, lambda: (x.clone(), y.clone(), rows))
     assert watch(compiled, x.clone(), y.clone(), rows).kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.bfloat16], ids=str)
+def test_thin_matrix_products_keep_their_dtype(backend, dtype):
+    def fn(x):
+        y = x * 2
+        return y @ y.mT, y[0] @ y[1].T, y.mT @ y
+
+    x, compiled = torch.randint(-9, 9, (4, 1, 64)).to(dtype), torch.compile(fn, backend=backend)
+    assert_same_call(compiled, fn, lambda: (x,))
+    assert watch(compiled, x).kernels
+
+
+def test_result_whose_elements_overlap_is_left_to_aten(backend):
+    def fn(x):
+        windows = (x * 2).unfold(0, 2, 1)
+        return windows.slice_scatter(windows[-1:] + 1, 0, 1, 2) + 1
+
+    check(backend, fn, (torch.arange(6.0),), aten={"slice_scatter"})
 
 
 def test_mutation_is_seen_by_autograd(backend):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._inductor import config
+from torch.utils._pytree import tree_leaves
 
 from inductor_npu import NpuInductorAutoTuneKernel
 from tests.harness import opinfo
@@ -68,10 +69,14 @@ def test_native_code_gives_the_vms_bits(dtype, kernels, monkeypatch):
 def test_other_entries_on_the_native_tier(name, monkeypatch, kernels):
     monkeypatch.setenv("INDUCTOR_NPU_TIER", "native")
     monkeypatch.setattr(NpuInductorAutoTuneKernel, "tune", lambda *args, **kwargs: True)
-    samples = opinfo.samples(name, main_dtype(name), limit=12)
+    samples = [each for each in opinfo.samples(name, main_dtype(name), limit=12) if has_elements(each)]
     largest = max(samples, key=lambda sample: (sample.tensors[0].shape[-1:], sample.tensors[0].numel()))
     counts = check_samples("inductor_npu", name, [largest])
     assert counts["untraceable"] or {kernel.tier for kernel in kernels} == {"native"}
+
+
+def has_elements(sample):
+    return any(result.numel() for result in tree_leaves(sample.fn(*copied(sample.tensors))))
 
 
 def assert_tiers_agree(fn, tensors, kernels, monkeypatch):

@@ -63,6 +63,18 @@ def lower_node(lowerer: Lowerer, node: fx.Node, tensor_of: Callable[[fx.Node], A
     return lowerer.call(op, fx.map_arg(arguments, traced), fx.map_arg(arguments, lowered), traced(node))
 
 
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    dims = [(hint(stride), hint(size)) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)]
+    if any(None in dim for dim in dims):  # its sizes depend on data
+        return any(stride == 0 and size != 1 for stride, size in dims)
+    span = 1
+    for stride, size in sorted(dims):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
 class Support:
     def __init__(self, graph: fx.Graph, *, owns_wrapper: bool) -> None:
         """Only a caller that `owns_wrapper` can mutate inputs and derive numbers."""
@@ -134,10 +146,7 @@ class Support:
                 continue
             if not self.symbols.known_for(result.stride(), node):
                 raise Unsupported("its strides are not known before it runs")
-            unstrided = (
-                size for size, stride in zip(result.shape, result.stride(), strict=True) if hint(stride) == 0
-            )
-            if hint(result.numel()) != 0 and any(hint(size) != 1 for size in unstrided):
+            if hint(result.numel()) != 0 and _may_overlap(result):
                 raise Unsupported("several elements of its result share memory")
             has_offset = not statically_known_true(result.storage_offset() == 0)
             if has_offset and any(user.target in _READS_STORAGE for user in node.users):

@@ -46,9 +46,11 @@ from .products import lower_product
 log = logging.getLogger("inductor_npu")
 aten = torch.ops.aten
 
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm)
 # Inductor lowers these to library calls, plain copies or bookkeeping, and chooses good layouts for them.
 _INDUCTORS_OWN = {
-    *(aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.copy_, aten.set_, aten.resize_),
+    *_PRODUCTS,
+    *(aten.convolution, aten.copy_, aten.set_, aten.resize_),
     *(
         aten.empty,
         aten.empty_like,
@@ -113,7 +115,13 @@ def _after_earlier_draws(draws: list[str], draw: Callable[..., Any], *args: Any,
     return result
 
 
-def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
+def _may_work_in_place(put: fx.Node, support: Support) -> bool:
+    """Inductor would update a copy of some views, and ATen refuses operands that overlap the destination."""
+    destination, *others = (each for each in tree_leaves(put.args) if isinstance(each, fx.Node))
+    return support.base(destination) is destination and destination not in map(support.base, others)
+
+
+def _leave_to_aten(node: fx.Node, support: Support, draws: list[str]) -> None:
     op: Any = node.target
     if op is draw_dropout_mask:
         draw = functools.partial(_dropout_mask, *node.args)
@@ -137,12 +145,17 @@ def _leave_to_aten(node: fx.Node, draws: list[str]) -> None:
         return
     tensors = [t for each in (node, *node.all_input_nodes) for t in tree_leaves(each.meta.get("val"))]
     on_cpu = all(tensor.is_cpu for tensor in tensors if isinstance(tensor, torch.Tensor))
-    if not on_cpu or not is_atens or op.overloadpacket in _INDUCTORS_OWN:
+    if not on_cpu or not is_atens:
+        return
+    # It turns a thin product into a sum, which makes int64 of other integers.
+    is_integer_product = op.overloadpacket in _PRODUCTS and not node.meta["val"].is_floating_point()
+    if op.overloadpacket in _INDUCTORS_OWN and not is_integer_product:
         return
     is_view = op in DVM_OP_REGISTRY and DVM_OP_REGISTRY[op]._is_view
     if is_view or hasattr(lowering.lowerings.get(op), "_is_fallback_handler"):
         return
-    if op is not aten.index_put.default:  # a later pass finds it by its target, and makes it work in place
+    # A later pass finds that op by its target, and makes it work in place.
+    if not (op is aten.index_put.default and _may_work_in_place(node, support)):
         _lower_with(node, functools.partial(_in_aten, op))
 
 
@@ -218,7 +231,7 @@ class AdmissionPass(CustomGraphPass):
                 node.meta["inductor_npu_op"] = label(node)
                 _lower_with(node, functools.partial(lower, node.target))
             elif node in support.reasons or (role is Role.VIEW and touches_npu(node)):
-                _leave_to_aten(node, draws)
+                _leave_to_aten(node, support, draws)
             elif getattr(node.target, "overloadpacket", None) is aten._assert_async:
                 node.meta["should_fallback"] = True
         _keep_visible_strides(graph, support)
