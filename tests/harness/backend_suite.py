@@ -314,17 +314,18 @@ def test_returned_views_keep_their_strides(backend, dynamic):
     check(backend, fn, (torch.randn(5, 6),), dynamic=dynamic)
 
 
-def test_random_programs(backend):
+@pytest.mark.parametrize(("unfused", "count"), [(False, 50), (True, 20)])
+def test_random_programs(backend, unfused, count):
     launches = []
 
     @hypothesis.seed(0)
-    @hypothesis.settings(SETTINGS, max_examples=50)
-    @hypothesis.given(programs())
+    @hypothesis.settings(SETTINGS, max_examples=count)
+    @hypothesis.given(programs(unfused))
     def gives_eagers_answer(program):
         launches.append(check_program(program, backend))
 
     gives_eagers_answer()
-    assert sum(map(bool, launches)) >= 30
+    assert sum(map(bool, launches)) >= 0.6 * count
 
 
 def test_assertion_on_a_tensor(backend):

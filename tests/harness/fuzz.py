@@ -21,9 +21,9 @@ TARGETS = {
 }
 
 
-def outcome(seed, backend):
+def outcome(seed, backend, unfused):
     # Not by hypothesis, many of whose examples are small changes to an earlier one.
-    program = random_program(random.Random(seed))
+    program = random_program(random.Random(seed), unfused)
     try:
         launches = check_program(program, backend, hurried=True)
         return "right, with kernels" if launches else "right, with no kernel to run"
@@ -46,6 +46,7 @@ def main():
         "--only", choices=TARGETS, help="give them all to dvm, or to one of inductor_npu's tiers"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--unfused", action="store_true", help="mix in scatters, sorts and matmul")
     options = parser.parse_args()
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -60,7 +61,7 @@ def main():
             backend, os.environ["INDUCTOR_NPU_TIER"], _ = TARGETS[target]
             counts, total = collections.Counter(), round(share * options.count)
             for number in range(1, total + 1):
-                counts[outcome(seed, backend)] += 1
+                counts[outcome(seed, backend, options.unfused)] += 1
                 seed += 1
                 if number == 1:
                     gc.freeze()  # or each collection walks all of torch

@@ -8,6 +8,7 @@ rounding difference into a wrong result. A value that is not exact only meets we
 import functools
 import math
 import random
+import re
 from dataclasses import dataclass
 
 import hypothesis
@@ -74,6 +75,19 @@ UPDATES = [
     "{a}.masked_fill_({b} > 0, 1)",
     "{a}.zero_()",
 ]
+# Mostly ops that stay in ATen, whose results meet the kernels' in the plan for memory.
+_ROWS, _TOP = "(torch.arange(2) % {a}.shape[0],)", "{d}, {a}.argmax({d}, keepdim=True)"
+UNFUSED = [
+    f"{{a}}.index_put({_ROWS}, {{b}}.flatten()[0].to({{a}}.dtype))", f"{{a}}[{_ROWS}]",
+    f"{{a}}.scatter({_TOP}, 1)", "{a}.sort({d}).values.abs()", "{a}.slice_scatter({a}[1:] * 2, 0, 1)",
+    "{a}.repeat_interleave(2, {d})", "torch.empty_like({a}).copy_({a})", "{a} @ {a}.mT",
+    "{a}.index_fill({d}, torch.tensor([0]), 2)", "{a}.index_add(0, torch.tensor([0]), {a}[-1:])",
+]  # fmt: skip
+UNFUSED_UPDATES = [
+    f"{{a}}.index_put_({_ROWS}, {{b}}.flatten()[0].clone().to({{a}}.dtype))",
+    f"{{a}}.index_put_({_ROWS}, {{a}}[-1] * 1, accumulate=True)", f"{{a}}.scatter_({_TOP}, 1)",
+    "{a}.index_add_(0, torch.tensor([0]), {a}[-1:].clone())", "{a}.fill_(2)", "{a}.cumsum_({d})",
+]  # fmt: skip
 
 
 @dataclass
@@ -135,7 +149,7 @@ def _overlaps(value):
     return any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True))
 
 
-def random_program(rng):
+def random_program(rng, unfused=False):
     def chance(percent):
         return rng.randrange(100) >= 100 - percent
 
@@ -168,24 +182,23 @@ def random_program(rng):
     for _ in range(rng.randint(3, 16)):
         a = rng.choice(names if chance(40) else names[-3:])
         exact_names = [name for name in names if name not in inexact]
-        kinds = (
-            [VIEWS, MOVES, WELL_CONDITIONED]
-            if a in inexact
-            else [VIEWS, MOVES, EXTREMA, ROUNDING, UPDATES, *[EXACT] * 5]
-        )
+        kinds = [VIEWS, MOVES, EXTREMA, ROUNDING, UPDATES, *[EXACT] * 5]
+        kinds += [UNFUSED, UNFUSED_UPDATES] * 3 * unfused
+        if a in inexact:
+            kinds = [VIEWS, MOVES, WELL_CONDITIONED]
         kind, rank = rng.choice(kinds), max(states[0][a].dim(), 1)
         expression = rng.choice(kind).format(
             a=a, b=rng.choice(exact_names), c=rng.choice(exact_names), d=rng.randrange(-rank, rank),
             e=rng.randrange(rank), n=rng.choice([0, 1, 2, -1, 3, 0.5]),
             float=rng.choice(FLOATS), dtype=rng.choice(DTYPES),
         )  # fmt: skip
-        name = f"v{len(lines)}"
-        if kind is UPDATES and (a in unwritable or any(_overlaps(state[a]) for state in states)):
+        name, updates = f"v{len(lines)}", kind in (UPDATES, UNFUSED_UPDATES)
+        if updates and (a in unwritable or any(_overlaps(state[a]) for state in states)):
             continue
         try:
             # An update that is rejected below must leave no trace.
             line = f"{name} = {expression}"
-            after = after_lines([*lines, line]) if kind is UPDATES else after_lines([line], states)
+            after = after_lines([*lines, line]) if updates else after_lines([line], states)
         except (RuntimeError, IndexError, TypeError, NotImplementedError):
             continue
         values = [state[name] for state in after]
@@ -202,11 +215,7 @@ def random_program(rng):
             for used in names
             if used in expression
         )
-        if (
-            max(value.numel() for value in values) > 200_000
-            or huge_integers
-            or (kind is UPDATES and not is_exact)
-        ):
+        if max(value.numel() for value in values) > 200_000 or huge_integers or (updates and not is_exact):
             continue
         if kind is VIEWS and (
             a in unwritable or any(_overlaps(state[a]) for state in states) or "unfold" in expression
@@ -223,9 +232,9 @@ def random_program(rng):
     return program
 
 
-def programs():
+def programs(unfused=False):
     """Every choice is hypothesis's, so a program that fails shrinks to a few lines."""
-    return st.randoms(use_true_random=False).map(random_program)
+    return st.randoms(use_true_random=False).map(lambda rng: random_program(rng, unfused))
 
 
 def _tracing_finds_the_strides(fn, make_args):
@@ -240,8 +249,8 @@ def _tracing_finds_the_strides(fn, make_args):
 def check_program(program, backend, *, hurried=False):
     """Returns how many of our kernels its last call launches. `hurried` skips Dynamo where it can."""
     eager = program.function()
-    # The backends mend that method in Dynamo's graph.
-    if hurried and len(program.calls) == 1 and "masked_fill_" not in program.source:
+    is_mended = re.search(r"(masked_fill|cumsum|scatter|index_add)_\(", program.source)  # in Dynamo's graph
+    if hurried and len(program.calls) == 1 and not is_mended:
         compiled = without_dynamo(eager, backend)
     else:
         torch.compiler.reset()
