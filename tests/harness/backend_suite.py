@@ -217,6 +217,19 @@ def test_result_whose_elements_overlap_is_left_to_aten(backend):
     check(backend, fn, (torch.arange(6.0),), aten={"slice_scatter"})
 
 
+def test_input_is_updated_only_after_its_last_reader(backend):
+    """The new values exist before the unfused ops that read the old ones."""
+
+    def fn(x, y, z):
+        new_x, new_y, new_z = y * 2, x + z, z.tanh()
+        total = (new_x + new_y + new_z).cumsum(0)
+        later = (total + x.t()).cumsum(1) + y.cumsum(0)
+        x.copy_(new_x), y.copy_(new_y), z.copy_(new_z)
+        return later * 2
+
+    check(backend, fn, tuple(torch.randn(5, 5) for _ in range(3)), aten={"cumsum"})
+
+
 def test_mutation_is_seen_by_autograd(backend):
     x, weight = torch.ones(4), torch.ones(4, requires_grad=True)
     loss = (x * weight).sum()

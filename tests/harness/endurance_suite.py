@@ -73,7 +73,8 @@ def failing(calls):
         raise AssertionError
 
 failing(1)
-compiled(torch.rand(300, 300), ids)
+for columns in range(2, 102):  # a thread's working memory grows to the most that a launch needs
+    compiled(torch.rand(300, columns), ids)
 torch.compiler.set_stance("fail_on_recompile")
 print(*growth(lambda: all(compiled(x, ids) is not None for _ in range(-(-10**6 // launches)))))
 shapes = [(2 + n // 100, 2 + n % 100) for n in range(10**4)]

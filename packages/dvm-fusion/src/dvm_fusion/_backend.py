@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ._aten.foreach import foreach_decompositions
+from ._aten.decompositions import decompositions
 from ._fx.compile import CompiledGraph, compile_graph
 from ._fx.updates import protecting_updates
 from ._shortcut import Shortcut
@@ -36,7 +36,7 @@ def compile_with(
 
     backward = torch.compiler.disable(compiler("backward"))
     with protecting_updates(module):
-        traced = trace_to_aten(module, inputs, compiler("forward"), backward, foreach_decompositions())
+        traced = trace_to_aten(module, inputs, compiler("forward"), backward, decompositions())
     return shortcut.instead_of(traced)
 
 

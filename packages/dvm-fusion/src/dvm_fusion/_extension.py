@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import fx
 
-from ._aten.foreach import foreach_decompositions
+from ._aten.decompositions import decompositions
 from ._aten.lower import Lowerer
 from ._aten.registry import DVM_OP_REGISTRY, registry_fingerprint, source_digest
 from ._checking.checker import AccuracyError, is_checking
@@ -78,11 +78,11 @@ __all__ = [
     "axes_taken",
     "choose_roots",
     "copy_with_layout",
+    "decompositions",
     "define_operators",
     "device_of",
     "differing",
     "draw_dropout_mask",
-    "foreach_decompositions",
     "fuse_groups",
     "insert_checks",
     "instruction_set",

@@ -49,7 +49,24 @@ def _choose_gaps(nodes: list[fx.Node], support: Support) -> dict[fx.Node, int]:
     for node in nodes:
         if node.target is operator.getitem and roles[node] is Role.FUSED:
             gaps[node] = gaps[node.all_input_nodes[0]]
+    _raise_overwrites(nodes, support, gaps)
     return gaps
+
+
+def _raise_overwrites(nodes: list[fx.Node], support: Support, gaps: dict[fx.Node, int]) -> None:
+    """AOTAutograd updates the inputs last. Where a new value is made earlier, it need not wait in memory."""
+    roles, floor = support.roles, 0
+    read_until: dict[fx.Node, int] = defaultdict(int)
+    for node in nodes:
+        if node.target is COPY_INTO and roles[node] is Role.FUSED:
+            destination, value = node.args[:2]
+            if isinstance(destination, fx.Node) and isinstance(value, fx.Node) and roles[value] is Role.FUSED:
+                gaps[node] = max(gaps[value], read_until[destination], floor)
+        after = gaps[node] + (roles[node] is Role.OTHER)
+        if roles[node] is Role.OTHER and (node.op == "placeholder" or mutates(node.target)):
+            floor = after
+        for operand in _operands(node, support):
+            read_until[operand] = max(read_until[operand], after)
 
 
 def partition(graph: fx.Graph, support: Support) -> list[fx.Node | Group]:

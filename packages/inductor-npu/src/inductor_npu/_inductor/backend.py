@@ -13,7 +13,7 @@ from torch._inductor.codegen import common
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
-from dvm_fusion._extension import Shortcut, define_operators, foreach_decompositions, protecting_updates
+from dvm_fusion._extension import Shortcut, decompositions, define_operators, protecting_updates
 
 from .._options import Options, split_options
 from .admission import AdmissionPass, active_pass, register_index_put
@@ -51,7 +51,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     """Inductor's own are not all exact, and our lowerings need none. These only rename views."""
     views = [aten.t.default, aten.transpose.int, aten.unbind.int, aten._reshape_alias.default]
     views += [aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default]
-    return {**get_decompositions(views), **foreach_decompositions()}
+    return {**get_decompositions(views), **decompositions()}
 
 
 def _compile_graph(shortcut: Shortcut, module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +115,8 @@ def inductor_npu(
     if mode is not None:
         raise ValueError(f"inductor_npu has no mode {mode!r}: it tunes hot kernels by itself")
     settings = _settings(*split_options(options or {}))
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
+        settings.setdefault("layout_optimization", False)  # its channels-last copies would be saved too
     _register()
     shortcut = Shortcut(inputs)
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
