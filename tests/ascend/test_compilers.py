@@ -213,6 +213,15 @@ def test_model_under_inductor_npu(name, launches):
     assert inductor_npu.summary().lowered.total() > 40
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.uint8, torch.int32, torch.int64], ids=str)
+def test_result_that_is_a_mere_number(dtype, launches):
+    def fn(count, x):
+        return count.zero_(), torch.full_like(count, 3), x * 2 + 1
+
+    assert_like_cpu(torch.compile(fn, backend="dvm"), fn, (torch.tensor(5, dtype=dtype), torch.ones(4)))
+    assert launches
+
+
 def test_random_programs(launches):
     @hypothesis.seed(0)
     @hypothesis.settings(SETTINGS, max_examples=100)

@@ -165,7 +165,9 @@ class Support:
         except (TypeError, ValueError) as error:
             raise Unsupported(f"these arguments are not handled: {error}") from error
         target = target_for(lowerer.device)
-        for lowered in ir.in_order(leaf for leaf in tree_leaves(results) if leaf is not None):
+        made = [leaf for leaf in tree_leaves(results) if leaf is not None]
+        # A result may be stored, so even a mere number must be a tensor that the target can hold.
+        for lowered in ir.in_order([*made, *(ir.placeholder(0, each.shape, each.dtype) for each in made)]):
             target.check(lowered)
         if unknown := self.symbols.unknown(lowerer.symbols, node):
             raise Unsupported(f"the size {unknown[0]} is not known before it runs")
