@@ -87,10 +87,17 @@ def count_kernels(work: Callable[[], None]) -> Counter[str]:
     return Counter(name for name in names if name.startswith(("dvm_", "inductor_npu_")))
 
 
+def exact_loss(logits: torch.Tensor, labels: torch.Tensor, **_: object) -> torch.Tensor:
+    """Eager's float32 softmax over a real vocabulary is off by 1e-5, and Adam magnifies that."""
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).double(), labels[:, 1:].flatten())
+
+
 def finetune(args: argparse.Namespace, rank: int) -> dict[str, object]:
     model, tokens = load(args.model, args.text.read_text())
     model.train()
     model.loss_type = "ForCausalLM"  # GPT-2 leaves it unset, and the warning about that breaks the graph
+    if args.backend == "eager":
+        model.loss_function = exact_loss
     if args.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model, to_compile = distribute(model, args.fsdp)
