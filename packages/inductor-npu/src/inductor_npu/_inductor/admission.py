@@ -86,7 +86,11 @@ def _lower_with(node: fx.Node, function: Callable[..., Any]) -> None:
         return (function if is_lowering else original)(*args, **kwargs)
 
     target.__name__ = target.__qualname__ = label(node) or original.__name__.partition(".")[0]
-    target._inductor_lowering_function = True  # type: ignore[attr-defined]
+    vars(target).update(
+        _inductor_lowering_function=True,
+        # Torch 2.14 asks a node whose target has changed for its result.
+        _inductor_lowering_output_metadata_fn=lambda *args, **kwargs: node.meta.get("val"),
+    )
     node.target = target
 
 
