@@ -37,6 +37,13 @@ def test_wider_scalar_operand(name):
     assert counts["fused"] == counts["checked"] > 0
 
 
+def test_ldexp_with_an_integer_exponent():
+    exponents = torch.tensor([-(2**31), -277, -150, -1, 0, 3, 128, 276, 2**31 - 1], dtype=torch.int32)
+    x = opinfo.extreme_values(torch.float32)[:, None]
+    counts = check_samples("dvm", "ldexp", [opinfo.Sample(torch.ldexp, [x, exponents], "")], extreme=True)
+    assert counts["fused"] == counts["checked"] == 1
+
+
 def test_share_of_entries_with_no_aten_arithmetic():
     """`test_operator` holds each entry to this list."""
     names = [name for name in (*opinfo.ELEMENTWISE, *opinfo.REDUCTIONS) if not name.startswith("special.")]

@@ -159,7 +159,10 @@ def _pow(out: Result, base: Operand, exponent: Operand) -> Node:
 @lowers("ldexp.Tensor")
 def _ldexp(out: Result, x: Node, exponent: Node) -> Node:
     if not exponent.dtype.is_floating_point:
-        raise Unsupported("an integer exponent may take the power of two out of range, but not the result")
+        if not x.dtype == out.dtype == torch.float32 or exponent.dtype == torch.int64:
+            raise Unsupported("the power of two may be out of range, although the result is not")
+        power = minimum(maximum(ir.convert(exponent, torch.float64), -400), 400)  # beyond float32 either way
+        return ir.convert(x, torch.float64) * apply("exp2", power)
     if not x.dtype == exponent.dtype == out.dtype:
         raise Unsupported("operands of different dtypes")
     return widen(x, out.dtype) * apply("exp2", widen(exponent, out.dtype))
