@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from online_dispatch._reader import open_run
+from online_dispatch._store.reader import open_run
 
 SAMPLES = Path(__file__).with_name("samples")
 

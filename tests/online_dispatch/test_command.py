@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import online_dispatch
-from online_dispatch._reader import open_run
+from online_dispatch._store.reader import open_run
 from tests.harness.processes import REPOSITORY, run_python
 
 FAULTY = """

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from online_dispatch._diff import align
+from online_dispatch._present.diff import align
 from tests.online_dispatch.devices import OTHER_ROUNDING, aten
 from tests.online_dispatch.training import make_trainer
 

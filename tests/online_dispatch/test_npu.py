@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from online_dispatch import _npu, check
+from online_dispatch import check
+from online_dispatch._judge import npu as _npu
 from tests.harness.processes import REPOSITORY, run_python
 from tests.online_dispatch.devices import scaled
 

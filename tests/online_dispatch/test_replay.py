@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from online_dispatch import _repro
-from online_dispatch._dumps import load_dump
+from online_dispatch._present import repro
+from online_dispatch._store.dumps import load_dump
 from tests.harness.processes import run_python
 from tests.online_dispatch.devices import Device, aten, scaled
 from tests.online_dispatch.faults import SMALL_FAULTS, clobbering, leaving_statistics, r
@@ -90,7 +90,7 @@ def test_replay_and_its_script_fail_on_the_faulty_device_only(checked, cli, tmp_
 def test_the_script_stands_alone_and_keeps_text_as_text(checked, cli, tmp_path, monkeypatch):
     module = type('"""\'\nraise SystemExit(7)\n$call', (torch.nn.Tanh,), {})()
     (call,) = checked(lambda: module(r()), {aten.tanh: scaled(2)}).failures
-    monkeypatch.setattr(_repro, "_MAX_EMBEDDED_BYTES", 100)
+    monkeypatch.setattr(repro, "_MAX_EMBEDDED_BYTES", 100)
     script = tmp_path / "bug.py"
     assert "bug.py.npz" in cli("replay", call.dump, "--script", script)[1]
     imports = [

@@ -10,7 +10,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select
 
-from online_dispatch import _report
+from online_dispatch._present import report
 from tests.online_dispatch.devices import BAD_TANH_BACKWARD, aten, scaled
 from tests.online_dispatch.training import TANH_LINE, train
 
@@ -86,8 +86,8 @@ def test_names_stay_text(checked, page):
 
 
 def test_a_long_run_is_thinned_but_keeps_its_failures(checked, page, monkeypatch):
-    monkeypatch.setattr(_report, "MAX_ROWS", 250)
-    monkeypatch.setattr(_report, "_MAX_POINTS", 50)
+    monkeypatch.setattr(report, "MAX_ROWS", 250)
+    monkeypatch.setattr(report, "_MAX_POINTS", 50)
     x = torch.rand(4)
     checked(lambda: [x.tanh() if index == 777 else x.exp() for index in range(1000)], {aten.tanh: scaled(2)})
     find = page()

@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from online_dispatch import PtdbgDispatch, _checker, _sites, _writer, check
-from online_dispatch._reader import open_run
+from online_dispatch import PtdbgDispatch, _checker, check
+from online_dispatch._intercept import sites
+from online_dispatch._store import writer
+from online_dispatch._store.reader import open_run
 from tests.harness.processes import run_python
 from tests.online_dispatch.devices import BAD_TANH, Device, aten, scaled
 from tests.online_dispatch.saved import SAMPLES, saved_calls
@@ -146,7 +148,7 @@ def test_a_full_disk_does_not_stop_training(tmp_path, monkeypatch, capsys):
     for name in ("calls.jsonl", "calls.csv", "dumps/00000001-aten.tanh.default.npz"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to("/dev/full")
-    monkeypatch.setattr(_writer, "_new_rank_folder", lambda *_: tmp_path)
+    monkeypatch.setattr(writer, "_new_rank_folder", lambda *_: tmp_path)
     with Device(BAD_TANH), check(tmp_path) as run:
         result = torch.ones(2).tanh().sum()
     assert result > 3 and [call.dump for call in run.failures] == [None]
@@ -175,7 +177,7 @@ def test_a_folder_that_cannot_be_made_is_an_error_at_the_start(tmp_path):
 
 
 def test_memory_stays_flat(tmp_path, monkeypatch):
-    monkeypatch.setattr(_sites, "_MAX_NODES", 64)
+    monkeypatch.setattr(sites, "_MAX_NODES", 64)
     monkeypatch.setattr(_checker, "_MAX_KEPT", 8)
     x = torch.ones(4, requires_grad=True)
 

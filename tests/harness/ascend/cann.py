@@ -30,9 +30,13 @@ def build(home):
         folder.mkdir(parents=True, exist_ok=True)
     written = set(re.findall(r"^\w.*?(\w+)\(", _SOURCE.read_text(), re.MULTILINE))
     stubs = home / "stubs.c"
-    # torch_npu looks for the aclnn ops even while tracing. They exist, but fail rather than compute nothing.
-    missing = sorted(_wanted_functions() - written)
-    stubs.write_text("".join(f"int {name}(void) {{ return {int('aclnn' in name)}; }}\n" for name in missing))
+    # torch_npu looks for the aclnn ops even while tracing. They exist, but fail rather than compute nothing,
+    # until `stub_aclnn` is called.
+    lines = [
+        f"int {name}(void) {{ return {'simulated_aclnn_status' if 'aclnn' in name else 0}; }}"
+        for name in sorted(_wanted_functions() - written)
+    ]
+    stubs.write_text("\n".join(["int simulated_aclnn_status = 1;", *lines]))
     shared = ["cc", "-shared", "-fPIC", "-o"]
     subprocess.run([*shared, libraries / "libascendcl.so", _SOURCE, stubs], check=True)
     for name in _OTHER_LIBRARIES:
@@ -58,6 +62,11 @@ def environment(home, chip):
 
 def is_simulated():
     return "SIMULATED_SOC" in os.environ
+
+
+def stub_aclnn():
+    """From now on each aclnn op reports success, and leaves its outputs as they were."""
+    ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), "simulated_aclnn_status").value = 0
 
 
 def launches():

@@ -7,8 +7,8 @@ from ._errors import DispatchException, OpFailedError
 from ._records import Call
 
 if _typing.TYPE_CHECKING:
+    from ._judge.reference import register_reference
     from ._msprobe.dispatch import PtdbgDispatch
-    from ._reference import register_reference
     from ._run import Run, check
 
 __version__ = "0.1.0"
@@ -27,7 +27,7 @@ _NEEDING_TORCH = {
     "PtdbgDispatch": "._msprobe.dispatch",
     "Run": "._run",
     "check": "._run",
-    "register_reference": "._reference",
+    "register_reference": "._judge.reference",
 }
 
 if not _typing.TYPE_CHECKING:

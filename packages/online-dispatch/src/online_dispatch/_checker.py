@@ -8,13 +8,13 @@ import torch
 
 from ._config import Config
 from ._console import say
-from ._evidence import Evidence
-from ._mode import CheckingMode
+from ._intercept.evidence import Evidence
+from ._intercept.mode import CheckingMode
+from ._intercept.selection import Selection
+from ._intercept.sites import Site
+from ._judge.non_finite import PROPAGATED
+from ._present.summary import NOTHING_CHECKED, Summary
 from ._records import FAIL, PASS, WARN, Call, Output, flag
-from ._selection import Selection
-from ._sites import Site
-from ._summary import NOTHING_CHECKED, Summary
-from ._verdict.non_finite import PROPAGATED
 
 MAX_OP_MB = 1024
 _MAX_KEPT = 10_000

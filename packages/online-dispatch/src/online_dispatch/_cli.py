@@ -12,10 +12,10 @@ from typing import Any
 from . import __version__
 from ._config import load_config
 from ._console import first_line, say
-from ._diff import diff
 from ._errors import InputError
 from ._msprobe import shell
-from ._report import write_report
+from ._present.diff import diff
+from ._present.report import write_report
 
 _BAD_INPUT = 2
 _RUN_STATUS = """exit status: the program's own if that is not 0; otherwise 1 if an op failed, 3 if nothing
@@ -73,7 +73,7 @@ def _replay(args: argparse.Namespace) -> int:
         raise InputError(f"the script's name must end in .py, and {args.script} does not")
     config = load_config(args.config)
     _import_all(args.imports)
-    from ._replay import replay
+    from ._present.replay import replay
 
     return int(replay(args.dump, args.device, config, args.script))
 

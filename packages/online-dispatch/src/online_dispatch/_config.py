@@ -18,7 +18,7 @@ import yaml
 from numpy.typing import NDArray
 
 from ._errors import InputError
-from ._selection import op_matches
+from ._intercept.selection import op_matches
 
 MAX_BYTES = 1 << 20
 _KEYS = ("aten_ops_blacklist", "npu_adjust_autograd", "npu_adjust_autogard", "tolerances")

@@ -12,15 +12,15 @@ from . import __version__
 from ._checker import MAX_OP_MB, Checker, rank_and_world_size
 from ._config import Config, load_config
 from ._console import counted
-from ._dumps import DumpFolder
 from ._errors import InputError, OpFailedError
-from ._evidence import Evidence
+from ._intercept.evidence import Evidence
+from ._intercept.selection import Patterns, Selection, Steps, op_patterns
+from ._intercept.sites import Site
+from ._judge.expectation import Expectation
+from ._judge.verdict import judge
 from ._records import FAIL, PASS
-from ._selection import Patterns, Selection, Steps, op_patterns
-from ._sites import Site
-from ._verdict.expectation import Expectation
-from ._verdict.judge import judge
-from ._writer import RunWriter
+from ._store.dumps import DumpFolder
+from ._store.writer import RunWriter
 
 
 def _has_compiled_code() -> bool:

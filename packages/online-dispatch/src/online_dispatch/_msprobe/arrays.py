@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from .._console import counted, first_line
 from .._errors import InputError
-from .._streams import as_text
+from .._store.streams import as_text
 
 Array = npt.NDArray[Any]
 

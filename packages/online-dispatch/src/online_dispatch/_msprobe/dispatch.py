@@ -15,13 +15,13 @@ from .._checker import MAX_OP_MB, Checker, rank_and_world_size
 from .._config import load_config
 from .._console import say
 from .._errors import DispatchException, InputError
-from .._evidence import Evidence, Uncheckable
-from .._mode import Aside
+from .._intercept.evidence import Evidence, Uncheckable
+from .._intercept.mode import Aside
+from .._intercept.selection import Selection
+from .._intercept.sites import Site
+from .._judge.reference import find_reference
 from .._records import FAIL, Call
-from .._reference import find_reference
-from .._selection import Selection
-from .._sites import Site
-from .._streams import Stream, is_disk_full
+from .._store.streams import Stream, is_disk_full
 from . import tables
 from .outcome import FILE_MODE, Outcome, Task, perform
 from .workers import Workers

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import leaves
 from .._config import Config
-from .._evidence import Evidence
+from .._intercept.evidence import Evidence
+from .._judge.expectation import Expectation
+from .._judge.verdict import judge
+from .._ops.arguments import leaves
+from .._ops.tensors import as_tensor, flat_values, to_numpy
 from .._records import FAIL, Output
-from .._tensors import as_tensor, flat_values, to_numpy
-from .._verdict.expectation import Expectation
-from .._verdict.judge import judge
 from . import tables
 
 FILE_MODE = 0o640

@@ -1,0 +1,135 @@
+"""All that is needed to judge a call, copied off the device before and after it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from .._ops.arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
+from .._ops.facts import Op
+from .._ops.tensors import dense_host_copy, dtype_name, host_copy, is_unchanged, why_unreadable, zeros_like
+
+_DESCRIBED_INPUTS = 6
+
+
+class Uncheckable(Exception):
+    """This call cannot be judged. The reason completes the sentence "It ..."; the detail may vary."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+
+@dataclass
+class Evidence:
+    op: Op
+    arguments: Arguments
+    """With host copies of the tensors as they were before the call. Nothing modifies them."""
+    tensors: Tensors
+    """Those copies."""
+    positional: int
+    device: str = "cpu"
+    """Where the call ran."""
+    on_host: tuple[str, ...] = ()
+    """The tensors that were on the CPU although the call ran elsewhere."""
+    uses_tf32: bool = False
+    outputs: dict[str, Any] = field(default_factory=dict)
+    clobbered: Tensors = field(default_factory=dict)
+    """The new values of inputs that changed although the op may only read them."""
+
+    def describe_inputs(self) -> str:
+        return _describe(tuple([(tensor.dtype, tensor.shape) for tensor in self.tensors.values()]))
+
+    def operands(self) -> set[str]:
+        """The arguments that hold tensors whose values matter."""
+        return set(map(argument_of, self.tensors)) - self.op.unread
+
+
+@lru_cache(maxsize=1024)
+def _describe(types: tuple[tuple[torch.dtype, torch.Size], ...]) -> str:
+    shown = ", ".join(f"{dtype_name(dtype)}{list(shape)}" for dtype, shape in types[:_DESCRIBED_INPUTS])
+    return shown + (f" and {len(types) - _DESCRIBED_INPUTS} more" if len(types) > _DESCRIBED_INPUTS else "")
+
+
+def _require_readable(values: Iterable[Any], max_bytes: float) -> None:
+    size = 0
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if reason := why_unreadable(value):
+                raise Uncheckable(reason)
+            size += value.nbytes
+    if size > max_bytes:
+        raise Uncheckable("is larger than max_op_mb", f"{size / 2**20:,.1f} MiB")
+
+
+def _is_capturing_graph(device: torch.device) -> bool:
+    probe = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return bool(probe and probe())
+
+
+def _uses_tf32(op: Op, device_type: str) -> bool:
+    """Whether the user's settings let this float32 op round its operands to 10 bits."""
+    kind = "conv" if op.is_convolution else "matmul"
+    if device_type == "npu":
+        return bool(getattr(getattr(getattr(torch, "npu", None), kind, None), "allow_hf32", False))
+    if device_type == "cuda":
+        settings: Any = torch.backends.cudnn if op.is_convolution else torch.backends.cuda
+        return bool(getattr(settings, kind).fp32_precision == "tf32")
+    return False
+
+
+def capture_inputs(
+    op: Op, arguments: Arguments, tensors: Tensors, positional: int, max_bytes: float
+) -> Evidence:
+    _require_readable(tensors.values(), max_bytes)
+    device: Any = arguments.get("device")
+    for tensor in tensors.values():
+        if not tensor.is_cpu:
+            device = tensor.device
+    is_elsewhere = type(device) is torch.device and device.type != "cpu"
+    if is_elsewhere and _is_capturing_graph(device):
+        raise Uncheckable("ran while a device graph was being captured")
+    unread = _only_unread(op, tensors) if op.unread else ()
+    copies = map_tensors(
+        tensors, lambda _, tensor: zeros_like(tensor) if id(tensor) in unread else host_copy(tensor)
+    )
+    evidence = Evidence(op, with_tensors(arguments, copies), copies, positional)
+    # A dump or a worker process may have no such device. Meta stands for "wherever the call runs".
+    if "generator" in arguments:
+        evidence.arguments["generator"] = None
+    if is_elsewhere:
+        if (target := arguments.get("device")) is not None and target.type != "cpu":
+            evidence.arguments["device"] = torch.device("meta")
+        evidence.device = str(device)
+        evidence.uses_tf32 = (op.is_matmul or op.is_convolution) and _uses_tf32(op, device.type)
+        evidence.on_host = tuple(path for path, tensor in tensors.items() if tensor.is_cpu)
+    return evidence
+
+
+def _only_unread(op: Op, tensors: Tensors) -> set[int]:
+    """By id. In `torch.add(x, y, out=x)`, x is read after all."""
+    read = {id(tensor) for path, tensor in tensors.items() if argument_of(path) not in op.unread}
+    return set(map(id, tensors.values())) - read
+
+
+def capture_outputs(
+    evidence: Evidence, arguments: Arguments, tensors: Tensors, result: Any, max_bytes: float
+) -> None:
+    op = evidence.op
+    outputs = op.outputs(arguments, result)
+    if not outputs:
+        raise Uncheckable("computes nothing")
+    _require_readable(outputs.values(), max_bytes)
+    # Inputs first: reading them waits for the device, and so for a non-blocking copy to the host.
+    for path, tensor in tensors.items():
+        name = argument_of(path)
+        if name in op.written or name in op.unread or is_unchanged(tensor, evidence.tensors[path]):
+            continue
+        written = (other for where, other in tensors.items() if argument_of(where) in op.written)
+        if not any(torch._C._is_alias_of(tensor, other) for other in written):  # type: ignore[attr-defined]
+            evidence.clobbered[path] = dense_host_copy(tensor)
+    for name, value in outputs.items():
+        evidence.outputs[name] = dense_host_copy(value) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,167 @@
+"""Where in the user's program an op is called: its line, module and phase.
+
+All of it is read from the Python stack. Module hooks would cost time on steps that are not checked, and
+torch.compile would trace them.
+"""
+
+import bisect
+import os
+import sys
+import threading
+import traceback
+import weakref
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+from .._records import Frame, Stack
+
+_MAX_STACKS = 1 << 13
+_MAX_NODES = 1 << 16
+_OURS = os.path.dirname(os.path.dirname(__file__))
+_HIDDEN = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<frozen runpy>")
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class Site(NamedTuple):
+    module: str
+    phase: str
+    stack: Stack
+    forward_stack: Stack = ()
+
+
+class _Trace(NamedTuple):
+    """What follows from the code positions on the stack alone."""
+
+    stack: Stack
+    module_depths: list[int]
+    """The frames that may be a module's, outermost first."""
+    in_optimizer: bool
+    calls_backward: bool
+    codes: list[CodeType]
+    """Kept alive, because their ids are the key to this."""
+
+
+class _History(threading.local):
+    """Which site made each of a thread's latest autograd nodes."""
+
+    def __init__(self) -> None:
+        self.nodes: tuple[list[int], list[Site]] = ([], [])
+        self.newest = torch.autograd._get_sequence_nr() - 1
+
+
+class Locator:
+    def __init__(self) -> None:
+        self._traces: dict[tuple[int, ...], _Trace] = {}
+        self._paths: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        self._history = _History()
+        self._main_nodes = self._history.nodes
+
+    def note_autograd_node(self) -> None:
+        """For an op that is not checked: its backward may be."""
+        if torch.autograd._get_sequence_nr() - 1 != self._history.newest:
+            self.locate()
+
+    def locate(self) -> Site:
+        positions: list[int] = []
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            positions += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        key = tuple(positions)
+        trace = self._traces.get(key) or self._trace(key, sys._getframe())
+        module = self._module_path(trace.module_depths) if trace.module_depths else ""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            site = Site(module, "optimizer" if trace.in_optimizer and not module else "forward", trace.stack)
+        else:
+            # A device runs backward on a thread of its own, for nodes that the main thread made.
+            origin = _origin(node, self._history.nodes if trace.calls_backward else self._main_nodes)
+            if origin is None or (module and torch.is_grad_enabled()):  # A checkpoint is being recomputed.
+                site = Site(module, "backward", trace.stack)
+            else:
+                site = Site(origin.module, "backward", trace.stack, origin.forward_stack or origin.stack)
+        self._remember(site)
+        return site
+
+    def _remember(self, site: Site) -> None:
+        # Autograd makes an op's node, and numbers it, before the op reaches a dispatch mode.
+        history, number = self._history, torch.autograd._get_sequence_nr() - 1
+        if number != history.newest:
+            history.newest = number
+            numbers, sites = history.nodes
+            if len(numbers) >= _MAX_NODES:
+                del numbers[: _MAX_NODES // 4], sites[: _MAX_NODES // 4]
+            numbers.append(number)
+            sites.append(site)
+
+    def _trace(self, key: tuple[int, ...], frame: FrameType | None) -> _Trace:
+        frames, codes = [], []
+        while frame is not None:
+            code = frame.f_code
+            codes.append(code)
+            if not code.co_filename.startswith(_HIDDEN):
+                frames.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
+            frame = frame.f_back
+        if len(self._traces) >= _MAX_STACKS:
+            self._traces.clear()
+        in_optimizer = any(code.co_filename.startswith(_OPTIMIZERS) for code in codes)
+        depths = [
+            depth
+            for depth, (code, caller) in enumerate(zip(codes, [*codes[1:], None], strict=True))
+            # People also call `forward` directly.
+            if code is _MODULE_CALL or (code.co_name == "forward" and caller is not _MODULE_CALL)
+        ]
+        trace = _Trace(tuple(frames[::-1]), depths[::-1], in_optimizer, _RUN_BACKWARD in codes, codes)
+        self._traces[key] = trace
+        return trace
+
+    def _module_path(self, depths: list[int]) -> str:
+        """The outermost module's class, then the attributes down to the innermost: `GPT.blocks.0.mlp`."""
+        # Depths count from `locate`, which is one frame up.
+        outermost = self._paths.get(id(sys._getframe(depths[0] + 1).f_locals.get("self")))
+        innermost = self._paths.get(id(sys._getframe(depths[-1] + 1).f_locals.get("self")))
+        if outermost and innermost:
+            return innermost[1]
+        parent = None
+        for depth in depths:
+            module = sys._getframe(depth + 1).f_locals.get("self")
+            if not isinstance(module, torch.nn.Module):
+                continue
+            if parent is not None and self._known_path(module) is None:
+                self._name_tree(parent, self._known_path(parent) or "")  # It may have been added since.
+            if self._known_path(module) is None:
+                prefix = "" if parent is None else f"{self._known_path(parent)}."
+                self._name_tree(module, prefix + type(module).__name__)
+            parent = module
+        return self._known_path(parent) or ""
+
+    def _known_path(self, module: object) -> str | None:
+        entry = self._paths.get(id(module))
+        return entry[1] if entry else None
+
+    def _name_tree(self, root: torch.nn.Module, prefix: str) -> None:
+        # By id, as a module may define equality. The weak reference drops the entry with the module.
+        paths = self._paths
+        for path, module in root.named_modules(prefix=prefix):
+            key = id(module)
+            paths[key] = (weakref.ref(module, lambda _, key=key: paths.pop(key, None)), path)  # type: ignore[misc]
+
+
+def _origin(node: torch.autograd.graph.Node, nodes: tuple[list[int], list[Site]]) -> Site | None:
+    numbers, sites = nodes
+    number = node._sequence_nr()
+    if node.name().endswith("CopySlices"):
+        number -= 1  # Wraps the node of an in-place op on a view, once that op has run.
+    position = bisect.bisect_right(numbers, number) - 1
+    # Some ops make several nodes. AccumulateGrad has the highest number there is, and no origin.
+    return sites[position] if position >= 0 and number - numbers[position] < 4 else None
+
+
+def in_nested_optimizer_step() -> bool:
+    """Whether one optimizer's step has called another, as `super().step()` does. Each runs the hooks."""
+    return sum(frame.f_code is _OPTIMIZER_STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1

@@ -1,0 +1,1 @@
+"""Second: rerun a call on the CPU, and compare."""

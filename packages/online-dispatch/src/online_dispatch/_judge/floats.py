@@ -1,0 +1,135 @@
+"""Comparing floats with their reference, within a tolerance."""
+
+import math
+
+import numpy as np
+import torch
+
+from .._ops.kinds import Family
+from .._ops.tensors import Array, as_tensor, flat_values, is_inexact, same_bytes
+from .._records import FAIL, PASS, WARN, Output, flag
+from .expectation import Expectation
+from .losses import NOTABLE_LOSS, look_for_loss
+from .metrics import Format, format_of, record_agreement, record_errors, statistics, worst_ratio
+from .non_finite import compare_non_finite
+from .tolerance import Tolerance
+from .wording import example_of, share_of
+
+# A kernel may be this many times further off than PyTorch's CPU kernel is in the same dtype.
+_PEER_FACTOR = 4
+# Beyond this share of the result's norm, most kernels are wrong even if the CPU's is no better: that may be
+# the one under test.
+_GROSS_LOSS = 0.25
+
+
+def compare_floats(
+    expected: Expectation, output: Output, actual: torch.Tensor, reference: torch.Tensor
+) -> None:
+    """Errors are measured from the best that the dtype can do: the reference, rounded to it."""
+    form = format_of(actual.dtype)
+    rounded = reference.type(actual.dtype).contiguous()
+    ours = best = flat_values(actual)
+    output.device = output.reference = statistics(ours)
+    if actual.is_complex() or not same_bytes(actual, rounded):
+        best = flat_values(rounded)
+        output.reference = statistics(best)
+    if output.device.nan or output.device.inf or output.reference.nan or output.reference.inf:
+        compare_non_finite(expected, output, actual, ours, best, flat_values(reference))
+        finite = np.isfinite(ours) & np.isfinite(best)
+        ours, best = np.where(finite, ours, 0), np.where(finite, best, 0)
+        # The cosine and the tolerance need the norms of just these elements.
+        whole = output.device, output.reference
+        output.device, output.reference = statistics(ours), statistics(best)
+        _compare_finite(expected, output, actual, ours, best, form)
+        output.device, output.reference = whole
+    elif ours is best:
+        record_agreement(output)
+    else:
+        _compare_finite(expected, output, actual, ours, best, form)
+    if output.status == PASS and expected.wide:
+        look_for_loss(expected, output, best, reference, form)
+
+
+def _compare_finite(
+    expected: Expectation, output: Output, actual: torch.Tensor, ours: Array, best: Array, form: Format
+) -> None:
+    error, magnitude = ours - best, np.abs(best)
+    np.abs(error, error)
+    relative_error, loss = record_errors(output, error, magnitude, form)
+    tolerance = Tolerance(expected.evidence, form)
+    fixed = expected.fixed_tolerance(actual.dtype)
+    if not fixed and relative_error < tolerance.relative / 4:
+        output.ratio = relative_error / tolerance.relative
+        return
+    if fixed:
+        allowed = fixed.allowed(magnitude)
+    else:
+        allowed = tolerance.quick(magnitude, (output.reference.norm or 0.0) / math.sqrt(best.size))
+    output.ratio = worst_ratio(error, allowed)
+    if output.ratio <= 1:
+        return
+    if not fixed:
+        quick, reference = allowed, as_tensor(expected.reference[output.name])
+        for terms in expected.sensitivity.estimates(output.name):
+            allowed = tolerance.measured(quick, magnitude, terms, reference)
+            if worst_ratio(error, allowed) <= 1:
+                break
+        else:
+            allowed = _allow_what_the_cpu_loses(expected, output, actual, error, best, allowed, loss)
+        output.ratio = worst_ratio(error, allowed)
+    if output.ratio > 1:
+        worst = int(np.nan_to_num(error / allowed).argmax())
+        bound = f"where {allowed[worst]:.2g} is allowed" if allowed[worst] > 1e-37 else "and must be exact"
+        example = example_of(output, ours, best, worst)
+        reason = f"{share_of(error > allowed)} values are wrong; {example}: off by {error[worst]:.2g} {bound}"
+        flag(output, FAIL, "mismatch", reason)
+    elif loss > NOTABLE_LOSS:
+        reason = f"its terms cancel, and {output.dtype} leaves {_rounding_error(loss)}"
+        flag(output, WARN, "cancellation", reason)
+
+
+def _allow_what_the_cpu_loses(
+    expected: Expectation,
+    output: Output,
+    actual: torch.Tensor,
+    error: Array,
+    best: Array,
+    allowed: Array,
+    loss: float,
+) -> Array:
+    """Some ops are inaccurate by design, such as a scatter that accumulates in half precision."""
+    peer = expected.peer_values(output.name, actual)
+    if peer is None or (loss > _GROSS_LOSS and not expected.op.may_be_far_off):
+        return allowed
+    peer_error = np.nan_to_num(np.abs(peer - best), posinf=0.0)
+    if expected.op.family in (Family.EXACT, Family.POINTWISE):
+        excused = np.maximum(
+            allowed, peer_error * (1 if expected.op.family is Family.EXACT else _PEER_FACTOR)
+        )
+    else:
+        # Another order of summation puts the same errors in other places.
+        scaled = allowed * min(worst_ratio(peer_error, allowed), 1e30)
+        excused = np.maximum(allowed, _PEER_FACTOR * np.minimum(scaled, peer_error.max()))
+    if worst_ratio(error, excused) <= 1 and loss > 16 * format_of(actual.dtype).eps:
+        reason = f"{output.dtype} leaves {_rounding_error(loss)}; PyTorch's CPU kernel does no better"
+        flag(output, WARN, "precision", reason)
+    return excused  # type: ignore[no-any-return]
+
+
+def allowed_error(expected: Expectation, name: str) -> Array | None:
+    """For each element of a floating-point output, on any device. This reruns the op several times."""
+    dtype, reference = expected.right_dtype(name), as_tensor(expected.reference[name])
+    if not is_inexact(dtype) or not reference.numel():
+        return None
+    with np.errstate(all="ignore"):
+        magnitude = np.nan_to_num(np.abs(flat_values(reference.to(dtype))), posinf=0.0)
+        if fixed := expected.fixed_tolerance(dtype):
+            return fixed.allowed(magnitude)
+        tolerance = Tolerance(expected.evidence, format_of(dtype))
+        quick = tolerance.quick(magnitude, (statistics(magnitude).norm or 0.0) / math.sqrt(magnitude.size))
+        *_, terms = expected.sensitivity.estimates(name)
+        return tolerance.measured(quick, magnitude, terms, reference)
+
+
+def _rounding_error(loss: float) -> str:
+    return f"an error of {loss:.2g} times the result" if math.isfinite(loss) else "noise in place of zeros"

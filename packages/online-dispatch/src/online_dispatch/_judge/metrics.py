@@ -1,0 +1,141 @@
+"""The figures of a comparison, from flat NumPy arrays.
+
+This is the checker's inner loop. It stays in float32 wherever the values allow, and makes as few passes
+as it can. Callers silence NumPy's floating-point warnings.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._ops.tensors import Array
+from .._records import Output, Stats
+
+LARGEST = 1e300
+"""Figures are capped at this, since JSON has no infinity."""
+
+_ONES = np.ones(1 << 17, np.float32)
+_EXPONENT_BITS: dict[int, Any] = {4: np.uint32(0x7F80_0000), 8: np.uint64(0x7FF0_0000_0000_0000)}
+
+
+@dataclass(frozen=True)
+class Format:
+    """A floating-point dtype's limits."""
+
+    eps: float
+    smallest_normal: float
+    largest: float
+
+    @property
+    def smallest_step(self) -> float:
+        return self.eps * self.smallest_normal
+
+
+@cache
+def format_of(dtype: torch.dtype) -> Format:
+    info = torch.finfo(dtype)
+    return Format(info.eps, info.smallest_normal, info.max)
+
+
+def _peak(ratios: Array) -> float:
+    """The maximum, passing over the NaN of 0 / 0."""
+    peak: float = ratios.item(ratios.argmax())  # Quicker than max().
+    return peak if peak == peak else float(np.nan_to_num(np.fmax.reduce(ratios), posinf=math.inf))
+
+
+def norm(values: Array, largest: float) -> float:
+    if 1e-15 < largest < 1e14:  # The squares fit in float32.
+        return math.sqrt(values.dot(values))
+    if largest == 0:
+        return 0.0
+    scaled = values.astype(np.float64) / largest
+    return min(largest * math.sqrt(np.einsum("i,i", scaled, scaled)), LARGEST)
+
+
+def statistics(values: Array) -> Stats:
+    if not values.size:
+        return Stats()
+    high, low = values.item(values.argmax()), values.item(values.argmin())
+    if not (math.isfinite(high) and math.isfinite(low)):
+        finite = values[np.isfinite(values)]
+        stats = statistics(finite)
+        stats.nan = int(np.count_nonzero(np.isnan(values)))
+        stats.inf = values.size - finite.size - stats.nan
+        return stats
+    largest = max(high, -low)
+    if largest >= 1e14:
+        mean = float((values.astype(np.float64) / largest).mean()) * largest
+    elif values.size <= _ONES.size and values.itemsize == 4:
+        mean = float(values.dot(_ONES[: values.size])) / values.size  # Twice as fast as sum().
+    else:
+        mean = float(values.sum()) / values.size
+    return Stats(high, low, mean, norm(values, largest))
+
+
+def largest_magnitude(stats: Stats) -> float:
+    return max(stats.max or 0.0, -(stats.min or 0.0))
+
+
+def typical_magnitude(magnitudes: Array, rms: float) -> float:
+    """The root mean square, unless a few huge values (an attention mask, say) are all that it shows."""
+    sample = magnitudes[:: magnitudes.size // 61 | 1].copy()
+    sample.sort()
+    zeros = sample.size - np.count_nonzero(sample)
+    if zeros == sample.size:
+        return rms
+    cap = 256 * float(sample[zeros + (sample.size - zeros) // 16])
+    return rms if rms <= cap else float(sample[sample <= cap].mean())
+
+
+def record_agreement(output: Output) -> None:
+    output.ratio = output.max_abs_error = output.max_rel_error = output.max_ulps = 0.0
+    output.cosine = 1.0
+
+
+def record_errors(output: Output, error: Array, magnitude: Array, form: Format | None) -> tuple[float, float]:
+    """Fill in the figures, from the errors' and the reference's absolute values.
+
+    Returns the largest relative error, which is infinite for an error at zero, and the error's norm over
+    the reference's.
+    """
+    output.max_abs_error = largest_error = min(_peak(error), LARGEST)
+    scratch = error / magnitude
+    relative = _peak(scratch)
+    unbounded = relative
+    if math.isinf(relative):
+        nonzero = magnitude > 0
+        relative = float(np.max(error[nonzero].astype(np.float64) / magnitude[nonzero], initial=0.0))
+    output.max_rel_error = min(relative, LARGEST)
+    output.max_ulps = largest_error if form is None else _max_ulps(error, magnitude, scratch, form)
+    ours, theirs, apart = output.device.norm, output.reference.norm, norm(error, largest_error)
+    if ours and theirs:
+        # The law of cosines: near 1 it is far more accurate than a dot product.
+        gap = ours - theirs
+        output.cosine = max(-1.0, min(1.0, 1 - (apart - gap) / ours * ((apart + gap) / theirs) / 2))
+    else:
+        output.cosine = float(ours == theirs)
+    return unbounded, apart / theirs if theirs else math.inf if apart else 0.0
+
+
+def _max_ulps(error: Array, magnitude: Array, scratch: Array, form: Format) -> float:
+    # Clearing the mantissa leaves the power of two below each value, to which its ULP is proportional.
+    mask = _EXPONENT_BITS[scratch.itemsize]
+    np.bitwise_and(magnitude.view(mask.dtype), mask, scratch.view(mask.dtype))
+    if scratch.item(scratch.argmin()) < form.smallest_normal:
+        np.maximum(scratch, form.smallest_normal, out=scratch)
+    return min(_peak(np.divide(error, scratch, scratch)) / form.eps, LARGEST)
+
+
+def same(ours: Array, theirs: Array) -> Array:
+    """Where they are equal, or both NaN."""
+    equal: Array = (ours == theirs) | ((ours != ours) & (theirs != theirs))
+    return equal
+
+
+def worst_ratio(error: Array, allowed: Array) -> float:
+    """The largest error over its tolerance, where no error at no tolerance counts as 0."""
+    return min(_peak(error / allowed), LARGEST)

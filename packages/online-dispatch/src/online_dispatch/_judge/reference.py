@@ -1,0 +1,150 @@
+"""Rerunning a call on the CPU."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, overload
+
+import numpy as np
+import torch
+
+from .._console import first_line
+from .._errors import InputError
+from .._intercept.evidence import Evidence, Uncheckable
+from .._intercept.selection import op_name
+from .._ops.arguments import Arguments, argument_of, map_tensors, with_tensors
+from .._ops.facts import Op
+from .._ops.kinds import names
+from .._ops.tensors import converted_copy, is_inexact
+from . import npu
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Perturbation = Callable[[str, torch.Tensor], object]
+"""Modifies, in place, the widened copy of a tensor of the named argument."""
+
+_CPU = torch.device("cpu")
+_ARITHMETIC = names("add sub rsub mul div")
+_SEED = 0x0D15
+_registered: dict[str, Callable[..., Any]] = {}
+
+
+@overload
+def register_reference(op: object) -> Callable[[_Function], _Function]: ...
+@overload
+def register_reference(op: object, reference: _Function) -> _Function: ...
+@overload
+def register_reference(op: object, reference: None) -> None: ...
+def register_reference(op: object, reference: Any = ...) -> Any:
+    """Say what an op should compute. Use it as a decorator, or pass `None` to undo it.
+
+    `op` is a `torch.ops` entry, a `torch.library.custom_op`, or a name such as "mylib::fused_add". The
+    reference is called like the op, with CPU tensors that are usually one precision wider, and modifies
+    the arguments that the op modifies. Where it returns `None` in place of a result, that is not compared.
+    """
+    name = op_name(op)
+    if reference is ...:
+        return lambda function: register_reference(name, function)
+    if reference is not None and not callable(reference):
+        raise InputError(f"the reference for {name} must be callable, not {reference!r}")
+    for earlier in [key for key in _registered if f"{key}.".startswith(f"{name}.")]:
+        del _registered[earlier]
+    if reference is not None:
+        _registered[name] = reference
+    find_reference.cache_clear()
+    return reference
+
+
+@cache
+def find_reference(op: Op) -> Callable[..., Any] | None:
+    """Only ATen ops are their own reference: a custom kernel may have side effects, or assume its dtype."""
+    packet = f"{op.namespace}.{op.bare_name}"
+    custom = _registered.get(op.name) or _registered.get(packet) or npu.REFERENCES.get(packet)
+    return custom or (op.function if op.namespace in ("aten", "prims") else None)
+
+
+def dtypes_of(evidence: Evidence) -> tuple[torch.dtype, ...]:
+    """Those of a call's tensors, and those that it is asked for."""
+    dtypes = [tensor.dtype for tensor in evidence.tensors.values()]
+    for name in evidence.op.option_names:
+        if type(value := evidence.arguments.get(name)) is torch.dtype:
+            dtypes.append(value)
+    return tuple(dtypes)
+
+
+def wider_dtype(dtypes: tuple[torch.dtype, ...]) -> torch.dtype | None:
+    """float32 if all that is inexact is half precision or less, else float64; None if nothing is."""
+    sizes = [dtype.itemsize // (1 + dtype.is_complex) for dtype in dtypes if is_inexact(dtype)]
+    if not sizes:
+        return None
+    return torch.float32 if max(sizes) < 4 else torch.float64
+
+
+@cache
+def _widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
+    if wide is None or not is_inexact(dtype):
+        return dtype
+    return wide.to_complex() if dtype.is_complex else wide
+
+
+def rerun(
+    evidence: Evidence, wide: torch.dtype | None, perturb: Perturbation | None = None
+) -> dict[str, Any]:
+    """The reference's outputs, by name. With `wide=None` it runs in the call's own dtypes."""
+    op = evidence.op
+    reference = find_reference(op)
+    assert reference is not None
+    only_reads = reference is op.function and not (op.written or perturb or evidence.clobbered)
+
+    def convert(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = _widened(tensor.dtype, wide)
+        if dtype is tensor.dtype and only_reads:
+            return tensor
+        copy = converted_copy(tensor, dtype)
+        if perturb and is_inexact(copy.dtype):
+            copy = copy.contiguous()  # Its elements may share memory.
+            perturb(argument_of(path), copy)
+        return copy
+
+    arguments = with_tensors(evidence.arguments, map_tensors(evidence.tensors, convert))
+    for name in op.option_names:
+        value = arguments.get(name)
+        if isinstance(value, torch.dtype):
+            arguments[name] = _widened(value, wide)
+        elif isinstance(value, torch.device):
+            arguments[name] = _CPU
+        elif value is True and (wide or name != "half_to_float"):
+            arguments[name] = False
+    if op.stem in _ARITHMETIC and wide is torch.float64:
+        _round_numbers(arguments, evidence)
+    try:
+        if op.is_seeded or "generator" in op.argument_names or reference is not op.function:
+            result = _call_with_private_randomness(op, reference, arguments, evidence.positional)
+        else:
+            result = op.call(reference, arguments, evidence.positional)
+    except Uncheckable:
+        raise
+    except Exception as error:
+        raise Uncheckable("could not be rerun on the CPU", first_line(error)) from error
+    return op.outputs(arguments, result)
+
+
+def _round_numbers(arguments: Arguments, evidence: Evidence) -> None:
+    """A float32 kernel is given the 0.1 of `x * 0.1` as a float32. That rounding is not its error."""
+    for name, value in arguments.items():
+        if type(value) is float and 1e-37 < abs(value) < 1e38:
+            if any(tensor.dtype is not torch.float32 for tensor in evidence.tensors.values()):
+                return
+            arguments[name] = float(np.float32(value))
+
+
+def _call_with_private_randomness(
+    op: Op, reference: Callable[..., Any], arguments: Arguments, positional: int
+) -> Any:
+    private = torch.Generator().manual_seed(_SEED)
+    if "generator" in arguments or ("generator" in op.argument_names and reference is op.function):
+        return op.call(reference, arguments | {"generator": private}, positional)
+    state = torch.default_generator.get_state()
+    torch.default_generator.set_state(private.get_state())
+    try:
+        return op.call(reference, arguments, positional)
+    finally:
+        torch.default_generator.set_state(state)

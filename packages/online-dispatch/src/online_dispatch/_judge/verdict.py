@@ -1,0 +1,58 @@
+"""The verdict on each of a call's outputs: its shape and dtype, and then its values."""
+
+import numpy as np
+import torch
+
+from .._intercept.evidence import Uncheckable
+from .._ops.tensors import as_tensor, dtype_name, flat_values, is_inexact
+from .._records import FAIL, Output, Stats, flag
+from . import samples
+from .expectation import Expectation
+from .floats import compare_floats
+from .integers import compare_integers
+from .metrics import record_agreement, same, statistics
+from .wording import example_of
+
+
+def judge(expected: Expectation) -> list[Output]:
+    evidence = expected.evidence
+    with np.errstate(all="ignore"):
+        outputs = [_compare(expected, name) for name in expected.reference]
+        if evidence.op.stem == "native_dropout":
+            samples.check_dropout_rate(outputs[0], evidence)
+        for path, after in evidence.clobbered.items():
+            outputs.append(_clobbered(path, evidence.tensors[path], after))
+    if not outputs:
+        raise Uncheckable("has a reference that returns nothing")
+    return outputs
+
+
+def _compare(expected: Expectation, name: str) -> Output:
+    if (value := expected.evidence.outputs.get(name)) is None:
+        return flag(Output(name, "", (), Stats(), Stats()), FAIL, "shape", "it is missing")
+    actual, reference = as_tensor(value), as_tensor(expected.reference[name])
+    output = Output(name, dtype_name(actual.dtype), tuple(actual.shape), Stats(), Stats())
+    if actual.shape != reference.shape:
+        flag(output, FAIL, "shape", f"its shape is {list(actual.shape)}, not {list(reference.shape)}")
+    elif not expected.has_right_dtype(name, actual.dtype, reference.dtype):
+        right = dtype_name(expected.right_dtype(name))
+        flag(output, FAIL, "dtype", f"its dtype is {output.dtype}, not {right}")
+    elif expected.is_random:
+        samples.compare_samples(output, expected.evidence, actual, reference)
+    elif not actual.numel():
+        record_agreement(output)
+    elif is_inexact(actual.dtype):
+        compare_floats(expected, output, actual, reference)
+    else:
+        compare_integers(expected, output, actual, reference)
+    return output
+
+
+def _clobbered(path: str, before: torch.Tensor, after: torch.Tensor) -> Output:
+    output = Output(path, dtype_name(after.dtype), tuple(after.shape), Stats(), Stats())
+    reason = "the kernel changed this input, which it may only read"
+    if after.shape == before.shape and after.dtype == before.dtype:
+        ours, theirs = flat_values(after), flat_values(before)
+        output.device, output.reference = (statistics(side.astype(np.float64)) for side in (ours, theirs))
+        reason += f"; {example_of(output, ours, theirs, int(np.argmin(same(ours, theirs))))}"
+    return flag(output, FAIL, "clobber", reason)

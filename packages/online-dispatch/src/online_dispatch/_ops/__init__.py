@@ -1,0 +1,1 @@
+"""What the other folders know about operators, their arguments and their tensors."""

@@ -1,0 +1,1 @@
+"""Last: summaries, the HTML page, `diff` and `replay`."""

@@ -1,0 +1,139 @@
+"""A running tally of a run, in bounded memory, and its text for the terminal."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from .._console import counted
+from .._records import FAIL, PASS, WARN, Call
+
+NOTHING_CHECKED = "NOTHING WAS CHECKED, so this run says nothing about any operator"
+_MAX_MODULES = 64
+_SHOWN = 10
+_ROUTINE_SKIPS = ("computes nothing", "returns uninitialised memory", "is filtered out")
+
+
+@dataclass
+class Culprit:
+    """All the calls of one op that went wrong in one way."""
+
+    first: Call
+    calls: int = 0
+    ratio: float = 0.0
+    modules: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Skip:
+    op: str
+    reason: str
+    detail: str = ""
+    calls: int = 0
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.statuses = dict.fromkeys((PASS, WARN, FAIL), 0)
+        self.skips: dict[tuple[str, str], Skip] = {}
+        self.notes: list[str] = []
+        self.first_non_finite: Call | None = None
+        self._calls_by_op: Counter[str] = Counter()
+        self._culprits: dict[tuple[str, str, str], Culprit] = {}
+
+    @property
+    def checked(self) -> int:
+        return sum(self.statuses.values())
+
+    @property
+    def skipped(self) -> int:
+        return sum(skip.calls for skip in list(self.skips.values()))
+
+    def add(self, call: Call) -> None:
+        worst = call.worst
+        self.statuses[worst.status] += 1
+        self._calls_by_op[call.op] += 1
+        if worst.status == PASS:
+            return
+        culprit = self._culprits.setdefault((call.op, worst.status, worst.kind), Culprit(call))
+        culprit.calls += 1
+        culprit.ratio = max(culprit.ratio, worst.ratio or 0.0)
+        if len(culprit.modules) < _MAX_MODULES:
+            culprit.modules.add(call.module)
+        if any(output.device.nan or output.device.inf for output in call.outputs):
+            first = self.first_non_finite
+            if first is None or (call.step, call.index) < (first.step, first.index):
+                self.first_non_finite = call
+
+    def add_skip(self, op: str, reason: str, detail: str = "", calls: int = 1) -> Skip:
+        skip = self.skips.get((op, reason)) or self.skips.setdefault((op, reason), Skip(op, reason, detail))
+        skip.calls += calls
+        return skip
+
+    def calls_of(self, op: str) -> int:
+        return self._calls_by_op[op]
+
+    def culprits(self) -> list[Culprit]:
+        """Failures, with what is beyond measuring first and then by the size of the error; then warnings."""
+
+        def rank(culprit: Culprit) -> tuple[bool, bool, float, int, int]:
+            first = culprit.first
+            is_measured = first.status == FAIL and culprit.ratio > 1
+            return first.status != FAIL, is_measured, -culprit.ratio * is_measured, first.step, first.index
+
+        return sorted(self._culprits.values(), key=rank)
+
+    def headline(self) -> str:
+        if not self.checked:
+            return NOTHING_CHECKED
+        return (
+            f"{counted(self.checked, 'call')} checked: {self.statuses[FAIL]:,} failed, "
+            f"{self.statuses[WARN]:,} warned, {self.statuses[PASS]:,} passed; {self.skipped:,} skipped"
+        )
+
+    def text(self) -> str:
+        lines = [f"online-dispatch: {self.headline()}"]
+        for status, title in (
+            (FAIL, "Failed: the kernel is wrong"),
+            (WARN, "Warned: the dtype cannot hold it"),
+        ):
+            culprits = [culprit for culprit in self.culprits() if culprit.first.status == status]
+            if culprits:
+                lines += ["", title]
+            for number, culprit in enumerate(culprits[:_SHOWN], 1):
+                lines += self._describe(number, culprit)
+            if len(culprits) > _SHOWN:
+                lines.append(f"  and {len(culprits) - _SHOWN} more")
+        if self.first_non_finite:
+            lines += ["", f"First NaN or inf: {self.first_non_finite}"]
+        if skips := self._skip_lines():
+            lines += ["", "Skipped", *skips]
+        return "\n".join(lines + [f"\nNote: {note}" for note in self.notes])
+
+    def _describe(self, number: int, culprit: Culprit) -> list[str]:
+        call = culprit.first
+        size = f", up to {culprit.ratio:.3g}x the tolerance" if 1 < culprit.ratio < 1e15 else ""
+        others = len(culprit.modules) - 1
+        more = "+" if len(culprit.modules) == _MAX_MODULES else ""
+        module = f", in {call.module}" if call.module else ""
+        module += f" (and {others}{more} other module{'s' * (others > 1)})" if others else ""
+        details = [
+            call.reason,
+            call.phase and f"first on rank {call.rank}, step {call.step}, {call.phase}{module}",
+            call.source and f"{'forward line' if call.forward_stack else 'at'} {call.source}",
+            call.dump and f"dump {call.dump}",
+        ]
+        share = f"{culprit.calls:,} of {counted(self.calls_of(call.op), 'call')}"
+        return [f"{number:>3}. {call.op}: {call.kind} in {share}{size}", *(f"     {d}" for d in details if d)]
+
+    def _skip_lines(self) -> list[str]:
+        by_reason: dict[str, list[Skip]] = {}
+        for skip in sorted(self.skips.values(), key=lambda skip: -skip.calls):
+            if not self.checked or skip.reason not in _ROUTINE_SKIPS:
+                by_reason.setdefault(skip.reason, []).append(skip)
+        lines = []
+        for reason, skips in by_reason.items():
+            ops = ", ".join(skip.op for skip in skips[:3]) + (", ..." if len(skips) > 3 else "")
+            detail = f" ({skips[0].detail})" if skips[0].detail else ""
+            lines.append(
+                f"  {counted(sum(skip.calls for skip in skips), 'call')} of {ops}: it {reason}{detail}"
+            )
+        return lines

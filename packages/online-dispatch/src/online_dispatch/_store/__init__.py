@@ -1,0 +1,1 @@
+"""Third: the files of a run, written and read."""

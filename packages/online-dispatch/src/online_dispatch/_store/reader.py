@@ -1,0 +1,131 @@
+"""Reading saved runs, ours and msprobe's, one call at a time."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from .._errors import InputError
+from .._msprobe import tables
+from .._present.summary import Skip
+from .._records import SEVERITY, Call, Frame, Output, Stack, Stats
+from .writer import FORMAT, RANK_FOLDER, RECORDS, TABLE, VERSION
+
+_MAX_LINE_BYTES = 1 << 26
+_FIELDS: dict[type, set[str]] = {
+    kind: {item.name for item in fields(kind)} for kind in (Call, Output, Stats, Skip)
+}
+
+
+@dataclass
+class SavedRank:
+    """One rank's part of a run. Its skips and notes are whole once `calls()` has been read to the end."""
+
+    rank: int
+    path: Path
+    _read: Callable[["SavedRank"], Iterator[Call]]
+    has_sites: bool = True
+    skips: dict[tuple[str, str], Skip] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def calls(self) -> Iterator[Call]:
+        return self._read(self)
+
+
+def open_run(path: Path) -> list[SavedRank]:
+    """The ranks of the run at `path`. Of several runs in one folder, this is the latest."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if path.name == TABLE or (path / RECORDS).is_file():
+        path = (path if path.is_dir() else path.parent) / RECORDS
+    if path.is_file() and path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        return [SavedRank(_header(path)["rank"], path, _read_records)]
+    ranks = _latest_ranks(path) if path.is_dir() else []
+    ranks = ranks or [
+        SavedRank(rank, source, lambda saved: tables.read_calls(saved.path, saved.rank), has_sites=False)
+        for rank, source in tables.find_runs(path).items()
+    ]
+    if not ranks:
+        raise InputError(f"{path} holds no run: found neither rank*/{RECORDS} nor msprobe's CSV files")
+    return ranks
+
+
+def _latest_ranks(folder: Path) -> list[SavedRank]:
+    matches = (RANK_FOLDER.fullmatch(path.parent.name) for path in folder.glob(f"rank*/{RECORDS}"))
+    attempts = sorted((int(match[1]), int(match[2] or 1), match[0]) for match in matches if match)
+    latest = {rank: folder / name / RECORDS for rank, _, name in attempts}
+    headers = {rank: _header(path) for rank, path in latest.items() if path.stat().st_size}
+    if not headers:
+        return []
+    # An earlier job may have had more ranks than the latest.
+    world_size = max(headers.values(), key=lambda header: header["started"])["world_size"]
+    ranks = [
+        SavedRank(rank, latest[rank], _read_records)
+        for rank, header in headers.items()
+        if header["world_size"] == world_size
+    ]
+    if missing := sorted(set(range(world_size)) - {saved.rank for saved in ranks}):
+        ranks[0].notes.append(f"of {world_size} ranks, there are no results from {missing}.")
+    return ranks
+
+
+def _header(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        line = file.readline(_MAX_LINE_BYTES)
+    try:
+        header: dict[str, Any] = json.loads(line)
+        is_ours, is_newer = header["format"] == FORMAT, header["version"] > VERSION
+    except (ValueError, KeyError, TypeError):
+        is_ours = is_newer = False
+    if not is_ours:
+        raise InputError(f"{path} is not a run of online-dispatch: its first line does not say so")
+    if is_newer:
+        raise InputError(f"{path} is in format {header['version']}; upgrade online-dispatch to read it")
+    return {"rank": 0, "world_size": 1, "started": 0.0} | header
+
+
+def _known(kind: type, record: dict[str, Any]) -> dict[str, Any]:
+    """A later release may add keys without changing the version."""
+    return {key: value for key, value in record.items() if key in _FIELDS[kind]}
+
+
+def _output(record: dict[str, Any]) -> Output:
+    sides: dict[str, Any] = {side: Stats(**_known(Stats, record[side])) for side in ("device", "reference")}
+    if record["status"] not in SEVERITY:
+        raise ValueError(f"unknown status {record['status']!r}")
+    return Output(**_known(Output, record | {"shape": tuple(record["shape"])}) | sides)
+
+
+def _call(record: dict[str, Any], stacks: dict[int | None, Stack], folder: Path) -> Call:
+    call = Call(**_known(Call, record))
+    call.outputs = [_output(output) for output in record["outputs"]]
+    call.stack, call.forward_stack = stacks[record["stack"]], stacks[record["forward_stack"]]
+    call.dump = call.dump and str(folder / call.dump)
+    if not call.outputs:
+        raise ValueError("a call has no outputs")
+    return call
+
+
+def _read_records(saved: SavedRank) -> Iterator[Call]:
+    stacks: dict[int | None, Stack] = {None: ()}
+    has_ended = False
+    with saved.path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+            try:
+                record: Any = json.loads(line) if line.strip() else {"type": "blank"}
+                if record["type"] == "call":
+                    yield _call(record, stacks, saved.path.parent)
+                elif record["type"] == "stack":
+                    stacks[record["id"]] = tuple(Frame(*frame) for frame in record["frames"])
+                elif record["type"] == "skip":
+                    saved.skips[record["op"], record["reason"]] = Skip(**_known(Skip, record))
+                elif record["type"] == "end":
+                    has_ended = True
+                    saved.notes += record["notes"]
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                # A killed job may have left half a line at the end.
+                if line.endswith(b"\n") or len(line) == _MAX_LINE_BYTES:
+                    raise InputError(f"{saved.path}, line {number}: damaged record ({error!r})") from None
+    if not has_ended:
+        saved.notes.append(f"rank {saved.rank} has no end: it is running, was killed, or ran out of disk.")
