@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset
 
-from mstx_patch import _recorder, annotate, apply_mstx_patch, mark, range_end, range_start, remove_mstx_patch
+from mstx_patch import annotate, apply_mstx_patch, mark, range_end, range_start, remove_mstx_patch
+from mstx_patch._record import recorder as _recorder
 
 from .support import contains, counts, events, in_fork, ranges, summary, train
 

@@ -9,8 +9,9 @@ import threading
 
 import pytest
 
-from mstx_patch import _writer, annotate, apply_mstx_patch, mark, range_end, range_start
-from mstx_patch._recorder import recorder
+from mstx_patch import annotate, apply_mstx_patch, mark, range_end, range_start
+from mstx_patch._record import writer as _writer
+from mstx_patch._record.recorder import recorder
 from tests.harness.processes import run_python
 
 from .perfetto_engine import COMPLAINTS, SLICES, query

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mstx_patch import annotate, apply_mstx_patch, mark
-from mstx_patch._recorder import local
+from mstx_patch._record.recorder import local
 
 from .support import events, ranges
 

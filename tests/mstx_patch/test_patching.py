@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import mstx_patch
-from mstx_patch import _steps, apply_mstx_patch, remove_mstx_patch
-from mstx_patch._intercept import Patches, Probe
+from mstx_patch import apply_mstx_patch, remove_mstx_patch
+from mstx_patch._observe import steps as _steps
+from mstx_patch._observe.intercept import Patches, Probe
 from tests.harness.processes import run_python
 
 from .snapshot import snapshot

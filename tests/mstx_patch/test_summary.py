@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mstx_patch._timeline import Coverage
+from mstx_patch._analyse.timeline import Coverage
 
 from .support import cli, summary, verdicts
 from .written import COLLECTIVE, loop, span, write, write_ranks

@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-from mstx_patch import _session, _sinks, annotate, apply_mstx_patch, mark, range_end, range_start
+from mstx_patch import _session, annotate, apply_mstx_patch, mark, range_end, range_start
+from mstx_patch._record import sinks as _sinks
 from tests.harness.models import build_model, make_batch
 
 from .support import cli, counts, in_fork, make_loader, make_model, summary, train

@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 __all__ = ["annotate", "apply_mstx_patch", "mark", "range_end", "range_start", "remove_mstx_patch"]
 
 if _typing.TYPE_CHECKING:
-    from ._annotations import annotate, mark, range_end, range_start
+    from ._observe.annotations import annotate, mark, range_end, range_start
     from ._session import apply_mstx_patch, remove_mstx_patch
 else:
 
@@ -18,7 +18,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         # Under `run`, importing torch imports our modules, so none of them may be half loaded then.
         _importlib.import_module("torch")
-        for source in ("._annotations", "._session"):
+        for source in ("._observe.annotations", "._session"):
             members = vars(_importlib.import_module(source, __name__))
             globals().update({public: members[public] for public in __all__ if public in members})
         return globals()[name]

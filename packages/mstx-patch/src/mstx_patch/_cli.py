@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 
 from . import __version__
-from ._compare import DEFAULT_THRESHOLD_PERCENT, compare
+from ._analyse.compare import DEFAULT_THRESHOLD_PERCENT, compare
+from ._analyse.reader import InputError
+from ._analyse.runs import find_run
+from ._analyse.summary import summarize
 from ._launch import launch, torch_npu_lacks_cann
-from ._merge import merge
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, check_options, prepare_directory
-from ._reader import InputError
-from ._runs import find_run
-from ._summary import summarize
-from ._text import comparison_text, printable, summary_text
+from ._present.merge import merge
+from ._present.text import comparison_text, printable, summary_text
 
 EXIT_SLOWER = 1
 EXIT_BAD_INPUT = 2

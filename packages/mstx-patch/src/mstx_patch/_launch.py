@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from ._imports import ImportWatcher
+from ._observe.imports import ImportWatcher
 from ._options import Options, new_run_id
 
 _VARIABLE = "_MSTX_PATCH_RUN"

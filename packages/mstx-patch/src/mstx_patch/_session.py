@@ -10,16 +10,16 @@ from typing import Literal
 
 from torch import nn
 
-from ._dynamo import never_compiled
 from ._faults import contained
-from ._hooks import Hooks
-from ._intercept import Patches
-from ._job import Job
+from ._observe.hooks import Hooks
+from ._observe.intercept import Patches
+from ._observe.steps import Steps
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, Options, check_options, new_run_id, prepare_directory
-from ._recorder import recorder
-from ._sinks import DeviceWait, Sinks, accelerator_in_use
-from ._steps import Steps
-from ._writer import TraceWriter
+from ._record.dynamo import never_compiled
+from ._record.job import Job
+from ._record.recorder import recorder
+from ._record.sinks import DeviceWait, Sinks, accelerator_in_use
+from ._record.writer import TraceWriter
 
 Model = nn.Module | Literal["auto"] | None
 

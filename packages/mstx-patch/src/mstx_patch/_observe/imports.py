@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ._faults import contained
+from .._faults import contained
 
 Action = Callable[[Any], object]
 

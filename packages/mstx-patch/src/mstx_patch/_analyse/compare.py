@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ._reader import InputError, blaming, check_version, read_header, read_text
-from ._summary import SUMMARY_FORMAT, SUMMARY_VERSION, Summary, summarize
+from .reader import InputError, blaming, check_version, read_header, read_text
+from .summary import SUMMARY_FORMAT, SUMMARY_VERSION, Summary, summarize
 
 COMPARISON_FORMAT = "mstx-patch-comparison"
 COMPARISON_VERSION = 1

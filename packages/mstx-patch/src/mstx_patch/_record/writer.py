@@ -9,9 +9,9 @@ import threading
 import time
 from typing import Any
 
-from . import __version__
-from ._faults import contained, report
-from ._format import (
+from .. import __version__
+from .._faults import contained, report
+from .._format import (
     EVENT,
     GC_HEAD,
     HEADER,
@@ -23,9 +23,9 @@ from ._format import (
     metadata,
     step_tid,
 )
-from ._job import Job
-from ._options import Options
-from ._recorder import recorder
+from .._options import Options
+from .job import Job
+from .recorder import recorder
 
 FLUSH_SECONDS = 1.0
 ITEMS_PER_EVENT = 4

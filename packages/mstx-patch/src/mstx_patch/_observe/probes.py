@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ._dynamo import never_compiled, transparent
-from ._faults import contained
-from ._format import BACKWARD, COLLECTIVE, DATALOADER, DEFAULT_DOMAIN, GRADIENT_SYNC, PHASE, event_head
-from ._intercept import Args, Observed, Patches, Probe
-from ._recorder import Label, ThreadState, local, recorder
-from ._sinks import DeviceWait
-from ._span import span_of
-from ._steps import Steps
+from .._faults import contained
+from .._format import BACKWARD, COLLECTIVE, DATALOADER, DEFAULT_DOMAIN, GRADIENT_SYNC, PHASE, event_head
+from .._record.dynamo import never_compiled, transparent
+from .._record.recorder import Label, ThreadState, local, recorder
+from .._record.sinks import DeviceWait
+from .._record.span import span_of
+from .intercept import Args, Observed, Patches, Probe
+from .steps import Steps
 
 # Of the calls in one group, only the outermost is a range.
 LOADING, CHECKPOINTS, COLLECTIVES, FORWARDS, BACKWARDS, UPDATES = (1 << bit for bit in range(6))

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from time import perf_counter_ns as now
 from typing import Any, NamedTuple
 
-from ._dynamo import never_compiled
-from ._faults import report
-from ._format import event_head, event_track
-from ._sinks import Sinks, Started
+from .._faults import report
+from .._format import event_head, event_track
+from .dynamo import never_compiled
+from .sinks import Sinks, Started
 
 MAX_NAME_LENGTH = 1024
 MAX_UNENDED_RANGES = 65536

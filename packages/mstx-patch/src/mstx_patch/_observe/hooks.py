@@ -10,17 +10,17 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, dataloader
 
-from ._collector import GarbageCollection
-from ._faults import contained
-from ._format import COLLECTIVE, FORWARD, LOAD, OPTIMIZER, SAVE
-from ._imports import ImportWatcher
-from ._intercept import Args, Patches, Probe
-from ._job import Job
-from ._model import ModelWatch, detach_replica
-from ._probes import CHECKPOINTS, COLLECTIVES, FORWARDS, LOADING, UPDATES, Backward, Loading, timed
-from ._recorder import recorder
-from ._sinks import Mstx, Nvtx
-from ._steps import Steps
+from .._faults import contained
+from .._format import COLLECTIVE, FORWARD, LOAD, OPTIMIZER, SAVE
+from .._record.job import Job
+from .._record.recorder import recorder
+from .._record.sinks import Mstx, Nvtx
+from .collector import GarbageCollection
+from .imports import ImportWatcher
+from .intercept import Args, Patches, Probe
+from .model import ModelWatch, detach_replica
+from .probes import CHECKPOINTS, COLLECTIVES, FORWARDS, LOADING, UPDATES, Backward, Loading, timed
+from .steps import Steps
 
 # torch.save and torch.serialization.save are one function until some tool replaces either.
 _SAVES = {

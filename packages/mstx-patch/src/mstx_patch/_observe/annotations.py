@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from ._dynamo import never_compiled, transparent
-from ._format import DEFAULT_DOMAIN, event_head
-from ._recorder import Label, local, recorder
-from ._span import Span
+from .._format import DEFAULT_DOMAIN, event_head
+from .._record.dynamo import never_compiled, transparent
+from .._record.recorder import Label, local, recorder
+from .._record.span import Span
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.autograd import profiler
 
-from ._format import CONTROL, DEFAULT_DOMAIN, PAUSED, PHASE, STEP, event_head, event_track, step_tid
-from ._options import Options
-from ._recorder import recorder
-from ._sinks import Profiler, Started
+from .._format import CONTROL, DEFAULT_DOMAIN, PAUSED, PHASE, STEP, event_head, event_track, step_tid
+from .._options import Options
+from .._record.recorder import recorder
+from .._record.sinks import Profiler, Started
 
 _STEP_HEAD = event_head("X", STEP, PHASE) + b',"args":{"step":%d}'
 _PAUSED_HEAD = event_head("X", PAUSED, CONTROL)

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch.autograd import profiler
 
-from ._faults import report
-from ._format import DEFAULT_DOMAIN
+from .._faults import report
+from .._format import DEFAULT_DOMAIN
 
 # MSTX's limits count C strings, so each leaves a byte for the terminator. torch_npu checks neither.
 MSTX_MESSAGE_BYTES = 155

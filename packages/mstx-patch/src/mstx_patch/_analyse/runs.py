@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from ._format import MERGED_FORMAT, TRACE_FORMAT, TRACE_VERSION
-from ._reader import Event, InputError, blaming, check_version, read_header
+from .._format import MERGED_FORMAT, TRACE_FORMAT, TRACE_VERSION
+from .reader import Event, InputError, blaming, check_version, read_header
 
 
 @dataclass

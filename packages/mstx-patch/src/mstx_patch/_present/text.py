@@ -2,8 +2,8 @@
 
 import textwrap
 
-from ._compare import Comparison
-from ._summary import Summary
+from .._analyse.compare import Comparison
+from .._analyse.summary import Summary
 
 MAX_ROWS = 40
 MAX_NAME_WIDTH = 48

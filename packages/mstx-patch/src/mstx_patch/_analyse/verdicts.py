@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from ._format import BACKWARD, DATALOADER, FORWARD, GC, LOAD, OPTIMIZER, PHASE, SAVE
-from ._timeline import Coverage, Timeline, percentile
+from .._format import BACKWARD, DATALOADER, FORWARD, GC, LOAD, OPTIMIZER, PHASE, SAVE
+from .timeline import Coverage, Timeline, percentile
 
 Verdict = dict[str, Any]
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ._format import HEADER
+from .._format import HEADER
 
 Event = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""A range around a block. This is the hot path: see `_recorder`.
+"""A range around a block. This is the hot path: see `recorder`.
 
 Users get hold of these from `annotate`, so every attribute has a private name.
 """
@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.autograd import profiler
 
-from ._dynamo import never_compiled
-from ._interrupts import reaches_its_try
-from ._recorder import Label, ThreadState, all_threads, local, recorder
+from .dynamo import never_compiled
+from .interrupts import reaches_its_try
+from .recorder import Label, ThreadState, all_threads, local, recorder
 
 
 class Span:

@@ -3,11 +3,11 @@
 from threading import get_native_id
 from time import perf_counter_ns as now
 
-from ._dynamo import never_compiled
-from ._format import DEFAULT_DOMAIN, GC, GC_HEAD, event_track
-from ._interrupts import InterruptWhenDropped, reaches_its_try
-from ._recorder import recorder
-from ._sinks import DeviceWait, Started
+from .._format import DEFAULT_DOMAIN, GC, GC_HEAD, event_track
+from .._record.dynamo import never_compiled
+from .._record.interrupts import InterruptWhenDropped, reaches_its_try
+from .._record.recorder import recorder
+from .._record.sinks import DeviceWait, Started
 
 
 class GarbageCollection:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._format import HEADER, MERGED_FORMAT, STATUS, TRACE_VERSION, encode, metadata
-from ._reader import Event, InputError, blaming, read_events, read_header
-from ._runs import Run
+from .._analyse.reader import Event, InputError, blaming, read_events, read_header
+from .._analyse.runs import Run
+from .._format import HEADER, MERGED_FORMAT, STATUS, TRACE_VERSION, encode, metadata
 
 
 def merge(run: Run, output: Path) -> None:

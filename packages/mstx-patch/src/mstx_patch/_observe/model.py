@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._dynamo import transparent
-from ._faults import log
-from ._intercept import Args, Observed, Probe
+from .._faults import log
+from .._record.dynamo import transparent
+from .intercept import Args, Observed, Probe
 
 _SLOT = "_compiled_call_impl"
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from ._format import (
+from .._format import (
     BACKWARD,
     COLLECTIVE,
     CONTROL,
@@ -19,9 +19,9 @@ from ._format import (
     SAVE,
     STEP,
 )
-from ._runs import Run, find_run
-from ._timeline import Timeline, percentile
-from ._verdicts import judge, name_ranks, own_work
+from .runs import Run, find_run
+from .timeline import Timeline, percentile
+from .verdicts import judge, name_ranks, own_work
 
 SUMMARY_FORMAT = "mstx-patch-summary"
 SUMMARY_VERSION = 1

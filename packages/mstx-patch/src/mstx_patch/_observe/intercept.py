@@ -17,10 +17,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ._dynamo import never_compiled, transparent
-from ._faults import contained, report
-from ._recorder import local
-from ._span import Span
+from .._faults import contained, report
+from .._record.dynamo import never_compiled, transparent
+from .._record.recorder import local
+from .._record.span import Span
 
 Args = tuple[Any, ...]
 

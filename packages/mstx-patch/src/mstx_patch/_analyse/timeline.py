@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from ._format import (
+from .._format import (
     BACKWARD,
     COLLECTIVE,
     CONTROL,
@@ -24,8 +24,8 @@ from ._format import (
     STATUS,
     STEP,
 )
-from ._reader import Event, blaming, read_events
-from ._runs import Process
+from .reader import Event, blaming, read_events
+from .runs import Process
 
 Interval = tuple[float, float]
 

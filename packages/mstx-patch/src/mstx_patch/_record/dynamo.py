@@ -8,7 +8,7 @@ Python beneath a compiled function, Dynamo must not compile it as a frame of its
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ._faults import contained
+from .._faults import contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 

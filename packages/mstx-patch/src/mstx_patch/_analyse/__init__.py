@@ -1,0 +1,1 @@
+"""From trace files to figures and verdicts. Nothing here imports torch."""

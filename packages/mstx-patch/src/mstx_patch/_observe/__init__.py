@@ -1,0 +1,1 @@
+"""Finding the job's calls, and deciding which ranges and steps they make."""
