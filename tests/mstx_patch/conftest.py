@@ -1,9 +1,11 @@
 import logging
 
 import pytest
+import torch
 
 import mstx_patch
 from mstx_patch import _faults
+from mstx_patch._observe.slots import dynamo_has_compiled
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +14,8 @@ def clean_slate(request, caplog, monkeypatch):
     for variable in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(variable, raising=False)
     _faults._reported.clear()
+    if dynamo_has_compiled():  # Models are found in another way then.
+        torch.compiler.reset()
     yield
     mstx_patch.remove_mstx_patch()
     if "faults" not in request.fixturenames:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from mstx_patch import annotate, apply_mstx_patch, mark, range_end, range_start, remove_mstx_patch
 from mstx_patch._record import recorder as _recorder
 
-from .support import contains, counts, events, in_fork, ranges, summary, train
+from .support import contains, counts, events, in_fork, make_model, ranges, summary, train
 
 
 def test_blocks_nest_and_carry_their_domain(trace):
@@ -183,14 +183,16 @@ def test_a_forked_child_records_its_own_ranges_and_none_of_the_parents(trace):
         with annotate("child"):
             gc.collect(0)
         optimizer = torch.optim.SGD([torch.ones(1)])
-        optimizer.step()
-        optimizer.step()
+        for _ in range(9):  # The parent's optimizer is alive, so this one leads from its eighth step.
+            optimizer.step()
 
     with apply_mstx_patch(trace), annotate("open in the parent"):
-        train(1)
+        model = make_model()
+        train(1, model, leader := torch.optim.SGD(model.parameters()))
         inherited = range_start("by id")
         pid = in_fork(child)
         in_fork(lambda: gc.collect(0))
+        del leader
     owners = [(event["name"], event["pid"]) for event in ranges(trace) if event["cat"] == "default"]
     assert owners == [("open in the parent", os.getpid()), ("by id", os.getpid()), ("child", pid)]
     assert [step["pid"] for step in ranges(trace, "step")] == [os.getpid(), pid, pid]

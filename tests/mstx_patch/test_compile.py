@@ -170,7 +170,7 @@ def test_a_transformer_is_one_graph_and_applying_or_removing_recompiles_nothing(
     compiled(**make_batch("llama")).loss.backward()
     assert repr(compile.work()) == warm
     assert len(compile.graphs) == 1
-    assert counts(trace) == {"forward": 1, "backward": 1}
+    assert counts(trace) == {"step": 1, "forward": 1, "backward": 1}
 
 
 @annotate("helper")
@@ -207,7 +207,7 @@ def test_annotations_add_nothing_to_a_full_graph_whether_on_or_off(trace):
     annotated(torch.ones(2))
     torch.testing.assert_close(compiled(torch.ones(2)), torch.ones(2).sin().cos())
     assert compile.work() == expected
-    assert counts(trace) == {}
+    assert counts(trace) == {"compile": 1}
 
 
 def test_a_message_that_changes_recompiles_nothing(trace):
@@ -261,7 +261,7 @@ def test_a_decorator_around_a_compiled_function_is_recorded(trace, outermost):
         both(torch.ones(2))
         both(torch.ones(2))
     assert compile.work() == plain
-    assert counts(trace) == {"whole": 2}
+    assert counts(trace) == {"whole": 2, "compile": 1}
 
 
 def test_export_sees_nothing_of_us_even_while_the_profiler_runs(trace):

@@ -1,6 +1,7 @@
 """The examples in the README and the manual, run as they are written."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -13,11 +14,12 @@ MANUAL = "docs/mstx-patch.md"
 
 
 def test_the_quick_start_prints_what_the_readme_shows(tmp_path):
-    def without_collections(text):  # They may or may not come.
-        return wording(re.sub(r"(?m)^gc .*", "", text))
+    def words(text):  # Collections may or may not come, and rows of a like size may change places.
+        return Counter(wording(re.sub(r"(?m)^ *gc .*", "", text)).split())
 
     (shown,) = code_blocks(README, "text")
-    assert without_collections(shown) in without_collections(run_commands(README, tmp_path).stdout)
+    printed = run_commands(README, tmp_path).stdout
+    assert words(shown) == words(printed[printed.index("1 rank") : printed.index("Wrote")])
     assert (tmp_path / "trace" / "merged.json").exists()
 
 

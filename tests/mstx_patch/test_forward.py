@@ -99,7 +99,6 @@ def test_compiling_in_place_later_is_followed_and_survives_removal(trace):
     model = make_model()
     with apply_mstx_patch(trace, model=model):
         model.compile(backend="eager")
-        compiled = model._compiled_call_impl
         train(3, model)
-    assert counts(trace)["forward"] == 2
-    assert model._compiled_call_impl is compiled
+    assert counts(trace)["forward"] == 3
+    assert model._compiled_call_impl._torchdynamo_orig_callable == model._call_impl

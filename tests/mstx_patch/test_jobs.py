@@ -42,8 +42,7 @@ def test_the_trainer(trace, tmp_path, delay, expected):
     found = counts(trace)
     assert [found[name] for name in ("step", "optimizer", "backward", "forward")] == [16, 16, 48, 45]
     assert 48 < found["dataloader"] <= 50
-    saved = [file for file in (tmp_path / "output" / "checkpoint-16").iterdir() if file.suffix != ".json"]
-    assert found["save_checkpoint"] == len(saved) >= 4
+    assert found["save_checkpoint"] == len(list((tmp_path / "output").glob("checkpoint-*"))) == 2
     assert verdicts(trace) == expected
 
 

@@ -190,7 +190,7 @@ def test_an_observed_function_binds_its_arguments_as_before(case):
             return str(error)
 
     expected, seen, patches = outcome(), [], Patches()
-    patches.observe(owner, "f", Probe(before=seen.append))
+    patches.observe(owner, "f", Probe(before=lambda *call: seen.append(call)))
     assert outcome() == expected
     patches.undo()
     assert outcome() == expected
@@ -198,7 +198,7 @@ def test_an_observed_function_binds_its_arguments_as_before(case):
 
 
 def test_a_fault_in_a_probe_is_logged_once_and_the_job_goes_on(trace, monkeypatch, faults):
-    monkeypatch.setattr(_steps.Steps, "optimizer_returned", lambda *_: 1 / 0)
+    monkeypatch.setattr(_steps.Steps, "end", lambda *_: 1 / 0)
     with apply_mstx_patch(trace):
         recorded = train(3)
     torch.testing.assert_close(recorded.state_dict(), train(3).state_dict())

@@ -162,7 +162,7 @@ def test_ranges_close_when_the_call_raises_and_later_ones_are_recorded(trace, er
         with annotate("later"):
             torch.save(0, io.BytesIO())
     *failed, later, saved = ranges(trace)
-    assert [event["name"] for event in failed] == list(calls)
+    assert [event["name"] for event in failed] == [*calls, "closure"]
     assert all(event["ts"] + event["dur"] <= later["ts"] for event in failed)
     assert saved["name"] == "save_checkpoint"
 
@@ -259,7 +259,7 @@ def test_backward_within_backward_is_one_range(trace):
     with apply_mstx_patch(trace):
         checkpoint(make_model(), inputs, use_reentrant=True).sum().backward()
         torch.autograd.backward([inputs.sum()])
-    assert counts(trace) == {"backward": 2}
+    assert counts(trace) == {"forward": 1, "step": 1, "backward": 2}
 
 
 # Past a depth of 60 the engine goes on in a thread of its own, as it always does for a device.

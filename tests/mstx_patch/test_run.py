@@ -17,6 +17,7 @@ from tests.harness.processes import run_python
 
 from .perfetto_engine import SLICES, query
 from .support import FIXTURES, LOOPBACK, cli, counts, summary, wait_until
+from .written import loop, write
 
 COMMAND = Path(sysconfig.get_path("scripts")) / "mstx-patch"
 
@@ -233,7 +234,7 @@ def test_torch_npu_without_cann_gets_advice(trace, job, tmp_path, monkeypatch, v
 
 def test_help_and_version():
     assert cli("--version").out == f"mstx-patch {mstx_patch.__version__}\n"
-    for command in ("run", "summary", "merge", "compare"):
+    for command in ("run", "summary", "watch", "merge", "compare"):
         assert command in cli("--help").out
         assert cli(command, "--help").out.startswith(f"usage: mstx-patch {command}")
 
@@ -242,3 +243,31 @@ def test_traces_can_be_read_where_torch_cannot_be_imported(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     done = run_python(COMMAND, "summary", "--json", FIXTURES / "trace-v1", env={"PYTHONPATH": str(tmp_path)})
     assert json.loads(done.stdout)["world_size"] == 2
+
+
+def test_a_library_that_is_itself_what_imports_torch_is_observed(trace, job, tmp_path):
+    script = job("from safetensors.torch import save_file; save_file({}, 'state')")
+    assert run(trace, script, cwd=tmp_path).stderr == ""
+    assert counts(trace) == {"save_checkpoint": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "source", "reason"),
+    [
+        ([], "print()", "the job never imported torch"),
+        ([], "import torch; torch.ones(2).sum()", "the job used no data loader, backward pass, optimizer"),
+        (
+            ["--steps", "9:"],
+            "import torch\nmodel = torch.nn.Linear(1, 1)\nfor _ in range(3): model(torch.ones(1))",
+            "the job took 3 steps, and recording was to start at step 9",
+        ),
+        pytest.param(
+            ["--signal=USR1", "--paused"], "import torch", "it started paused", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_run_that_recorded_nothing_says_why_and_so_does_its_summary(trace, job, options, source, reason):
+    write(trace, loop())  # An earlier run must not pass for this one.
+    assert run(trace, *options, job(source)).stderr.startswith(f"mstx-patch recorded nothing: {reason}")
+    done = cli("summary", trace)
+    assert done.status == 2 and f"recorded nothing: {reason}" in done.err

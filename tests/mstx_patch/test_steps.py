@@ -1,5 +1,6 @@
 """Where steps are cut, and switching the recording."""
 
+import gc
 import itertools
 import signal
 
@@ -81,8 +82,8 @@ def test_two_optimizers_for_one_backward_share_a_step(trace, batches):
             first.step()
             second.step()
     assert calls_per_step(trace, "backward") == [1] * 4
-    # The second optimizer is unknown until the first step has been cut.
-    assert calls_per_step(trace, "optimizer") == [1, 3, 2, 2]
+    # The first optimizer ends the steps, so the second's update falls in the next.
+    assert calls_per_step(trace, "optimizer") == [1, 2, 2, 2]
 
 
 def test_a_gan_takes_one_step_for_each_batch(trace):
@@ -92,15 +93,43 @@ def test_a_gan_takes_one_step_for_each_batch(trace):
             for optimizer in optimizers:
                 model(inputs).sum().backward()
                 optimizer.step()
-    assert calls_per_step(trace, "backward") == [1, 3, 2, 2]
+    assert calls_per_step(trace, "backward") == [1, 2, 2, 2]
 
 
-def test_steps_go_on_when_optimizers_take_turns(trace):
-    model, first, second = two_optimizers()
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ("aaabbbbbbbaa", [1, 1, 1, 8, 1]),
+        ("abbbbbbbbbab", [1, 8, 1, 2]),
+        ("abbbbbbbabbbbbbba", [1, 8, 8]),
+        ("aa-bbb", [1, 1, 2, 1]),
+    ],
+    ids=[
+        "seven turns are too few",
+        "eight take over",
+        "the leader's step starts the count again",
+        "collected",
+    ],
+)
+def test_another_optimizer_takes_over_from_an_idle_or_collected_leader(trace, turns, expected):
+    model = make_model()
     with apply_mstx_patch(trace):
-        for optimizer in (first, second, first):
-            train(3, model, optimizer)
-    assert calls_per_step(trace, "backward") == [1, 1, 1, 1, 1, 1, 2, 1]
+        optimizers = {name: torch.optim.SGD(model.parameters()) for name in "ab"}
+        for turn in turns:
+            if turn == "-":
+                del optimizers["a"]
+                gc.collect()
+            else:
+                optimizers[turn].step()
+    assert calls_per_step(trace, "optimizer") == expected
+
+
+def test_an_optimizer_that_steps_within_another_counts_for_nothing(trace):
+    _, outer, inner = two_optimizers()
+    with apply_mstx_patch(trace):
+        for _ in range(3):
+            outer.step(lambda: [inner.step() for _ in range(9)])
+    assert calls_per_step(trace, "optimizer") == [1, 1, 1]
 
 
 @pytest.mark.parametrize(("window", "kept"), [((2, 5), [2, 3, 4]), ((0, 2), [0, 1]), ((6, None), [6, 7])])

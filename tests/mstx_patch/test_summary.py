@@ -1,10 +1,13 @@
 """Figures and verdicts, on traces whose times are known."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mstx_patch._analyse.timeline import Coverage
+from mstx_patch._analyse import intervals
 
 from .support import cli, summary, verdicts
 from .written import COLLECTIVE, loop, span, write, write_ranks
@@ -153,11 +156,17 @@ def test_a_trace_with_no_ranges_has_no_verdict(trace):
     assert "No verdict" in cli("summary", trace).out
 
 
-INTERVAL = st.tuples(st.integers(0, 50), st.integers(0, 50)).map(sorted).map(tuple)
+INTERVALS = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20))).map(sorted)
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(INTERVAL), INTERVAL)
-def test_coverage_counts_each_moment_once(intervals, window):
-    covered = {moment for interval in intervals for moment in range(*interval)}
-    assert Coverage(intervals).within(*window) == len(covered & set(range(*window)))
+@given(INTERVALS, INTERVALS)
+def test_intervals_count_each_moment_once(pairs, windows):
+    def packed(some):
+        return intervals.Intervals(*np.array(some, float).reshape(-1, 2).T)
+
+    covered = {moment for start, length in pairs for moment in range(start, start + length)}
+    expected = [len(covered & set(range(start, start + length))) for start, length in windows]
+    with mock.patch.object(intervals, "BATCH", 4):
+        assert packed(pairs).cover(packed(windows)).tolist() == expected
+        assert set(np.flatnonzero(packed(pairs).contain(np.arange(80.0)))) == covered

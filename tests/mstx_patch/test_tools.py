@@ -21,10 +21,11 @@ from .support import cli, counts, in_fork, make_loader, make_model, summary, tra
 
 def test_the_profiler_gets_ranges_only_while_it_runs(trace):
     model = make_model()
+    optimizer = torch.optim.SGD(model.parameters())
     with apply_mstx_patch(trace, model=model):
-        train(1, model)
+        train(1, model, optimizer)
         with annotate("began earlier"), torch.profiler.profile() as profile:
-            train(2, model)
+            train(2, model, optimizer)
             with annotate("mine", domain="data"):
                 torch.save(1, io.BytesIO())
             mark("instant")
@@ -83,11 +84,11 @@ def test_the_profilers_module_tree_is_unchanged(trace, tmp_path, watched):
     plain = module_tree(model, tmp_path / "plain.json")
     with apply_mstx_patch(trace, model=model if watched else None):
         patched = module_tree(model, tmp_path / "patched.json")
-    if watched:  # Its two frames are directly beneath the root, and nowhere else.
-        assert [frame.rpartition(": ")[2] for frame in patched[1][-3:-1]] == ["call", "call"]
-        del patched[1][-3:-1]
-        lm_head = next(call for call in patched[1:] if call[0].startswith("nn.Module: Linear"))
-        del lm_head[-3:-1]
+    # Our two frames are directly beneath the root, and nowhere else.
+    assert [frame.rpartition(": ")[2] for frame in patched[1][-3:-1]] == ["call", "call"]
+    del patched[1][-3:-1]
+    lm_head = next(call for call in patched[1:] if call[0].startswith("nn.Module: Linear"))
+    del lm_head[-3:-1]
     assert patched == plain
     assert plain[0] == "nn.Module: GPT2LMHeadModel_0" and len(plain) > 10
 
@@ -100,7 +101,7 @@ class FakeMstx:
 
     def check(self, message, domain):
         assert 0 < len(message.encode()) < 156 and "\0" not in message
-        assert domain.isascii() and domain.replace("_", "a").isalnum() and len(domain) < 255
+        assert 0 < len(domain.encode()) < 255 and "\0" not in domain
 
     def range_start(self, message, stream=None, domain="default"):
         self.check(message, domain)
@@ -172,8 +173,10 @@ def test_each_range_reaches_mstx_once_beside_torch_npus_own_patch(trace, import_
     mstx = import_torch_npu() if imported == "before" else None
     with apply_mstx_patch(trace):
         mstx = mstx or import_torch_npu()
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters())
         for _ in range(2):
-            train(3)
+            train(3, model, optimizer)
             torch.save(1, io.BytesIO())
             torch.serialization.save(1, io.BytesIO())
     expected = {"dataloader": 10, "backward": 6, "optimizer": 6, "step": 6, "save_checkpoint": 4}
@@ -191,12 +194,12 @@ def test_each_range_reaches_mstx_once_beside_torch_npus_own_patch(trace, import_
 def test_mstx_gets_streams_domains_and_text_within_its_limits(trace, import_torch_npu):
     mstx, stream, long = import_torch_npu(), object(), "训练" * 100
     with apply_mstx_patch(trace), annotate("block", stream, "mine"):
-        range_end(range_start(long, stream=stream, domain="my domain!"))
+        range_end(range_start(long, stream=stream, domain="data.load"))
         mark("a\0b", stream, "d" * 300)
         gc.collect()
     assert [each for each in mstx.started if each[0] != "gc"] == [
         ("block", stream, "mine"),
-        (long[:51], stream, "my_domain_"),
+        (long[:51], stream, "data.load"),
     ]
     assert ("gc", None, "default") in mstx.started
     assert mstx.marks == [("a b", stream, "d" * 254)]

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer on a small GPT-2, with gradient accumulation and a checkpoint."""
+"""Hugging Face's Trainer on a small GPT-2, with gradient accumulation and two checkpoints."""
 
 import sys
 import time
@@ -21,7 +21,7 @@ arguments = TrainingArguments(
     per_device_train_batch_size=2,
     gradient_accumulation_steps=3,
     max_steps=16,
-    save_steps=16,
+    save_steps=8,
     use_cpu=True,
     report_to="none",
     disable_tqdm=True,

@@ -56,12 +56,13 @@ def train(loader=0, forward=0, backward=0, optimizer=0, save=0, buffers=False, s
     else:
         model = nn.parallel.DistributedDataParallel(model)
     update = torch.optim.SGD(model.parameters())
+    update.register_step_pre_hook(lambda *_: time.sleep(optimizer))
     batches = DataLoader(
         torch.ones(2 * STEPS, 4), 2, collate_fn=lambda rows: time.sleep(loader) or default_collate(rows)
     )
     for index, inputs in enumerate(batches):
         model(inputs).sum().backward()
-        update.step(lambda: time.sleep(optimizer))
+        update.step()
         if index % 4 == 3 and rank == 0:
             torch.save(Saved(save), io.BytesIO())
 

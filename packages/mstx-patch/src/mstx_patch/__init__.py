@@ -1,4 +1,4 @@
-"""See where a PyTorch training job's time goes, with no code change and no harm to torch.compile."""
+"""See where a PyTorch job's time and memory go, with no code change and no harm to torch.compile."""
 
 import importlib as _importlib
 import typing as _typing

@@ -1,6 +1,7 @@
 """The `mstx-patch` command."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -9,15 +10,20 @@ import sys
 from pathlib import Path
 
 from . import __version__
-from ._analyse.compare import DEFAULT_THRESHOLD_PERCENT, compare
+from ._analyse.compare import compare
 from ._analyse.reader import InputError
+from ._analyse.recording import Recording
 from ._analyse.runs import find_run
 from ._analyse.summary import summarize
 from ._launch import launch, torch_npu_lacks_cann
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, check_options, prepare_directory
+from ._present.content import printable
 from ._present.merge import merge
-from ._present.text import comparison_text, printable, summary_text
+from ._present.page import check_destination, write_page
+from ._present.text import comparison_text, summary_text
+from ._present.watch import watch
 
+DEFAULT_THRESHOLD_PERCENT = 10.0
 EXIT_SLOWER = 1
 EXIT_BAD_INPUT = 2
 _CANN_ADVICE = (
@@ -44,7 +50,7 @@ def main() -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="mstx-patch", description="See where a training job's time goes.", allow_abbrev=False
+        prog="mstx-patch", description="See where a PyTorch job's time and memory go.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"mstx-patch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -60,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     add = command("run", _run, "run a Python job and record it", usage).add_argument
     add("-o", "--output-dir", default=DEFAULT_DIRECTORY, metavar="DIR", help="default: %(default)s")
-    add("--forward", action="store_true", help="find the root model and measure its forward pass")
+    add("--forward", action="store_true", help="measure training's forward passes too")
     add(
         "--steps",
         type=_window,
@@ -81,8 +87,25 @@ def _parser() -> argparse.ArgumentParser:
     add("job", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the job, then its own arguments")
 
     add = command("summary", _summary, "show each phase's times, and what holds the job up").add_argument
-    add("traces", type=Path, metavar="DIR", help="a folder of traces, or one trace file")
+    add("traces", type=Path, nargs="?", metavar="DIR", help="a folder of traces, or one trace file")
     add("--json", action="store_true", help="print JSON, which `compare` can read later")
+    add(
+        "--html",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="also write a page with charts; default: DIR/summary.html",
+    )
+
+    add = command("watch", _watch, "show a running job live, until it ends").add_argument
+    add("traces", type=Path, metavar="DIR", help="the job's folder of traces, which need not exist yet")
+    add(
+        "--interval",
+        type=_seconds,
+        default=1.0,
+        metavar="SECONDS",
+        help="between redraws (default: %(default)g)",
+    )
 
     add = command("merge", _merge, "put all ranks on one timeline, for Perfetto").add_argument
     add("traces", type=Path, metavar="DIR", help="a folder of traces")
@@ -117,6 +140,13 @@ def _percent(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 5 or 12.5")
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 3600:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds up to 3600, such as 2 or 0.5")
+
+
 def _run(arguments: argparse.Namespace) -> int:
     job = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
     if not job:
@@ -147,14 +177,36 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _summary(arguments: argparse.Namespace) -> int:
-    summary = summarize(arguments.traces)
+    traces, page = arguments.traces, arguments.html
+    if traces is None and page:  # `summary --html DIR`
+        traces, page = Path(page), ""
+    if traces is None:
+        raise InputError("name the folder of traces: mstx-patch summary DIR")
+    output = None if page is None else Path(page) if page else _beside(traces, "summary.html")
+    if output is not None:
+        check_destination(output)
+    recording = Recording(traces)
+    summary = summarize(recording)
+    if output is not None:
+        write_page(recording, summary, output)
     print(json.dumps(summary, indent=2) if arguments.json else summary_text(summary))
+    if output is not None:
+        print(printable(f"Wrote {output}"), file=sys.stderr if arguments.json else sys.stdout)
+    return 0
+
+
+def _beside(traces: Path, name: str) -> Path:
+    return (traces if traces.is_dir() else traces.parent) / name
+
+
+def _watch(arguments: argparse.Namespace) -> int:
+    watch(arguments.traces, arguments.interval)
     return 0
 
 
 def _merge(arguments: argparse.Namespace) -> int:
     traces = arguments.traces
-    output = arguments.output or (traces if traces.is_dir() else traces.parent) / "merged.json"
+    output = arguments.output or _beside(traces, "merged.json")
     run = find_run(traces)
     merge(run, output)
     print(*map(printable, [*run.notes, f"Wrote {output}. Open it at https://ui.perfetto.dev"]), sep="\n")

@@ -11,11 +11,17 @@ TRACE_VERSION = 1
 # Metadata events.
 HEADER = "mstx_patch"
 STATUS = "mstx_patch_status"
+SAMPLE = "mstx_patch_sample"
+
+# Counter events.
+MEMORY = "memory"
+PEAK_MEMORY = "peak memory"
 
 # Categories of our own events. A user's range has its domain as its category.
 PHASE = "mstx_patch.phase"
 COLLECTIVE = "mstx_patch.collective"
 CONTROL = "mstx_patch.control"
+READING = "mstx_patch.reading"
 
 DEFAULT_DOMAIN = "default"
 
@@ -27,6 +33,10 @@ OPTIMIZER = "optimizer"
 SAVE = "save_checkpoint"
 LOAD = "load_checkpoint"
 GC = "gc"
+CLOSURE = "closure"
+EVALUATION = "evaluation"
+COMPILE = "compile"
+GENERATE = "generate"
 GRADIENT_SYNC = "gradient_sync"
 PAUSED = "paused"
 

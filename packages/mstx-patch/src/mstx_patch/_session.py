@@ -12,11 +12,13 @@ from torch import nn
 
 from ._faults import contained
 from ._observe.hooks import Hooks
+from ._observe.imports import ImportWatcher
 from ._observe.intercept import Patches
 from ._observe.steps import Steps
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, Options, check_options, new_run_id, prepare_directory
 from ._record.dynamo import never_compiled
 from ._record.job import Job
+from ._record.memory import memory
 from ._record.recorder import recorder
 from ._record.sinks import DeviceWait, Sinks, accelerator_in_use
 from ._record.writer import TraceWriter
@@ -25,15 +27,15 @@ Model = nn.Module | Literal["auto"] | None
 
 
 class _Session:
-    def __init__(self, options: Options, run: str, *, lazy: bool) -> None:
+    def __init__(self, options: Options, run: str, imports: ImportWatcher, *, lazy: bool) -> None:
         self.options = options
-        self._job = Job(run)
+        self.job = Job(run)
         self._patches = Patches()
         self._device_in_use = False
         recorder.sinks = Sinks()
         recorder.sinks.attached = (DeviceWait(),) if options.sync else ()
-        self._steps = Steps(options)
-        self.hooks = Hooks(self._steps, self._job, self._patches)
+        self._steps = Steps(options, self.job)
+        self.hooks = Hooks(self._steps, self.job, self._patches, imports)
         self.hooks.install()
         if options.signal is not None:
             with contained("listen for its signal"):
@@ -44,10 +46,9 @@ class _Session:
         self._writer = None
         recorder.discard_events()
         if self.options.directory is not None:
+            memory.open()
             with contained("start writing the trace"):
-                writer = TraceWriter(
-                    self.options.directory, self.options, self._job, forked=forked, lazy=lazy
-                )
+                writer = TraceWriter(self.options.directory, self.options, self.job, forked=forked, lazy=lazy)
                 writer.start()
                 self._writer = writer
 
@@ -79,13 +80,17 @@ class _Session:
             self._writer.abandon()
         recorder.forget_parent()
         self._steps.forget_parent()
+        self.hooks.evaluation.forget_parent()
         self._start_writer(forked=True, lazy=True)
 
     def close(self) -> None:
         self._patches.undo()
         with contained("finish the open ranges"):
+            self.hooks.evaluation.finish()
+            self.job.why_never_on = self._steps.why_never_on()
             self._steps.close()
             recorder.finish_all()
+        memory.close()
         if self._writer is not None:
             self._writer.close()
         recorder.discard_events()
@@ -142,22 +147,24 @@ def apply_mstx_patch(
                 raise ValueError("only the main thread can apply the patch with a signal")
             if options.directory is not None:
                 prepare_directory(options.directory)
-            return Applied(start_session(options, None, model))
+            return Applied(start_session(options, None, model, ImportWatcher()))
         if options not in (_session.options, check_options()):
             complaint = f"mstx-patch is already applied and keeps its options: {_session.options}"
             warnings.warn(complaint, stacklevel=2)
         if model is not None:
-            _session.hooks.model.watch(model)
+            _session.hooks.models.measure(model)
         return Applied(None)
 
 
-def start_session(options: Options, launched_run: str | None, model: Model) -> _Session:
+def start_session(
+    options: Options, launched_run: str | None, model: Model, imports: ImportWatcher
+) -> _Session:
     """`launched_run` is the id that `mstx-patch run` gives to all of a job's processes."""
     global _session
     with _lock:
-        _session = _Session(options, launched_run or new_run_id(), lazy=launched_run is not None)
+        _session = _Session(options, launched_run or new_run_id(), imports, lazy=launched_run is not None)
         if model is not None:
-            _session.hooks.model.watch(model)
+            _session.hooks.models.measure(model)
         atexit.register(remove_mstx_patch)
         return _session
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from .reader import InputError, blaming, check_version, read_header, read_text
+from .recording import Recording
 from .summary import SUMMARY_FORMAT, SUMMARY_VERSION, Summary, summarize
 
 COMPARISON_FORMAT = "mstx-patch-comparison"
 COMPARISON_VERSION = 1
-DEFAULT_THRESHOLD_PERCENT = 10.0
 
 Comparison = dict[str, Any]
 
@@ -23,10 +23,12 @@ class _Figures:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        summary = _stored_summary(path) if path.is_file() and not read_header(path) else summarize(path)
+        stored = path.is_file() and not read_header(path)
+        summary = _stored_summary(path) if stored else summarize(Recording(path))
         with blaming(path):
             self.setting = {"clock": str(summary["clock"]), "number of ranks": int(summary["world_size"])}
             steps = summary["steady_steps"]
+            self.by_calls = summary.get("steps_end_with") == "call"
             self.steps = {name: _time(steps[field]) for name, field in _STEP_MEASURES.items() if steps}
             self.phases = {name: _time(phase["p50_ms"]) for name, phase in summary["phases"].items()}
 
@@ -51,6 +53,9 @@ def _stored_summary(path: Path) -> Summary:
 def compare(baseline: Path, candidate: Path, threshold_percent: float, gated: list[str]) -> Comparison:
     """Step times decide, and the medians of the phases named in `gated`. Other phases only explain."""
     before, after = _Figures(baseline), _Figures(candidate)
+    # Earlier releases gave a job without an optimizer no steps.
+    if not (before.steps and after.steps) and (before.by_calls or after.by_calls) and gated:
+        before.steps = after.steps = {}
     for side in (before, after):
         if not side.steps and (not gated or before.steps or after.steps):
             raise InputError(

@@ -8,6 +8,10 @@ from .._format import MERGED_FORMAT, TRACE_FORMAT, TRACE_VERSION
 from .reader import Event, InputError, blaming, check_version, read_header
 
 
+class NoTraceError(InputError):
+    """There may be one later, if the job is only starting."""
+
+
 @dataclass
 class Process:
     """One process's recording, from its files' headers."""
@@ -22,11 +26,18 @@ class Process:
     unix_offset_ns: int
     forked: bool
     sync: bool
+    # Why it recorded nothing, if that is all that its file says.
+    empty: str | None
     files: dict[int, Path]
 
     @property
     def rotated(self) -> bool:
         return min(self.files) > 0
+
+    @property
+    def started_at(self) -> float:
+        """On the clock of its events."""
+        return (self.started_unix_ns - self.unix_offset_ns) / 1e3
 
 
 @dataclass
@@ -39,7 +50,7 @@ class Run:
 def find_run(path: Path) -> Run:
     """The latest run in a folder of traces, or the part of a run that is in one file."""
     if not path.exists():
-        raise InputError(f"{path} does not exist")
+        raise NoTraceError(f"{path} does not exist")
     files = sorted([*path.glob("*.json"), *path.glob("*.json.gz")]) if path.is_dir() else [path]
     processes: dict[tuple[str, int, int], Process] = {}
     foreign = []
@@ -56,8 +67,11 @@ def find_run(path: Path) -> Run:
                 f"{path} is a merged timeline, for Perfetto: name the folder that it was made from"
             )
     if not processes:
-        raise InputError(f"{path} {'holds no' if path.is_dir() else 'is not a'} trace from mstx-patch")
+        raise NoTraceError(f"{path} {'holds no' if path.is_dir() else 'is not a'} trace from mstx-patch")
     run = _latest_run(sorted(processes.values(), key=lambda process: process.started_unix_ns))
+    if all(process.empty for process in run.processes):
+        raise InputError(f"the latest run in {path} recorded nothing: {run.processes[0].empty}")
+    run.processes = [process for process in run.processes if not process.empty]
     if foreign:
         run.notes.append(f"Not traces, so left out: {', '.join(foreign[:3])}{', ...' * (len(foreign) > 3)}.")
     return run
@@ -78,6 +92,7 @@ def _add_file(processes: dict[tuple[str, int, int], Process], file: Path, header
         unix_offset_ns=int(args["unix_offset_ns"]),
         forked=bool(args["forked"]),
         sync=bool(args["sync"]),
+        empty=args.get("empty") and str(args["empty"]),
         files={},
     )
     # Only to the second: a tool that holds numbers as doubles may have rounded the time in some files.

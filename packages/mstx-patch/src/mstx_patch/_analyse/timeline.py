@@ -1,185 +1,190 @@
-"""One process's ranges, and the sums over them that a summary needs. Times are in microseconds."""
+"""One process's ranges, sorted into steps, training and evaluation. Times are in microseconds."""
 
-import bisect
-import itertools
 import math
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+
+import numpy as np
 
 from .._format import (
     BACKWARD,
+    CLOSURE,
     COLLECTIVE,
+    COMPILE,
     CONTROL,
     DATALOADER,
+    EVALUATION,
     FORWARD,
     GC,
+    GENERATE,
     LOAD,
     OPTIMIZER,
     PAUSED,
     PHASE,
     SAVE,
-    STATUS,
     STEP,
 )
-from .reader import Event, blaming, read_events
+from .events import CALL, Events, Key
+from .intervals import BATCH, NOTHING, Intervals, Times, between
+from .reader import blaming, read_events, read_tail
 from .runs import Process
-
-Interval = tuple[float, float]
-
-
-class Ranges:
-    """The occurrences of one range on one thread, packed."""
-
-    def __init__(self) -> None:
-        self.starts = array("d")
-        self.durations = array("d")
-
-    def add(self, start: float, duration: float) -> None:
-        if not (math.isfinite(start) and 0 <= duration < math.inf):
-            raise ValueError(f"a range starts at {start} and lasts {duration}")
-        self.starts.append(start)
-        self.durations.append(duration)
-
-    def __iter__(self) -> Iterator[Interval]:
-        return ((start, start + length) for start, length in zip(self.starts, self.durations, strict=True))
-
-
-class Coverage:
-    """The union of some intervals."""
-
-    def __init__(self, intervals: Iterable[Interval]) -> None:
-        self._starts: list[float] = []
-        self._ends: list[float] = []
-        for start, end in sorted(intervals):
-            if self._ends and start <= self._ends[-1]:
-                self._ends[-1] = max(self._ends[-1], end)
-            else:
-                self._starts.append(start)
-                self._ends.append(end)
-        lengths = (end - start for start, end in zip(self._starts, self._ends, strict=True))
-        self._sums = list(itertools.accumulate(lengths, initial=0.0))
-
-    def within(self, start: float, end: float) -> float:
-        return self._before(end) - self._before(start)
-
-    def _before(self, moment: float) -> float:
-        begun = bisect.bisect_right(self._starts, moment)
-        return self._sums[begun] - max(self._ends[begun - 1] - moment, 0) if begun else 0.0
 
 
 class Timeline:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, tail_bytes: int | None = None) -> None:
+        """With `tail_bytes`, only about so much of the end of the trace is read."""
         self.process = process
-        self.ranges: dict[tuple[str, str, int], Ranges] = defaultdict(Ranges)  # By category, name and thread.
-        self.marks: Counter[tuple[str, str]] = Counter()
-        self.device: str | None = None
-        self.dropped = 0
-        self.closed = False
-        self.left_open: list[str] = []
-        self._first_step_end = -math.inf
-        for _, path in sorted(process.files.items()):
-            events = read_events(path)
+        self.cut = process.rotated
+        events, files = Events(), [path for _, path in sorted(process.files.items())]
+        if tail_bytes is not None:
+            self.cut |= len(files) > 2
+            files = files[-2:]
+        for index, path in enumerate(files):
             with blaming(path):
-                for event in events:
-                    self._add(event)
-        self.ranges = dict(self.ranges)
+                if tail_bytes is None:
+                    events.add(read_events(path))
+                    continue
+                cut, tail = read_tail(path, tail_bytes, files[index + 1 :])
+                self.cut |= cut
+                events.add(tail)
+        with blaming(files[0]):
+            self.ranges, numbers = events.ranges()
+            self.readings = {key: each.in_order() for key, each in events.readings.items()}
+            self.generations = events.generations.in_order()
+            self.samples = events.samples.in_order()
+        self.marks, self.status, self.compiles = events.marks, events.status, events.compiles
+        self.lines = list(events.lines)
 
-    def _add(self, event: Event) -> None:
-        kind, name = event["ph"], str(event["name"])
-        if kind in ("X", "b"):
-            category = str(event["cat"])
-            self.ranges[category, name, event["tid"]].add(event["ts"], event["dur"])
-            if name == STEP and category == PHASE and event["args"]["step"] == 0:
-                self._first_step_end = event["ts"] + event["dur"]
-        elif kind == "i":
-            self.marks[str(event["cat"]), name] += 1
-        elif kind == "M" and name == STATUS:
-            status: dict[str, Any] = event["args"]
-            self.device = status["device"] and str(status["device"])
-            self.dropped, self.closed = int(status["dropped"]), bool(status["closed"])
-            self.left_open = [str(each) for each in status["open"]]
+        # Calls from before the job had an optimizer were a first evaluation, and no steps.
+        self.by_calls = bool(numbers) and all(key.detail == CALL for key in numbers)
+        for key in [key for key in numbers if key.detail == CALL and not self.by_calls]:
+            calls = self.ranges.pop(key)
+            self.ranges[Key(PHASE, EVALUATION, self.training_tid, CALL)] = between(
+                calls.starts[0], calls.ends.max()
+            )
+            del numbers[key]
+        longest = max(numbers, key=lambda key: len(numbers[key]), default=None)
+        self.steps = NOTHING if longest is None else self.ranges[longest]
+        self.step_numbers: Times = np.zeros(0) if longest is None else numbers[longest]
+        # The job's first step pays for start-up and compilation.
+        self._warm_up = int(len(self.steps) > 0 and self.step_numbers[0] == 0)
+        self.steady_steps, self.steady_numbers = (
+            self.steps[self._warm_up :],
+            self.step_numbers[self._warm_up :],
+        )
 
     @cached_property
     def training_tid(self) -> int:
-        """The thread that goes backward or updates weights. Time spent on another does not hold it up."""
-        for phase in (BACKWARD, OPTIMIZER):
-            counts = {
-                key[2]: len(each.starts) for key, each in self.ranges.items() if key[:2] == (PHASE, phase)
-            }
+        """The thread that runs the model. Time spent on another does not hold it up."""
+        for phase in (BACKWARD, OPTIMIZER, FORWARD):
+            counts = {key.tid: len(each) for key, each in self.ranges.items() if key[:2] == (PHASE, phase)}
             if counts:
                 return max(counts, key=counts.__getitem__)
         return self.process.main_tid
 
-    def holds_up_training(self, category: str, name: str, tid: int) -> bool:
-        # Steps have a track of their own, and a collection stops every thread.
-        return tid == self.training_tid or category == CONTROL or (category == PHASE and name in (STEP, GC))
-
-    def intervals(self, category: str, *names: str) -> list[Interval]:
-        """The ranges of a category that hold up training: those with these names, or else all."""
-        return sorted(
-            interval
-            for key, ranges in self.ranges.items()
-            if key[0] == category and (not names or key[1] in names) and self.holds_up_training(*key)
-            for interval in ranges
+    def holds_up_training(self, key: Key) -> bool:
+        # Steps have a track of their own, a collection stops every thread, and a backward graph is compiled
+        # on the device's thread. A server's threads take turns with the model.
+        anywhere = (STEP, GC, COMPILE, *((FORWARD, GENERATE) if self.by_calls else ()))
+        return (
+            key.tid == self.training_tid
+            or key.category == CONTROL
+            or (key.category == PHASE and key.name in anywhere)
         )
 
-    @cached_property
-    def steps(self) -> list[Interval]:
-        return self.intervals(PHASE, STEP)
+    def each(self, category: str, *names: str) -> Iterator[tuple[Key, Intervals]]:
+        """The ranges of a category that hold up training: those with these names, or else all."""
+        for key, ranges in self.ranges.items():
+            if key.category == category and (not names or key.name in names) and self.holds_up_training(key):
+                yield key, ranges
+
+    def intervals(self, category: str, *names: str) -> Intervals:
+        return Intervals.union(ranges for _, ranges in self.each(category, *names))
 
     @cached_property
-    def steady_steps(self) -> list[Interval]:
-        """Without the job's first step, which pays for start-up and compilation."""
-        return [step for step in self.steps if step[1] > self._first_step_end]
+    def evaluations(self) -> Intervals:
+        """A job that does nothing else has none."""
+        return NOTHING if self.by_calls else self.intervals(PHASE, EVALUATION)
+
+    def split(self, ranges: Intervals) -> tuple[Intervals, Intervals]:
+        """Into those of training and those of evaluation."""
+        evaluating = self.evaluations.contain(ranges.starts)
+        if not evaluating.any():
+            return ranges, NOTHING
+        return ranges[~evaluating], ranges[evaluating]
 
     @cached_property
-    def extent(self) -> Interval:
+    def extent(self) -> tuple[float, float]:
         """From the first range to the last. Collections count only if nothing else happened."""
         work = [each for key, each in self.ranges.items() if key[:2] not in ((PHASE, GC), (CONTROL, PAUSED))]
         work = work or list(self.ranges.values())
-        start = min((min(ranges.starts) for ranges in work), default=0.0)
-        return start, max((end for ranges in work for _, end in ranges), default=0.0)
+        start = min((float(ranges.starts[0]) for ranges in work), default=0.0)
+        return start, max((float(ranges.ends.max()) for ranges in work), default=0.0)
 
     @cached_property
     def steady_start(self) -> float:
-        return max(self.extent[0], self._first_step_end)
+        # Where the start of the trace is gone, so are some ranges of the oldest step that is left.
+        skipped = self.steps[: max(self._warm_up, self.cut)]
+        return max(self.extent[0], float(skipped.ends.max(initial=-math.inf)))
 
     @cached_property
-    def _pauses(self) -> Coverage:
-        return Coverage(self.intervals(CONTROL, PAUSED))
+    def pauses(self) -> Intervals:
+        return self.intervals(CONTROL, PAUSED)
 
     def recorded(self, start: float, end: float) -> float:
         """How much of this stretch the recording was on for."""
-        return end - start - self._pauses.within(start, end)
+        return end - start - self.pauses.within(start, end)
 
     @cached_property
-    def forward_is_derived(self) -> bool:
-        return not self.intervals(PHASE, FORWARD)
+    def measured_forwards(self) -> Intervals:
+        return self.split(self.intervals(PHASE, FORWARD))[0]
 
     @cached_property
-    def forwards(self) -> list[Interval]:
-        """As measured, or else the gap before each backward pass, back to the phase before it."""
-        if not self.forward_is_derived:
-            return self.intervals(PHASE, FORWARD)
-        ends = sorted(end for _, end in self.intervals(PHASE, DATALOADER, BACKWARD, OPTIMIZER, SAVE, LOAD))
+    def derived_forwards(self) -> Intervals:
+        """Until one is measured: the gap before each backward pass, back to the phase before it."""
+        until = self.measured_forwards.starts[0] if len(self.measured_forwards) else math.inf
+        backward = self.intervals(PHASE, BACKWARD).starts
+        ends = backward[: np.searchsorted(backward, until)]
+        starts = np.full(len(ends), -math.inf)
+        for moments in self._boundaries():
+            for at in range(0, len(ends), BATCH):
+                before = np.searchsorted(moments, ends[at : at + BATCH], "right")
+                latest = np.where(before > 0, moments[before - 1], -math.inf)
+                np.maximum(starts[at : at + BATCH], latest, out=starts[at : at + BATCH])
+        first = np.searchsorted(starts, -math.inf, "right")
+        gaps = Intervals(starts[first:], ends[first:] - starts[first:])
+        return gaps[self.pauses.cover(gaps) == 0] if len(self.pauses) else gaps
+
+    def _boundaries(self) -> Iterator[Times]:
+        """Moments at which a forward pass may begin."""
+        for _, ranges in self.each(PHASE, DATALOADER, BACKWARD, OPTIMIZER, SAVE, LOAD, EVALUATION):
+            ends = ranges.ends
+            ends.sort()
+            yield ends
         # After a window's start the phase before is not in the trace, but the step's start is.
-        ends = sorted(ends + [start for start, _ in self.steady_steps])
-        gaps = [
-            (ends[before - 1], start)
-            for start, _ in self.intervals(PHASE, BACKWARD)
-            if (before := bisect.bisect_right(ends, start))
-        ]
-        return [gap for gap in gaps if not self._pauses.within(*gap)]
+        steps = self.steps if self.status.has_model else self.steady_steps
+        yield from (each.starts for each in (steps, self.intervals(PHASE, CLOSURE)) if len(each))
 
-    @cached_property
-    def waits(self) -> list[Interval]:
-        """When the rank was in a collective, and so perhaps waiting for another."""
-        return self.intervals(COLLECTIVE)
+    @property
+    def forwards(self) -> Intervals:
+        return self.measured_forwards if len(self.measured_forwards) else self.derived_forwards
 
+    def own_time(self, updates: Intervals) -> Times:
+        """Of optimizers' calls, without the closures that they ran."""
+        return updates.durations - self.intervals(PHASE, CLOSURE).cover(updates)
 
-def percentile(ordered: list[float], percent: int) -> float:
-    """By nearest rank, so that it is a time that really occurred."""
-    return ordered[max(math.ceil(len(ordered) * percent / 100), 1) - 1]
+    def step_times(self, *, waits: bool) -> Times:
+        """The steady steps, without what some of them are expected to do. `waits` keeps their collectives.
+
+        Ranks that train together take equally long over a step. A slow one stands out by never waiting.
+        """
+        excused = [self.intervals(PHASE, SAVE, LOAD, COMPILE), self.evaluations]
+        if not waits:
+            excused.append(self.intervals(COLLECTIVE))
+        steps = self.steady_steps
+        return steps.ends - steps.starts - Intervals.union(excused).cover(steps)
+
+    def step_at(self, moment: float) -> int | None:
+        place = int(np.searchsorted(self.steps.starts, moment, "right")) - 1
+        inside = place >= 0 and moment < self.steps.starts[place] + self.steps.durations[place]
+        return int(self.step_numbers[place]) if inside else None

@@ -1,88 +1,62 @@
-"""Which functions of torch and its neighbours make which ranges. Names that a version lacks are skipped."""
+"""Attaching to torch and its neighbours."""
 
 import functools
 import gc
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, dataloader
 
 from .._faults import contained
-from .._format import COLLECTIVE, FORWARD, LOAD, OPTIMIZER, SAVE
+from .._format import COLLECTIVE, EVALUATION, LOAD, SAVE
+from .._record.dynamo import never_compiled, transparent
 from .._record.job import Job
+from .._record.memory import memory
 from .._record.recorder import recorder
 from .._record.sinks import Mstx, Nvtx
+from . import targets
+from .backward import Backward
 from .collector import GarbageCollection
+from .compiles import Compiles
+from .evaluation import Evaluation
+from .generation import Generations, is_generate_method
+from .groups import CHECKPOINTS, COLLECTIVES, EVALUATIONS, FORWARDS, LOADING
 from .imports import ImportWatcher
-from .intercept import Args, Patches, Probe
-from .model import ModelWatch, detach_replica
-from .probes import CHECKPOINTS, COLLECTIVES, FORWARDS, LOADING, UPDATES, Backward, Loading, timed
+from .intercept import Args, Keywords, Patches, Probe, timed
+from .loaders import Loading
+from .models import Models
+from .slots import detach_replica
 from .steps import Steps
-
-# torch.save and torch.serialization.save are one function until some tool replaces either.
-_SAVES = {
-    "torch": ["save"],
-    "torch.serialization": ["save"],
-    "torch.jit": ["save"],
-    "torch.distributed.checkpoint.state_dict_saver": ["save", "async_save", "save_state_dict"],
-    "safetensors.torch": ["save", "save_file", "save_model"],
-    "torch_npu.utils.serialization": ["save_async"],
-}
-_LOADS = {
-    "torch": ["load"],
-    "torch.serialization": ["load"],
-    "torch.jit": ["load"],
-    "torch.distributed.checkpoint.state_dict_loader": ["load", "load_state_dict"],
-    "safetensors.torch": ["load", "load_file", "load_model"],
-    "torch_npu.utils.serialization": ["load"],
-}
-# These save or load for their own ends: to unpickle a tensor, or as the threads of one distributed save.
-_NOT_CHECKPOINTS = {
-    "torch.storage": ["_load_from_bytes"],
-    "torch.distributed.checkpoint.filesystem": ["_write_files_from_queue"],
-}
-_COLLECTIVES = {
-    "all_reduce": ["all_reduce", "all_reduce_coalesced"],
-    "all_gather": [
-        "all_gather",
-        "all_gather_coalesced",
-        "all_gather_into_tensor",
-        "all_gather_object",
-        "all_gather_single",
-    ],
-    "reduce_scatter": ["reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"],
-    "all_to_all": ["all_to_all", "all_to_all_single"],
-    "broadcast": ["broadcast", "broadcast_object_list"],
-    "reduce": ["reduce"],
-    "gather": ["gather", "gather_object"],
-    "scatter": ["scatter", "scatter_object_list"],
-    "send": ["send", "isend", "send_object_list"],
-    "recv": ["recv", "irecv", "recv_object_list"],
-    "batch_isend_irecv": ["batch_isend_irecv"],
-    "barrier": ["barrier", "monitored_barrier"],
-}
+from .updates import Updates
 
 
 class Hooks:
-    def __init__(self, steps: Steps, job: Job, patches: Patches) -> None:
-        self.model = ModelWatch(timed(FORWARD, FORWARDS, before=steps.working))
+    def __init__(self, steps: Steps, job: Job, patches: Patches, imports: ImportWatcher) -> None:
         self._steps = steps
         self._job = job
         self._patches = patches
-        self._imports = ImportWatcher()
-        self._backward = Backward(steps)
+        self._imports = imports
+        self.evaluation = Evaluation()
+        self._generations = Generations(steps)
+        self.models = Models(steps, self.evaluation, self._generations, job)
+        self._backward = Backward(steps, self.evaluation)
+        job.is_evaluating = self.evaluation.under_way
 
     def install(self) -> None:
         self._patches.on_undo(self._imports.close)
-        self._patches.on_undo(self.model.stop)
+        self._patches.on_undo(self.models.close)
         for part, install in {
             "data loaders": self._hook_loaders,
             "checkpoints": self._hook_checkpoints,
-            "forward and backward": self._hook_passes,
             "optimizers": self._hook_optimizers,
+            "forward and backward": self._hook_passes,
+            "evaluation and generation": self._hook_inference,
+            "torch.compile": self._hook_compiles,
             "collectives": self._hook_collectives,
             "the garbage collector": self._hook_collector,
             "profilers": self._hook_profilers,
@@ -90,46 +64,82 @@ class Hooks:
             with contained(f"attach to {part}"):
                 install()
 
-    def _hook_loaders(self) -> None:
-        patches = self._patches
-        loading = Loading(self._steps, patches)
-        for loader in _family(DataLoader):
-            patches.observe(loader, "__iter__", loading.start)
-        patches.observe(dataloader._BaseDataLoaderIter, "__next__", loading.fetch)
-        patches.observe(dataloader._utils.worker, "_worker_loop", Probe(hides=LOADING | CHECKPOINTS))
-        previous = vars(DataLoader).get("__init_subclass__")
+    def _observe_all(self, names: list[str], probe: Probe, module: Any) -> None:
+        for name in names:
+            kind, _, function = name.rpartition(".")
+            self._patches.observe(vars(module).get(kind) if kind else module, function, probe)
 
+    def _observe_when_imported(self, table: dict[str, list[str]], probe: Probe) -> None:
+        for module, names in table.items():
+            self._imports.when_imported(module, functools.partial(self._observe_all, names, probe))
+
+    def _for_each_subclass(self, base: Any, action: Callable[[Any], object]) -> None:
+        """For the classes of today, and those to come."""
+        previous = vars(base).get("__init_subclass__")
+
+        @transparent
         def __init_subclass__(cls: Any, /, **kwargs: Any) -> None:
             if previous:
                 previous.__get__(None, cls)(**kwargs)
             else:
-                super(DataLoader, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
-            patches.observe(cls, "__iter__", loading.start)
+                super(base, cls).__init_subclass__(**kwargs)
+            if not is_dynamo_compiling():
+                act(cls)
 
-        patches.replace(DataLoader, "__init_subclass__", classmethod(__init_subclass__))
+        @never_compiled
+        def act(kind: Any) -> None:
+            with contained(f"attach to a subclass of {base.__name__}"):
+                action(kind)
+
+        for kind in _family(base):
+            act(kind)
+        self._patches.replace(base, "__init_subclass__", classmethod(__init_subclass__))
+
+    def _hook_loaders(self) -> None:
+        loading = Loading(self._steps, self.evaluation, self._patches, self.models.search)
+        self._for_each_subclass(
+            DataLoader, lambda kind: self._patches.observe(kind, "__iter__", loading.start)
+        )
+        self._patches.observe(dataloader._BaseDataLoaderIter, "__next__", loading.fetch)
+        worker = Probe(hides=LOADING | CHECKPOINTS | FORWARDS)
+        self._patches.observe(dataloader._utils.worker, "_worker_loop", worker)
 
     def _hook_checkpoints(self) -> None:
         silent = Probe(hides=CHECKPOINTS)
-        for table, probe in (
-            (_SAVES, timed(SAVE, CHECKPOINTS)),
-            (_LOADS, timed(LOAD, CHECKPOINTS)),
-            (_NOT_CHECKPOINTS, silent),
-        ):
-            for module, names in table.items():
-                self._imports.when_imported(module, functools.partial(self._observe_all, names, probe))
+        self._observe_when_imported(targets.SAVES, timed(SAVE, CHECKPOINTS, before=memory.look_closely))
+        self._observe_when_imported(targets.LOADS, timed(LOAD, CHECKPOINTS, before=memory.look_closely))
+        self._observe_when_imported(targets.NOT_CHECKPOINTS, silent)
         for storage in (torch.TypedStorage, torch.UntypedStorage):
             self._patches.observe(storage, "__reduce__", silent)
 
-    def _observe_all(self, names: list[str], probe: Probe, owner: Any) -> None:
-        for name in names:
-            self._patches.observe(owner, name, probe)
-
     def _hook_passes(self) -> None:
-        self._patches.observe(torch.autograd, "backward", self._backward.probe)
-        self._patches.observe(torch.nn.Module, "_replicate_for_data_parallel", Probe(after=detach_replica))
+        patches, module = self._patches, torch.nn.Module
+        patches.observe(torch.autograd, "backward", self._backward.probe)
+        patches.observe(module, "_replicate_for_data_parallel", Probe(after=detach_replica))
+        patches.observe(module, "compile", Probe(after=self.models.compiled_in_place))
+        patches.observe(module, "eval", Probe(after=self.models.eval_called))
+        self.models.start()
+
+    def _hook_inference(self) -> None:
+        def evaluating(_args: Args, _keywords: Keywords) -> None:
+            self.evaluation.finish()
+            self.models.search()
+            memory.look_closely()
+
+        def observe_generate(kind: Any) -> None:
+            if is_generate_method(inspect.getattr_static(kind, "generate", None)):
+                self._patches.observe(kind, "generate", self._generations.probe)
+
+        self._observe_when_imported(targets.EVALUATIONS, timed(EVALUATION, EVALUATIONS, before=evaluating))
+        self._for_each_subclass(torch.nn.Module, observe_generate)
+
+    def _hook_compiles(self) -> None:
+        compiles = Compiles(self._patches, self.models.compile_starting)
+        self._imports.when_imported("torch._dynamo.convert_frame", compiles.attach)
+        self._imports.when_imported("torch._dynamo.callback", compiles.attach_to_callbacks)
 
     def _hook_optimizers(self) -> None:
-        update = timed(OPTIMIZER, UPDATES, before=self._steps.working, after=self._optimizer_returned)
+        update = Updates(self._steps, self.evaluation, self._job, self.models.optimizer_returned).probe
 
         # torch marks the `step` of each class that it has set up. Wrappers such as accelerate's have no
         # mark, and must get no range: they are called for every micro-batch, and mostly do nothing.
@@ -140,24 +150,20 @@ class Hooks:
             if marked(optimizer.step):
                 self._patches.observe(optimizer, "step", update, down_to=marked)
 
+        def set_up(args: Args, _result: object) -> None:
+            observe(type(args[0]))
+            self._steps.count_updates()
+
         for optimizer in _family(torch.optim.Optimizer):
             observe(optimizer)
-        set_up = Probe(after=lambda args, _: observe(type(args[0])))
-        self._patches.observe(torch.optim.Optimizer, "_patch_step_function", set_up)
-
-    def _optimizer_returned(self, args: Args, _result: object) -> None:
-        optimizer = args[0]
-        self._steps.optimizer_returned(optimizer)
-        if self._job.device is None:
-            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            self._job.device = next((parameter.device.type for parameter in parameters), None)
-        self.model.optimizer_returned(optimizer)
+            self.models.optimizers_unseen |= marked(optimizer.step)
+        self._patches.observe(torch.optim.Optimizer, "_patch_step_function", Probe(after=set_up))
 
     def _hook_collectives(self) -> None:
         if not dist.is_available():
             return
-        probes = {name: timed(name, COLLECTIVES, category=COLLECTIVE) for name in _COLLECTIVES}
-        for name, functions in _COLLECTIVES.items():
+        probes = {name: timed(name, COLLECTIVES, category=COLLECTIVE) for name in targets.COLLECTIVES}
+        for name, functions in targets.COLLECTIVES.items():
             for module in (dist.distributed_c10d, dist):
                 self._observe_all(functions, probes[name], module)
         # Where the ranks of a model with buffers wait for one another, at the start of forward.
@@ -179,16 +185,32 @@ class Hooks:
     def _hook_profilers(self) -> None:
         sinks = recorder.sinks
         self._patches.observe(
-            torch.autograd.profiler.profile, "__exit__", Probe(before=lambda _: sinks.profiler.end_all())
+            torch.autograd.profiler.profile, "__exit__", Probe(before=lambda *_: sinks.profiler.end_all())
         )
         if torch.backends.cuda.is_built():
             sinks.attached += (Nvtx(),)
 
         def attach_mstx(npu: Any) -> None:
-            sinks.attached += (Mstx(npu.mstx),)
+            sinks.attached += (Mstx(npu),)
 
         self._imports.when_imported("torch_npu.npu", attach_mstx)
         self._imports.when_imported("torch_npu.profiler._add_mstx_patch", self._silence_torch_npu)
+        self._imports.when_imported("torch_npu.profiler.profiler_interface", self._follow_npu_profiler)
+
+    def _follow_npu_profiler(self, interface: Any) -> None:
+        sinks = recorder.sinks
+
+        def started(*_: object) -> None:
+            sinks.profiler.on_npu = True
+
+        def stopping(*_: object) -> None:
+            sinks.profiler.end_all()
+            sinks.profiler.on_npu = False
+
+        # The patch may be applied while it runs.
+        sinks.profiler.on_npu = bool(interface.ProfPathCreator().is_prof_inited)
+        self._patches.observe(interface._ProfInterface, "start_trace", Probe(after=started))
+        self._patches.observe(interface._ProfInterface, "stop_trace", Probe(before=stopping))
 
     def _silence_torch_npu(self, patch: Any) -> None:
         """torch_npu's patch has no undo, and other tools may have wrapped it. But it reaches MSTX through
@@ -197,7 +219,7 @@ class Hooks:
         self._patches.replace(patch, "torch_npu", SimpleNamespace(npu=SimpleNamespace(mstx=mute)))
 
 
-def _family(base: type[object]) -> Iterator[type]:
+def _family(base: type[object]) -> Iterator[Any]:
     yield base
     for subclass in base.__subclasses__():
         yield from _family(subclass)

@@ -1,7 +1,7 @@
 """Acting on a module when the job imports it, so that we never import it first."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -17,11 +17,17 @@ class ImportWatcher:
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[Action]] = {}
+        self.loading: set[str] = set()
+
+    def expect(self, names: Iterable[str]) -> None:
+        """Follow these imports from now on, for an action may be given while one of them is under way."""
+        for name in names:
+            self.when_imported(name, lambda _: None)
 
     def when_imported(self, name: str, action: Action) -> None:
         """Call `action` with the module: now if it is loaded, or else as soon as it is."""
         self._waiting.setdefault(name, []).append(action)
-        if sys.modules.get(name) is not None:
+        if sys.modules.get(name) is not None and name not in self.loading:
             self.loaded(name)
         elif self not in sys.meta_path:
             sys.meta_path.insert(0, self)
@@ -64,5 +70,9 @@ class _NotifyingLoader(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
+        self._watcher.loading.add(self._spec.name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            self._watcher.loading.discard(self._spec.name)
         self._watcher.loaded(self._spec.name)

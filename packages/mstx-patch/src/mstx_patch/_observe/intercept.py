@@ -13,16 +13,28 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 from torch.compiler import is_dynamo_compiling
 
 from .._faults import contained, report
+from .._format import DEFAULT_DOMAIN, PHASE
 from .._record.dynamo import never_compiled, transparent
-from .._record.recorder import local
-from .._record.span import Span
+from .._record.memory import memory
+from .._record.recorder import Label, local
+from .._record.span import Span, span_of
 
-Args = tuple[Any, ...]
+Args = list[Any]
+Keywords = dict[str, Any]
+
+
+class Block(Protocol):
+    """A span, or something that stands in for one."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+
 
 _MISSING = object()
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -37,12 +49,18 @@ class Probe:
     # Sets of bits. A call is not observed beneath another that has, or hides, its group.
     group: int = 0
     hides: int = 0
-    # Gets the positional arguments. Answering False withholds the span.
-    before: Callable[[Args], bool | None] | None = None
+    # Gets the arguments, and may change them. It may answer with another span, or False to have none.
+    before: Callable[[Args, Keywords], Block | bool | None] | None = None
+    # Gets the result while the span is still open.
+    result: Callable[[Any], object] | None = None
     # Runs however the call ends, even if `before` was cut short.
     cleanup: Callable[[], object] | None = None
     # Gets the arguments and the result of a call that returned. Any answer but None replaces the result.
     after: Callable[[Args, Any], Any] | None = None
+
+
+def timed(name: str, group: int, category: str = PHASE, **more: Any) -> Probe:
+    return Probe(span_of(Label(name, DEFAULT_DOMAIN, category)), group, **more)
 
 
 @never_compiled
@@ -69,21 +87,30 @@ class Observed:
         outer = thread.inside
         if outer & probe.group:
             return self.function(*args, **kwargs)
-        span = probe.span
+        span: Block | None = None
+        arguments = [*args]
         try:
             thread.inside = outer | probe.group | probe.hides
-            if (probe.before is None or _tell(probe.before, args) is not False) and span is not None:
+            answer = None if probe.before is None else _tell(probe.before, arguments, kwargs)
+            span = probe.span if answer is None or answer is True else answer or None
+            if span is not None:
+                if memory.wanted:
+                    memory.read_peak()
                 span.__enter__()
-            result = self.function(*args, **kwargs)
+            result = self.function(*arguments, **kwargs)
+            if probe.result is not None:
+                _tell(probe.result, result)
         finally:
             thread.inside = outer  # First, as Ctrl-C may land in any call.
             try:
                 if probe.cleanup is not None:
                     _tell(probe.cleanup)
+                if span is not None and memory.wanted:
+                    memory.read_peak()
             finally:
                 if span is not None:
                     span.__exit__(None, None, None)
-        if probe.after is None or (replacement := _tell(probe.after, args, result)) is None:
+        if probe.after is None or (replacement := _tell(probe.after, arguments, result)) is None:
             return result
         return replacement
 

@@ -1,119 +1,118 @@
 """Where steps begin and end, and whether recording is on."""
 
 import os
-import weakref
 from time import perf_counter_ns as now
-from typing import Any
 
 from torch.autograd import profiler
 
 from .._format import CONTROL, DEFAULT_DOMAIN, PAUSED, PHASE, STEP, event_head, event_track, step_tid
 from .._options import Options
-from .._record.recorder import recorder
+from .._record.job import Job
+from .._record.memory import memory
+from .._record.recorder import local, recorder
 from .._record.sinks import Profiler, Started
+from .sampler import Sampler
 
-_STEP_HEAD = event_head("X", STEP, PHASE) + b',"args":{"step":%d}'
+_UPDATE_HEAD = event_head("X", STEP, PHASE) + b',"args":{"step":%d}'
+_CALL_HEAD = event_head("X", STEP, PHASE) + b',"args":{"step":%d,"call":true}'
 _PAUSED_HEAD = event_head("X", PAUSED, CONTROL)
 
 
 class Steps:
-    """A step runs from the end of one weight update to the end of the next. The first, from any work."""
+    """A step runs from the end of one weight update to the end of the next. The first, from any work.
 
-    def __init__(self, options: Options) -> None:
+    Until the job has an optimizer, calls of its model take the place of updates.
+    """
+
+    def __init__(self, options: Options, job: Job) -> None:
+        self.by_calls = True
+        self.begun = False
+        self._head = _CALL_HEAD
         self._options = options
+        self._job = job
+        self._edges = (options.first_step, options.stop_step)
         self._switched_on = not options.paused
+        self._was_on = False
         self._paused_at: int | None = None
         self._track = event_track(step_tid(os.getpid()))
         self._index = 0
-        self._working = False
         # None while the step is not being recorded from its start to its end.
         self._start: int | None = None
         self._started: Started = []
-
-        # By id, since an optimizer need not be hashable.
-        self._optimizers: dict[int, weakref.ref[Any]] = {}
-        self._last_optimizer: int | None = None
-        self._called: set[int] = set()
-        self._has_loader = False
-        self._new_iteration = True
+        self._sampler: Sampler | None = None
         self._update()
 
-    def working(self, _args: object) -> None:
-        if not self._working:
-            self._begin()
+    def begin(self) -> None:
+        """The job has started its work."""
+        self.begun = True
+        if self._sampler is None and self._options.directory is not None:
+            self._sampler = Sampler(self._job)
+            self._sampler.start()
+        memory.look_closely()
+        self._open(now())
 
-    def fetching(self, _args: object) -> None:
-        self._has_loader = self._new_iteration = True
-        if not self._working:
-            self._begin()
-
-    def going_backward(self) -> None:
-        # A GAN goes backward twice for each batch, so batches are the better sign where there are any.
-        if not self._has_loader:
-            self._new_iteration = True
-        if not self._working:
-            self._begin()
-
-    def optimizer_returned(self, optimizer: object) -> None:
-        if id(optimizer) != self._last_optimizer and not self._takes_over(optimizer):
+    def count_updates(self) -> None:
+        """The job has an optimizer. Calls that were taken for steps do not shift the numbers of its own."""
+        if not self.by_calls:
             return
-        self._called.clear()
-        self._new_iteration = False
+        self.by_calls, self._head = False, _UPDATE_HEAD
+        if self._index:
+            self._end_in_tools()
+            self._index, self._start, self.begun = 0, None, False
+            self._update()
+
+    def end(self) -> None:
         start, end = self._start, now()
         if self._started:
             self._end_in_tools()
-        if start is not None:
-            recorder.emit(_STEP_HEAD % self._index, self._track, start, end - start)
-            if profiler._is_profiler_enabled:
+        if start is not None and start <= end:  # A server's threads may overtake one another.
+            memory.step_ended(self._track, end)
+            recorder.emit(self._head % self._index, self._track, start, end - start)
+            if profiler._is_profiler_enabled or recorder.sinks.profiler.on_npu:
                 # Only an instant: as a range it would cut across the profiler's own, and corrupt their tree.
                 recorder.sinks.profiler.mark(STEP, None, DEFAULT_DOMAIN)
+        if self._sampler is not None:
+            self._sampler.thread = local.thread
         self._index += 1
-        if self._index in (self._options.first_step, self._options.stop_step):
+        if self._index in self._edges:
             self._update()
-        self._begin(end)
-
-    def _takes_over(self, optimizer: object) -> bool:
-        """Whether this call ends a step, though another optimizer is expected to.
-
-        Of several optimizers, the newest ends the steps. If it falls idle, one that is called twice does.
-        """
-        key = id(optimizer)
-        if key not in self._optimizers:
-            self._optimizers[key] = weakref.ref(optimizer, lambda _: self._optimizers.pop(key, None))
-            self._last_optimizer = key
-            return self._new_iteration
-        if key in self._called:
-            self._last_optimizer = key
-            return True
-        self._called.add(key)
-        return False
+        self._open(end)
 
     def toggle(self) -> None:
         self._switched_on = not self._switched_on
         self._update()
+
+    def why_never_on(self) -> str | None:
+        if self._was_on:
+            return None
+        if self._index < (first := self._options.first_step):
+            return f"the job took {self._index} steps, and recording was to start at step {first}"
+        return "it started paused, and no signal switched it on"
 
     def close(self) -> None:
         """The step under way ends in the tools that were told of it. The file gets whole steps only."""
         self._switched_on = False
         self._update()
         self._end_in_tools()
+        if self._sampler is not None:
+            self._sampler.stop()
+
+    def forget_parent(self) -> None:
+        self._track = event_track(step_tid(os.getpid()))
+        self.begun, self._start, self._started, self._paused_at = False, None, [], None
+        self._sampler = None
 
     def _end_in_tools(self) -> None:
         started, self._started = self._started, []
         recorder.sinks.end(started, DEFAULT_DOMAIN)
 
-    def forget_parent(self) -> None:
-        self._track = event_track(step_tid(os.getpid()))
-        self._working, self._start, self._started, self._paused_at = False, None, [], None
-
-    def _begin(self, start: int | None = None) -> None:
-        self._working = True
+    def _open(self, start: int) -> None:
         if recorder.on and recorder.sinks.attached:
             self._started = recorder.sinks.start(STEP, None, DEFAULT_DOMAIN, without=Profiler)
-        self._start = (start or now()) if recorder.on else None
+        self._start = start if recorder.on else None
 
     def _update(self) -> None:
-        first, stop = self._options.first_step, self._options.stop_step
+        first, stop = self._edges
         on = self._switched_on and self._index >= first and (stop is None or self._index < stop)
         if recorder.on and not on:
             self._start, self._paused_at = None, now()
@@ -121,3 +120,4 @@ class Steps:
             recorder.emit(_PAUSED_HEAD, self._track, self._paused_at, now() - self._paused_at)
             self._paused_at = None
         recorder.on = on
+        self._was_on |= on

@@ -1,31 +1,23 @@
 """`mstx-patch merge`: all of a run's processes on one timeline."""
 
-import gzip
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from .._analyse.reader import Event, InputError, blaming, read_events, read_header
 from .._analyse.runs import Run
-from .._format import HEADER, MERGED_FORMAT, STATUS, TRACE_VERSION, encode, metadata
+from .._format import HEADER, MERGED_FORMAT, SAMPLE, STATUS, TRACE_VERSION, encode, metadata
+from .output import replacing
 
 
 def merge(run: Run, output: Path) -> None:
     if output.exists() and not _is_merged(output):
         raise InputError(f"{output} exists and is not an earlier merge: choose another name with -o")
-    if not output.parent.is_dir():
-        raise InputError(f"cannot write {output}: there is no folder {output.parent}")
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
-    try:
-        with (gzip.open if output.suffix == ".gz" else open)(partial, "wt") as file:
-            for index, event in enumerate(_merged_events(run)):
-                file.write((",\n" if index else "[\n") + encode(event))
-            file.write("\n]\n")
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(output) as file:
+        for index, event in enumerate(_merged_events(run)):
+            file.write((",\n" if index else "[\n") + encode(event))
+        file.write("\n]\n")
 
 
 def _is_merged(path: Path) -> bool:
@@ -54,6 +46,6 @@ def _merged_events(run: Run) -> Iterator[Event]:
                 for event in events:
                     if event["ph"] != "M":
                         event["ts"] = round(event["ts"] + shift, 3)
-                    elif event["name"] in (HEADER, STATUS, "process_name"):
+                    elif event["name"] in (HEADER, STATUS, SAMPLE, "process_name"):
                         continue
                     yield event | {"pid": pid, "tid": tids[event["tid"]]}

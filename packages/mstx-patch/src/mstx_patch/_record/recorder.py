@@ -26,17 +26,20 @@ class Label:
 
     __slots__ = ("category", "domain", "head", "message")
 
-    def __init__(self, message: str, domain: str, category: str | None = None) -> None:
+    def __init__(
+        self, message: str, domain: str, category: str | None = None, args: dict[str, Any] | None = None
+    ) -> None:
         self.message = message[:MAX_NAME_LENGTH]
         self.domain = domain[:MAX_NAME_LENGTH]
         self.category = category or self.domain
-        self.head = event_head("X", self.message, self.category)
+        self.head = event_head("X", self.message, self.category, **({"args": args} if args else {}))
 
 
 class ThreadState:
-    __slots__ = ("__weakref__", "inside", "stack", "track")
+    __slots__ = ("__weakref__", "ident", "inside", "stack", "track")
 
     def __init__(self) -> None:
+        self.ident = threading.get_ident()
         self.track = event_track(threading.get_native_id())
         # Each open span, with its label, start and tools. A list would reallocate each time it emptied.
         self.stack: deque[tuple[object, Label, int, Started | None]] = deque()
@@ -111,8 +114,11 @@ class Recorder:
         end = now()
         if nested:
             self.emit(label.head, track, start, end - start)
-            return
-        # Perfetto drops ranges that partly overlap on a thread, but not asynchronous pairs.
+        else:
+            self.emit_pair(label, track, start, end)
+
+    def emit_pair(self, label: Label, track: bytes, start: int, end: int) -> None:
+        """Perfetto drops ranges that partly overlap on a thread, but not asynchronous pairs."""
         pair = {"local": hex(next(self._ids))}
         self.emit(event_head("b", label.message, label.category, id2=pair), track, start, end - start)
         self.emit(event_head("e", label.message, label.category, id2=pair), track, end, 0)

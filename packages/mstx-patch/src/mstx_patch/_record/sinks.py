@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from typing import Any, Protocol
 
 import torch
@@ -35,30 +34,33 @@ def _with_domain(message: str, domain: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _mstx_message(message: str) -> str:
-    return _c_text(message).encode()[:MSTX_MESSAGE_BYTES].decode(errors="ignore")
-
-
-@functools.lru_cache(maxsize=64)
-def _mstx_domain(domain: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_]", "_", domain[:MSTX_DOMAIN_BYTES])
+def _cut(text: str, size: int) -> str:
+    """Nothing else is changed: `mstx_domain_include` matches a domain's name exactly."""
+    return _c_text(text).encode()[:size].decode(errors="ignore")
 
 
 class Mstx:
     name = "MSTX"
 
-    def __init__(self, mstx: Any) -> None:
-        self._mstx = mstx
+    def __init__(self, npu: Any) -> None:
+        self._npu, self._mstx = npu, npu.mstx
 
     def start(self, message: str, stream: Any, domain: str) -> Any:
-        return self._mstx.range_start(_mstx_message(message), stream, _mstx_domain(domain))
+        return self._mstx.range_start(*self._arguments(message, stream, domain))
 
     def end(self, handle: Any, domain: str) -> None:
         if handle:  # It is 0 or None when nothing was collecting.
-            self._mstx.range_end(handle, _mstx_domain(domain))
+            self._mstx.range_end(handle, _cut(domain, MSTX_DOMAIN_BYTES))
 
     def mark(self, message: str, stream: Any, domain: str) -> None:
-        self._mstx.mark(_mstx_message(message), stream, _mstx_domain(domain))
+        self._mstx.mark(*self._arguments(message, stream, domain))
+
+    def _arguments(self, message: str, stream: Any, domain: str) -> tuple[str, Any, str]:
+        # torch_npu drops a range on any stream but one of its own class, and torch.accelerator's are not.
+        if isinstance(stream, torch.Stream) and not isinstance(stream, self._npu.Stream):
+            place = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+            stream = self._npu.Stream(**place) if stream.device.type == "npu" else None
+        return _cut(message, MSTX_MESSAGE_BYTES), stream, _cut(domain, MSTX_DOMAIN_BYTES)
 
 
 class Nvtx:
@@ -78,11 +80,13 @@ class Profiler:
     name = "torch.profiler"
 
     def __init__(self) -> None:
+        # torch_npu's profiler takes the same records as torch's, but does not set torch's flag.
+        self.on_npu = False
         self._handles = itertools.count()
         self._records: dict[int, Any] = {}
 
     def start(self, message: str, stream: Any, domain: str) -> Any:
-        if not profiler._is_profiler_enabled:
+        if not (profiler._is_profiler_enabled or self.on_npu):
             return None
         # Unlike record_function, this is no operator: no tracer or dispatch mode can see it.
         record = torch._C._autograd._record_function_with_args_enter(_with_domain(message, domain))

@@ -4,27 +4,24 @@ import contextlib
 import glob
 import os
 import queue
-import socket
 import threading
 import time
 from typing import Any
 
-from .. import __version__
 from .._faults import contained, report
 from .._format import (
+    EVALUATION,
     EVENT,
     GC_HEAD,
     HEADER,
     SEPARATOR,
     STATUS,
-    TRACE_FORMAT,
-    TRACE_VERSION,
     encode,
     metadata,
     step_tid,
 )
 from .._options import Options
-from .job import Job
+from .job import Job, Start
 from .recorder import recorder
 
 FLUSH_SECONDS = 1.0
@@ -58,9 +55,7 @@ class TraceWriter:
         self._forked = forked
         self._lazy = lazy
         self._pid = os.getpid()
-        self._main_tid = threading.main_thread().native_id
-        self._started_unix_ns = time.time_ns()
-        self._unix_offset_ns = self._started_unix_ns - time.perf_counter_ns()
+        self._start = Start()
         self._segment_bytes = min(options.max_bytes // SEGMENTS_KEPT, MAX_SEGMENT_BYTES)
 
         self._file: int | None = None
@@ -70,7 +65,7 @@ class TraceWriter:
         self._named_threads: set[int | None] = set()
         self._written_status: dict[str, Any] = {}
         self._dropped = 0
-        self._closed = False
+        self._closed_at: float | None = None
 
         self._flushing = threading.Lock()
         # SimpleQueue.put is the one way to wake a thread that is safe in a signal handler or the collector.
@@ -120,7 +115,7 @@ class TraceWriter:
         self._finish()
 
     def _finish(self) -> None:
-        self._closed = True
+        self._closed_at = time.perf_counter_ns() / 1e3
         self._flush()
         with contained(f"finish the trace in {self._directory}"):
             self._end_segment()
@@ -152,11 +147,19 @@ class TraceWriter:
             report(f"write the trace to {self._directory}", error)
 
     def _status(self) -> dict[str, Any]:
+        job = self._job
+        still_open = [EVALUATION] * job.is_evaluating() + recorder.open_before(
+            time.perf_counter_ns() - LONG_OPEN_NS
+        )
         return {
-            "device": self._job.device,
+            "device": job.device,
             "dropped": self._dropped,
-            "open": recorder.open_before(time.perf_counter_ns() - LONG_OPEN_NS)[:16],
-            "closed": self._closed,
+            "open": still_open[:16],
+            "closed": self._closed_at is not None,
+            "closed_at": self._closed_at,
+            "has_model": job.has_model,
+            "wants_forward": job.forward is not None,
+            "never_on": job.why_never_on,
         }
 
     def _write(self, events: bytes, status: dict[str, Any]) -> None:
@@ -199,25 +202,11 @@ class TraceWriter:
 
     def _begin_segment(self) -> None:
         job, pid = self._job, self._pid
-        rank, world_size = self._file_place = (job.rank, job.world_size)
-        family = os.path.join(self._directory, f"rank{rank}-{job.run}")
+        rank, _ = self._file_place = (job.rank, job.world_size)
+        family = os.path.join(self._directory, job.file_prefix())
         os.makedirs(self._directory, exist_ok=True)
         _remove_oldest(glob.escape(family) + "-*.json", self._options.max_bytes - self._segment_bytes)
-        header = {
-            "format": TRACE_FORMAT,
-            "version": TRACE_VERSION,
-            "writer": __version__,
-            "run": job.run,
-            "rank": rank,
-            "world_size": world_size,
-            "host": socket.gethostname(),
-            "main_tid": self._main_tid,
-            "started_unix_ns": self._started_unix_ns,
-            "unix_offset_ns": self._unix_offset_ns,
-            "segment": self._segments,
-            "forked": self._forked,
-            "sync": self._options.sync,
-        }
+        header = job.header(self._start, self._segments, forked=self._forked, sync=self._options.sync)
         opening = [
             metadata(HEADER, pid, header),
             metadata("process_name", pid, {"name": f"rank {rank}"}),

@@ -1,76 +1,41 @@
-"""What happens around each kind of intercepted call."""
+"""Timing the backward pass, and the wait for other ranks at its end."""
 
-import dataclasses
 import sys
-import types
-from collections.abc import Callable, Iterator
 from time import perf_counter_ns as now
 from typing import Any
 
 import torch
 
 from .._faults import contained
-from .._format import BACKWARD, COLLECTIVE, DATALOADER, DEFAULT_DOMAIN, GRADIENT_SYNC, PHASE, event_head
-from .._record.dynamo import never_compiled, transparent
-from .._record.recorder import Label, ThreadState, local, recorder
+from .._format import BACKWARD, COLLECTIVE, GRADIENT_SYNC, event_head
+from .._record.dynamo import never_compiled
+from .._record.recorder import ThreadState, local, recorder
 from .._record.sinks import DeviceWait
-from .._record.span import span_of
-from .intercept import Args, Observed, Patches, Probe
+from .evaluation import Evaluation
+from .groups import BACKWARDS, FORWARDS
+from .intercept import Args, Keywords, timed
 from .steps import Steps
-
-# Of the calls in one group, only the outermost is a range.
-LOADING, CHECKPOINTS, COLLECTIVES, FORWARDS, BACKWARDS, UPDATES = (1 << bit for bit in range(6))
 
 _GRADIENT_SYNC_HEAD = event_head("X", GRADIENT_SYNC, COLLECTIVE)
 
 
-def timed(name: str, group: int, category: str = PHASE, **more: Any) -> Probe:
-    return Probe(span_of(Label(name, DEFAULT_DOMAIN, category)), group, **more)
-
-
-class Loading:
-    def __init__(self, steps: Steps, patches: Patches) -> None:
-        self._patches = patches
-        # A dataset that reads its samples with torch.load is not loading checkpoints.
-        self.fetch = timed(DATALOADER, LOADING, hides=CHECKPOINTS, before=steps.fetching)
-        self.start = dataclasses.replace(self.fetch, after=self._time_iterator)
-
-    def _time_iterator(self, _args: Args, iterator: Any) -> Iterator[Any] | None:
-        """See to it that whatever a loader's `__iter__` gives is timed too."""
-        kind = type(iterator)
-        if isinstance(getattr(kind, "__next__", None), types.FunctionType):
-            # torch's own are observed already. torch_npu wraps them anew for every epoch.
-            if kind.__module__ != torch.utils.data.DataLoader.__module__:
-                self._patches.observe(kind, "__next__", self.fetch)
-        elif kind.__module__ in ("builtins", "itertools") and isinstance(iterator, Iterator):
-            return _batches(iterator, Observed(next, self.fetch).call)
-        return None
-
-
-@transparent
-def _batches(iterator: Iterator[Any], timed_next: Callable[..., Any]) -> Iterator[Any]:
-    try:
-        while True:
-            yield timed_next(iterator)
-    except StopIteration:
-        return
-    finally:
-        if isinstance(iterator, types.GeneratorType):
-            iterator.close()
-
-
 class Backward:
-    def __init__(self, steps: Steps) -> None:
-        self.probe = timed(BACKWARD, BACKWARDS, before=self._before, cleanup=self._cleanup)
+    def __init__(self, steps: Steps, evaluation: Evaluation) -> None:
+        # Activation checkpointing calls modules again.
+        self.probe = timed(BACKWARD, BACKWARDS, hides=FORWARDS, before=self._before, cleanup=self._cleanup)
         self.distributed = False
         self._steps = steps
+        self._evaluation = evaluation
         self._running: dict[ThreadState, _GradientSync | None] = {}
 
-    def _before(self, args: Args) -> bool:
+    def _before(self, args: Args, _: Keywords) -> bool:
         # Reentrant checkpointing goes backward within backward, on a device's thread rather than ours.
         if self._running and torch._C._current_graph_task_id() != -1:
             return False
-        self._steps.going_backward()
+        if not self._steps.begun:
+            self._steps.begin()
+        if self._evaluation.pending:
+            self._evaluation.training(backward=True)
         root = _hookable_root(args[0]) if self.distributed and recorder.on and args else None
         self._running[local.thread] = None if root is None else _GradientSync(root)
         return True

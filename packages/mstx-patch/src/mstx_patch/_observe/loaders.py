@@ -1,0 +1,91 @@
+"""Timing data loaders, each under its dataset's name."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Subset
+
+from .._format import DATALOADER, DEFAULT_DOMAIN, PHASE
+from .._record.dynamo import transparent
+from .._record.recorder import Label, local
+from .._record.span import Span, span_of
+from .evaluation import Evaluation
+from .groups import CHECKPOINTS, EVALUATIONS, FORWARDS, LOADING
+from .intercept import Args, Block, Keywords, Observed, Patches, Probe
+from .steps import Steps
+
+
+def _probe(before: Callable[[Args, Keywords], Block], **more: Any) -> Probe:
+    # A dataset that calls torch.load is not loading checkpoints, and its transforms are not the model.
+    return Probe(_span(None), LOADING, hides=CHECKPOINTS | FORWARDS, before=before, **more)
+
+
+@functools.lru_cache(maxsize=64)
+def _span(dataset: str | None) -> Span:
+    return span_of(Label(DATALOADER, DEFAULT_DOMAIN, PHASE, {"dataset": dataset} if dataset else None))
+
+
+class Loading:
+    def __init__(
+        self, steps: Steps, evaluation: Evaluation, patches: Patches, starting: Callable[[], object]
+    ) -> None:
+        self._on_start = starting
+        self._steps = steps
+        self._evaluation = evaluation
+        self._patches = patches
+        self._dataset, self._span = 0, _span(None)
+        self.fetch = _probe(self._fetching)
+        self.start = _probe(self._starting, after=self._time_iterator)
+
+    def _starting(self, args: Args, _: Keywords) -> Block:
+        self._on_start()
+        return self._reading(getattr(args[0], "dataset", None), starting=True)
+
+    def _fetching(self, args: Args, _: Keywords) -> Block:
+        dataset = getattr(args[0], "_dataset", None)
+        if id(dataset) == self._dataset and not self._evaluation.pending and self._steps.begun:
+            return self._span
+        return self._reading(dataset, starting=False)
+
+    def _reading(self, dataset: Any, *, starting: bool) -> Block:
+        if not self._steps.begun:
+            self._steps.begin()
+        whole = dataset
+        while type(whole) is Subset:
+            whole = whole.dataset
+        span = _span(None if whole is None else type(whole).__name__)
+        self._dataset, self._span = id(dataset), span
+        if self._steps.by_calls or local.thread.inside & EVALUATIONS:
+            self._dataset = 0
+            return span
+        block = self._evaluation.reading(id(dataset), span, starting=starting)
+        if block is not span:  # Not known to be for training, so the next batch is of interest too.
+            self._dataset = 0
+        return block
+
+    def _time_iterator(self, args: Args, iterator: Any) -> Iterator[Any] | None:
+        """See to it that whatever a loader's `__iter__` gives is timed too."""
+        kind = type(iterator)
+        if isinstance(getattr(kind, "__next__", None), types.FunctionType):
+            # torch's own are observed already. torch_npu wraps them anew for every epoch.
+            if kind.__module__ != DataLoader.__module__:
+                self._patches.observe(kind, "__next__", self.fetch)
+        elif kind.__module__ in ("builtins", "itertools") and isinstance(iterator, Iterator):
+            dataset = getattr(args[0], "dataset", None)
+            fetch = Observed(next, _probe(lambda *_: self._reading(dataset, starting=False)))
+            return _batches(iterator, fetch.call)
+        return None
+
+
+@transparent
+def _batches(iterator: Iterator[Any], timed_next: Callable[..., Any]) -> Iterator[Any]:
+    try:
+        while True:
+            yield timed_next(iterator)
+    except StopIteration:
+        return
+    finally:
+        if isinstance(iterator, types.GeneratorType):
+            iterator.close()

@@ -1,0 +1,273 @@
+"""Finding the job's models, and deciding what each call of one is: training, evaluation, or a step."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import is_grad_enabled, nn
+
+from .._faults import log
+from .._format import DEFAULT_DOMAIN, FORWARD, PHASE
+from .._record.job import Job
+from .._record.recorder import Label, local
+from .._record.span import span_of
+from . import slots
+from .evaluation import Evaluation
+from .generation import Generations
+from .groups import EVALUATIONS, FORWARDS
+from .intercept import Args, Block, Keywords, Probe
+from .leader import Leader
+from .steps import Steps
+from .updates import parameters_of
+
+# A search slows every module's call a little, so it ends when it is unlikely to find more.
+UPDATES_IN_A_SEARCH = 2
+CALLS_IN_A_SEARCH = 256
+MAX_FRUITLESS_SEARCHES = 16
+
+_FORWARD = span_of(Label(FORWARD, DEFAULT_DOMAIN, PHASE))
+
+
+class _Model:
+    """A module with weights that the job calls itself: the root, or else parts of it."""
+
+    def __init__(self, module: nn.Module, models: "Models") -> None:
+        key = id(module)
+        self.reference = weakref.ref(module, lambda _: models.collected(key))
+        self.measured = False
+        self.trained: bool | None = None
+        self.probe = Probe(_FORWARD, FORWARDS, before=self._before, after=self._after)
+        self._models = models
+        self._steps, self._evaluation = models.steps, models.evaluation
+
+    def _before(self, _args: Args, _keywords: Keywords) -> Block | bool:
+        module: Any = self.reference()
+        if not self._steps.begun:
+            self._steps.begin()
+        if self._steps.by_calls or local.thread.inside & EVALUATIONS:
+            return self.measured or not self._steps.by_calls or not self._models.has_root()
+        if module.training and is_grad_enabled():
+            if self._evaluation.pending:
+                self._evaluation.training(backward=False)
+            return self.measured
+        if self.trained is None:
+            self.trained = self._models.is_trained(module)
+        return (
+            self._evaluation.calling(module, _FORWARD, trained=self.trained, measured=self.measured) or False
+        )
+
+    def _after(self, _args: Args, _result: object) -> None:
+        if self._steps.by_calls and (self.measured or not self._models.has_root()):
+            self._models.returned_without_optimizer(self.reference())
+
+
+class Models:
+    def __init__(self, steps: Steps, evaluation: Evaluation, generations: Generations, job: Job) -> None:
+        self.steps = steps
+        self.evaluation = evaluation
+        # Set if some optimizer was made before the patch was applied, and so was not seen.
+        self.optimizers_unseen = False
+        self._generations = generations
+        self._job = job
+        self._models: dict[int, _Model] = {}
+        self._leader = Leader()
+        self._updated: set[int] = set()
+        self._root: Callable[[], nn.Module | None] = lambda: None
+        self._finding_root = False
+        self._search = slots.Search(self._called)
+        self._updates_left = self._calls_left = 0
+        self._searches_left = MAX_FRUITLESS_SEARCHES
+        self._has_scanned = self._closed = False
+
+    def start(self) -> None:
+        self.search()
+        if slots.dynamo_has_compiled():
+            self._scan()
+
+    def close(self) -> None:
+        self._closed = True
+        self._search.stop()
+        for module in self._modules():
+            slots.detach(module)
+        self._models.clear()
+
+    def measure(self, model: nn.Module | str) -> None:
+        """Make `model`'s calls `forward`. "auto" means the one that the next optimizer call updates."""
+        self._root = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
+        self._finding_root = not isinstance(model, nn.Module)
+        self._job.forward = "wanted"
+        for module in self._modules():
+            self._models[id(module)].measured = self._in_root(module)
+            if self._hides_root(module):
+                slots.detach(module)
+                del self._models[id(module)]
+        if isinstance(model, nn.Module):
+            self._job.forward = "measured"
+            self._watch(model)
+            self.search()
+
+    def search(self, *_: object) -> None:
+        """The job may be about to call a model that we have not seen."""
+        if self._searches_left and not self._closed:
+            self._searches_left -= not self._calls_left
+            self._updates_left, self._calls_left = UPDATES_IN_A_SEARCH, CALLS_IN_A_SEARCH
+            self._search.start()
+
+    def eval_called(self, args: Args, _result: object) -> None:
+        if not local.thread.inside & FORWARDS:
+            self.evaluation.eval_called()
+            self.search()
+            if slots.dynamo_has_compiled():
+                self._watch_if_harmless(args[0])
+
+    def compiled_in_place(self, args: Args, _result: object) -> None:
+        """`Module.compile` has taken the slot."""
+        if model := self._models.get(id(args[0])):
+            slots.attach(args[0], model.probe)
+
+    def compile_starting(self) -> None:
+        self._end_search()
+        if not self._has_scanned:
+            self._scan()
+
+    def optimizer_returned(self, optimizer: torch.optim.Optimizer, first: bool) -> None:
+        if first:
+            self._updated.update(id(each) for each in parameters_of(optimizer) if each.grad is not None)
+            for model in list(self._models.values()):
+                model.trained = None
+        if self._finding_root:
+            self._finding_root = False
+            if (root := _find_root(optimizer)) is None:
+                log.warning("mstx-patch found no model with the optimizer's parameters: forward is derived.")
+            else:
+                self.measure(root)
+        if self._updates_left:
+            self._updates_left -= 1
+            if not self._updates_left:
+                self._end_search()
+
+    def has_root(self) -> bool:
+        return self._root() is not None
+
+    def is_trained(self, module: nn.Module) -> bool:
+        """A teacher or a frozen backbone is not, and runs without gradients in every step."""
+        return any(id(parameter) in self._updated for parameter in module.parameters())
+
+    def returned_without_optimizer(self, module: Any) -> None:
+        if not self._generations.model_returned(module):
+            return
+        leader = self._leader
+        if (module is leader.current() and not leader.others) or leader.leads(module):
+            self.steps.end()
+
+    def collected(self, key: int) -> None:
+        if self._models.pop(key, None):
+            self.search()
+
+    def _modules(self) -> Iterator[nn.Module]:
+        return (module for model in list(self._models.values()) if (module := model.reference()) is not None)
+
+    def _end_search(self) -> None:
+        self._updates_left = self._calls_left = 0
+        self._search.stop()
+
+    def _called(self, module: nn.Module) -> None:
+        if id(module) in self._models or self._hides_root(module):
+            self._calls_left -= 1
+            if self._calls_left <= 0:
+                self._end_search()
+        # torch.export and its like call stand-ins for the model.
+        elif not torch.compiler.is_compiling() and _has_weights(module):
+            self._watch(module)
+
+    def _watch(self, module: nn.Module) -> None:
+        if id(module) in self._models or self._closed or self._hides_root(module):
+            return
+        model = self._models[id(module)] = _Model(module, self)
+        model.measured = self._in_root(module)
+        slots.attach(module, model.probe)
+        self._searches_left = MAX_FRUITLESS_SEARCHES
+        self._job.has_model = True
+        if self.steps.by_calls:
+            self._found_without_optimizer(module)
+
+    def _found_without_optimizer(self, module: nn.Module) -> None:
+        if self.optimizers_unseen and _has_optimizer(module):
+            self.steps.count_updates()
+            return
+        self._job.device = next((each.device.type for each in module.parameters()), self._job.device)
+        # A part may be called first, as when a prompt is embedded or encoded.
+        if (part := self._leader.current()) is not None and _contains(module, part):
+            self._leader.choose(module)
+
+    def _watch_if_harmless(self, module: nn.Module) -> None:
+        if id(module) not in self._models and slots.hidden_from_dynamo(module) and _has_weights(module):
+            self._watch(module)
+
+    def _in_root(self, module: nn.Module) -> bool:
+        """Whether it is the measured model, a part of it, or a wrapper such as DDP's that adds no weights."""
+        root = self._root()
+        if root is None or _contains(root, module):
+            return root is not None
+        return _contains(module, root) and len([*module.parameters()]) == len([*root.parameters()])
+
+    def _hides_root(self, module: nn.Module) -> bool:
+        """Only the outermost call is seen, so a larger model around the measured one must not be watched."""
+        root = self._root()
+        return root is not None and _contains(module, root) and not self._in_root(module)
+
+    def _scan(self) -> None:
+        """No search can run beside compiled code, so watch the modules that it might have found."""
+        self._has_scanned = True
+        for root in _roots():
+            self._watch_siblings(root)
+            self._watch_if_harmless(root)
+
+    def _watch_siblings(self, parent: nn.Module) -> None:
+        if id(parent) in self._models:
+            return
+        children = list(parent.children())
+        if any(id(child) in self._models for child in children):
+            for child in children:
+                self._watch_if_harmless(child)
+        for child in children:
+            self._watch_siblings(child)
+
+
+def _contains(whole: nn.Module, part: nn.Module) -> bool:
+    return any(each is part for each in whole.modules())
+
+
+def _has_weights(module: nn.Module) -> bool:
+    """A loss or a transform has none, and is no model."""
+    return any(True for _ in module.parameters()) or any(
+        "_packed_params" in each._modules for each in module.modules()
+    )
+
+
+def _instances(kind: type) -> list[Any]:
+    # type() rather than isinstance(), which would wake lazy proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def _roots() -> list[nn.Module]:
+    """The modules that are part of no other."""
+    modules = [module for module in _instances(nn.Module) if "_modules" in vars(module)]
+    children = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in children]
+
+
+def _has_optimizer(module: nn.Module) -> bool:
+    optimizers = [each for each in _instances(torch.optim.Optimizer) if "param_groups" in vars(each)]
+    own = set(map(id, module.parameters()))
+    return any(id(parameter) in own for optimizer in optimizers for parameter in parameters_of(optimizer))
+
+
+def _find_root(optimizer: torch.optim.Optimizer) -> nn.Module | None:
+    """The root with most of the optimizer's parameters."""
+    updated = set(map(id, parameters_of(optimizer)))
+    owned = [(len(updated.intersection(map(id, root.parameters()))), root) for root in _roots()]
+    count, root = max(owned, key=lambda pair: pair[0], default=(0, None))
+    return root if count else None
