@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from online_dispatch import check
-from online_dispatch._judge import npu as _npu
+from online_dispatch._judge.references import ascend_aten
 from tests.harness.processes import REPOSITORY, run_python
 from tests.online_dispatch.devices import scaled
 
@@ -105,8 +105,6 @@ def calls(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_fused_ops_pass_when_right_and_fail_when_wrong(checked, npu, dtype):
-    tested_below = {"aten.matmul_backward", "aten.linear_backward"}
-    assert {f"npu.{name}" for name, *_ in calls(dtype)} | tested_below == set(_npu.REFERENCES)
     for name, *args in calls(dtype):
         op, right = getattr(npu, name), KERNELS[name][1](*args)
         first, *rest = right if isinstance(right, tuple) else [right]
@@ -168,14 +166,15 @@ def test_torch_npu_without_cann_gets_advice(tmp_path):
     "shapes",
     [((3,), (3,)), ((3,), (2, 3, 4)), ((2, 5, 3), (3,)), ((2, 5, 3), (3, 4)), ((2, 1, 5, 3), (6, 3, 4))],
 )
-def test_reference_for_matmul_backward_is_autograds(shapes):
+def test_reference_for_matmul_backward_is_autograds(checked, shapes):
     a, b = map(torch.randn, shapes)
     result, gradients = torch.func.vjp(torch.matmul, a, b)
-    torch.testing.assert_close(_npu.matmul_backward(result, a, b, [True, True]), gradients(result))
-    assert _npu.matmul_backward(result, a, b, [False, True])[0] is None
+    op, right = torch.ops.aten.matmul_backward.default, gradients(result)
+    for given, status in ((right, "pass"), ((right[0], right[1] * 1.01), "fail")):
+        assert checked(lambda: op(result, a, b, [True, True]), {op: lambda *_: given}).counts[status] == 1  # noqa: B023
 
 
 def test_reference_for_linear_backward_is_autograds():
     x, weight, bias = torch.randn(2, 5, 3), torch.randn(4, 3), torch.randn(4)
     result, gradients = torch.func.vjp(F.linear, x, weight, bias)
-    torch.testing.assert_close(_npu.linear_backward(x, result, weight, [True] * 3), gradients(result))
+    torch.testing.assert_close(ascend_aten.linear_backward(x, result, weight, [True] * 3), gradients(result))

@@ -89,9 +89,11 @@ int aclrtLaunchKernelWithHostArgs(void* function, uint32_t blocks, void* stream)
   return ++launches, note("launch %lu\n", (unsigned long)stream), 0;
 }
 
-// An op that reaches these would compute nothing, and must not look as if it had.
-int aclopCompileAndExecute(void) { return 500001; }
-int aclopCompileAndExecuteV2(void) { return 500001; }
+// An op that reaches these, or an aclnn function, computes nothing. Unless a test has asked for such stubs,
+// it must not look as if it had.
+int simulated_op_status = 500001;
+int aclopCompileAndExecute(void) { return simulated_op_status; }
+int aclopCompileAndExecuteV2(void) { return simulated_op_status; }
 
 struct Tensor {
   uint32_t is_output, format, dtype, rank, shape[8];

@@ -31,12 +31,12 @@ def build(home):
     written = set(re.findall(r"^\w.*?(\w+)\(", _SOURCE.read_text(), re.MULTILINE))
     stubs = home / "stubs.c"
     # torch_npu looks for the aclnn ops even while tracing. They exist, but fail rather than compute nothing,
-    # until `stub_aclnn` is called.
+    # until `stub_operators` is called.
     lines = [
-        f"int {name}(void) {{ return {'simulated_aclnn_status' if 'aclnn' in name else 0}; }}"
+        f"int {name}(void) {{ return {'simulated_op_status' if 'aclnn' in name else 0}; }}"
         for name in sorted(_wanted_functions() - written)
     ]
-    stubs.write_text("\n".join(["int simulated_aclnn_status = 1;", *lines]))
+    stubs.write_text("\n".join(["extern int simulated_op_status;", *lines]))
     shared = ["cc", "-shared", "-fPIC", "-o"]
     subprocess.run([*shared, libraries / "libascendcl.so", _SOURCE, stubs], check=True)
     for name in _OTHER_LIBRARIES:
@@ -64,9 +64,11 @@ def is_simulated():
     return "SIMULATED_SOC" in os.environ
 
 
-def stub_aclnn():
-    """From now on each aclnn op reports success, and leaves its outputs as they were."""
-    ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), "simulated_aclnn_status").value = 0
+def stub_operators(is_stubbed):
+    """Whether each of CANN's operators reports success. Either way it leaves its outputs as they were."""
+    ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), "simulated_op_status").value = (
+        0 if is_stubbed else 500001
+    )
 
 
 def launches():

@@ -70,6 +70,11 @@ def compute_on_host(op, function=None):
         )
 
 
+def uninstall():
+    while _libraries:
+        _libraries.pop()._destroy()
+
+
 def install():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():

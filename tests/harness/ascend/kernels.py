@@ -191,7 +191,7 @@ class _RecordingModule:
 
 
 def install():
-    from dvm_fusion._ascend import runtime
+    from dvm_fusion._targets.ascend import runtime
 
     module = _RecordingModule(runtime.dvm_module())
     runtime.dvm_module = lambda: module

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
 from .._ops.arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
 from .._ops.facts import Op
+from .._ops.kinds import WORKSPACES
 from .._ops.tensors import dense_host_copy, dtype_name, host_copy, is_unchanged, why_unreadable, zeros_like
 
 _DESCRIBED_INPUTS = 6
+# ALLOW_FP32_DOWN_PRECISION, USE_FP16 and USE_HF32. The others keep float32.
+_CUBE_MATH_TYPES = {1: "tf32", 2: "float16", 3: "tf32"}
 
 
 class Uncheckable(Exception):
@@ -35,7 +38,10 @@ class Evidence:
     """Where the call ran."""
     on_host: tuple[str, ...] = ()
     """The tensors that were on the CPU although the call ran elsewhere."""
-    uses_tf32: bool = False
+    chip: str = ""
+    """An Ascend device's name, such as `Ascend910B1`."""
+    operand_format: str = ""
+    """"tf32" or "float16", where the user's settings let the kernel round float32 operands to that."""
     outputs: dict[str, Any] = field(default_factory=dict)
     clobbered: Tensors = field(default_factory=dict)
     """The new values of inputs that changed although the op may only read them."""
@@ -70,15 +76,26 @@ def _is_capturing_graph(device: torch.device) -> bool:
     return bool(probe and probe())
 
 
-def _uses_tf32(op: Op, device_type: str) -> bool:
-    """Whether the user's settings let this float32 op round its operands to 10 bits."""
-    kind = "conv" if op.is_convolution else "matmul"
+def _operand_format(op: Op, device_type: str) -> str:
     if device_type == "npu":
-        return bool(getattr(getattr(getattr(torch, "npu", None), kind, None), "allow_hf32", False))
+        settings = getattr(getattr(torch, "npu", None), "conv" if op.is_convolution else "matmul", None)
+        if (chosen := getattr(settings, "cube_math_type", None)) is not None:
+            return _CUBE_MATH_TYPES.get(int(chosen), "")
+        return "tf32" if getattr(settings, "allow_hf32", False) else ""
     if device_type == "cuda":
-        settings: Any = torch.backends.cudnn if op.is_convolution else torch.backends.cuda
-        return bool(getattr(settings, kind).fp32_precision == "tf32")
-    return False
+        backend: Any = torch.backends.cuda if op.is_matmul else torch.backends.cudnn
+        kind = "matmul" if op.is_matmul else "conv" if op.is_convolution else "rnn"
+        # Before torch 2.9 there was only the flag. Since then, reading it may raise.
+        settings = getattr(backend, kind, backend)
+        precision = getattr(settings, "fp32_precision", None)
+        return "tf32" if (settings.allow_tf32 if precision is None else precision == "tf32") else ""
+    return ""
+
+
+@cache
+def _chip(device: torch.device) -> str:
+    name_of = getattr(getattr(torch, "npu", None), "get_device_name", None)
+    return str(name_of(device)) if name_of and device.type == "npu" else ""
 
 
 def capture_inputs(
@@ -104,7 +121,9 @@ def capture_inputs(
         if (target := arguments.get("device")) is not None and target.type != "cpu":
             evidence.arguments["device"] = torch.device("meta")
         evidence.device = str(device)
-        evidence.uses_tf32 = (op.is_matmul or op.is_convolution) and _uses_tf32(op, device.type)
+        evidence.chip = _chip(device)
+        if op.is_matmul or op.is_convolution or op.stem.startswith("_cudnn_rnn"):
+            evidence.operand_format = _operand_format(op, device.type)
         evidence.on_host = tuple(path for path, tensor in tensors.items() if tensor.is_cpu)
     return evidence
 
@@ -126,7 +145,12 @@ def capture_outputs(
     # Inputs first: reading them waits for the device, and so for a non-blocking copy to the host.
     for path, tensor in tensors.items():
         name = argument_of(path)
-        if name in op.written or name in op.unread or is_unchanged(tensor, evidence.tensors[path]):
+        if (
+            name in op.written
+            or name in op.unread
+            or name in WORKSPACES
+            or is_unchanged(tensor, evidence.tensors[path])
+        ):
             continue
         written = (other for where, other in tensors.items() if argument_of(where) in op.written)
         if not any(torch._C._is_alias_of(tensor, other) for other in written):  # type: ignore[attr-defined]

@@ -11,11 +11,12 @@ from .._console import first_line
 from .._errors import InputError
 from .._intercept.evidence import Evidence, Uncheckable
 from .._intercept.selection import op_name
-from .._ops.arguments import Arguments, argument_of, map_tensors, with_tensors
+from .._ops.arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
 from .._ops.facts import Op
 from .._ops.kinds import names
 from .._ops.tensors import converted_copy, is_inexact
-from . import npu
+from .guards import require_safe_inputs
+from .references import BUILT_IN, ON_ASCEND, ByName
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Perturbation = Callable[[str, torch.Tensor], object]
@@ -23,6 +24,7 @@ Perturbation = Callable[[str, torch.Tensor], object]
 
 _CPU = torch.device("cpu")
 _ARITHMETIC = names("add sub rsub mul div")
+_CASTING_TO_FIRST_DTYPE = names("npu_rotary_mul npu_rotary_mul_backward")
 _SEED = 0x0D15
 _registered: dict[str, Callable[..., Any]] = {}
 
@@ -53,12 +55,17 @@ def register_reference(op: object, reference: Any = ...) -> Any:
     return reference
 
 
+def registered_reference(op: Op) -> Callable[..., Any] | None:
+    return _registered.get(op.name) or _registered.get(op.packet)
+
+
 @cache
-def find_reference(op: Op) -> Callable[..., Any] | None:
+def find_reference(op: Op, is_on_ascend: bool = False) -> Callable[..., Any] | ByName | None:
     """Only ATen ops are their own reference: a custom kernel may have side effects, or assume its dtype."""
-    packet = f"{op.namespace}.{op.bare_name}"
-    custom = _registered.get(op.name) or _registered.get(packet) or npu.REFERENCES.get(packet)
-    return custom or (op.function if op.namespace in ("aten", "prims") else None)
+    built_in = (is_on_ascend and ON_ASCEND.get(op.packet)) or BUILT_IN.get(op.packet)
+    return (
+        registered_reference(op) or built_in or (op.function if op.namespace in ("aten", "prims") else None)
+    )
 
 
 def dtypes_of(evidence: Evidence) -> tuple[torch.dtype, ...]:
@@ -85,14 +92,30 @@ def _widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
     return wide.to_complex() if dtype.is_complex else wide
 
 
+def _as_the_kernel_reads(evidence: Evidence) -> Tensors:
+    """Some of Ascend's kernels begin by rounding an operand, as they are meant to."""
+    tensors = evidence.tensors
+    if evidence.operand_format == "float16":
+        return {
+            path: item.half().float() if item.dtype is torch.float32 else item
+            for path, item in tensors.items()
+        }
+    if evidence.op.stem in _CASTING_TO_FIRST_DTYPE:
+        dtype = next(iter(tensors.values())).dtype
+        return {path: tensor.to(dtype) for path, tensor in tensors.items()}
+    return tensors
+
+
 def rerun(
-    evidence: Evidence, wide: torch.dtype | None, perturb: Perturbation | None = None
+    evidence: Evidence, wide: torch.dtype | None, perturb: Perturbation | None = None, seed: int = _SEED
 ) -> dict[str, Any]:
     """The reference's outputs, by name. With `wide=None` it runs in the call's own dtypes."""
     op = evidence.op
-    reference = find_reference(op)
+    reference = find_reference(op, evidence.device.startswith("npu"))
     assert reference is not None
     only_reads = reference is op.function and not (op.written or perturb or evidence.clobbered)
+    if not isinstance(reference, ByName):
+        require_safe_inputs(evidence)
 
     def convert(path: str, tensor: torch.Tensor) -> torch.Tensor:
         dtype = _widened(tensor.dtype, wide)
@@ -104,7 +127,7 @@ def rerun(
             perturb(argument_of(path), copy)
         return copy
 
-    arguments = with_tensors(evidence.arguments, map_tensors(evidence.tensors, convert))
+    arguments = with_tensors(evidence.arguments, map_tensors(_as_the_kernel_reads(evidence), convert))
     for name in op.option_names:
         value = arguments.get(name)
         if isinstance(value, torch.dtype):
@@ -116,8 +139,10 @@ def rerun(
     if op.stem in _ARITHMETIC and wide is torch.float64:
         _round_numbers(arguments, evidence)
     try:
-        if op.is_seeded or "generator" in op.argument_names or reference is not op.function:
-            result = _call_with_private_randomness(op, reference, arguments, evidence.positional)
+        if isinstance(reference, ByName):
+            result = reference.function({**op.defaults, **arguments}, evidence)
+        elif op.is_random or (reference is not op.function and registered_reference(op)):
+            result = _call_with_private_randomness(op, reference, arguments, evidence.positional, seed)
         else:
             result = op.call(reference, arguments, evidence.positional)
     except Uncheckable:
@@ -137,9 +162,9 @@ def _round_numbers(arguments: Arguments, evidence: Evidence) -> None:
 
 
 def _call_with_private_randomness(
-    op: Op, reference: Callable[..., Any], arguments: Arguments, positional: int
+    op: Op, reference: Callable[..., Any], arguments: Arguments, positional: int, seed: int
 ) -> Any:
-    private = torch.Generator().manual_seed(_SEED)
+    private = torch.Generator().manual_seed(seed)
     if "generator" in arguments or ("generator" in op.argument_names and reference is op.function):
         return op.call(reference, arguments | {"generator": private}, positional)
     state = torch.default_generator.get_state()

@@ -28,6 +28,8 @@ def draws_a_sample(evidence: Evidence) -> bool:
         return False
     if op.stem in _DISTRIBUTIONS:
         return True
+    if op.argument(arguments, "keep_prob") == 1 or arguments.get("train") is False:
+        return False
     if any(op.argument(arguments, name) == 0 for name in ("dropout_p", "dropout")):
         return False
     raise Uncheckable("mixes random numbers into its arithmetic")

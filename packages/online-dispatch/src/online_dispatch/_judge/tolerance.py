@@ -34,7 +34,7 @@ _CANCELS_AGAINST_ONE = names("""
 """)
 _CANCELS_AGAINST_FIRST_INPUT = names("""
     gelu gelu_backward silu_backward mish mish_backward softplus_backward _log_softmax_backward_data
-    soft_margin_loss_backward
+    soft_margin_loss_backward npu_gelu npu_gelu_backward
 """)
 
 
@@ -87,14 +87,16 @@ class Tolerance:
             self._noise = arithmetic * (4 + 2 * math.sqrt(min(depth, _MAX_DEPTH)))
             if family is Family.ATTENTION:
                 self._noise += 2 * input_eps
-            elif evidence.uses_tf32 and form.eps == _FLOAT32_EPS:
+            if evidence.operand_format and form.eps == _FLOAT32_EPS:
                 self._noise += 2 * _TF32_EPS
             if family is not Family.SOFTMAX:
                 # A float32 statistic of half-precision inputs may have been computed from rounded terms.
                 self._rounding = _rounding(max(form.eps, input_eps))
             self.relative = self._rounding + self._noise
         # Flushing to zero is harmless below 1e-38. In float16 it would lose all below 6e-5.
-        if form.smallest_normal < 1e-30:
+        if evidence.operand_format == "float16":
+            self._underflow = 2 * format_of(torch.float16).smallest_step
+        elif form.smallest_normal < 1e-30:
             self._underflow = form.smallest_normal
         else:
             self._underflow = 0.0 if family is Family.EXACT else 2 * form.smallest_step

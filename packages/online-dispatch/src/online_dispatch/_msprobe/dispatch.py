@@ -19,7 +19,7 @@ from .._intercept.evidence import Evidence, Uncheckable
 from .._intercept.mode import Aside
 from .._intercept.selection import Selection
 from .._intercept.sites import Site
-from .._judge.reference import find_reference
+from .._judge.reference import registered_reference
 from .._records import FAIL, Call
 from .._store.streams import Stream, is_disk_full
 from . import tables
@@ -131,7 +131,7 @@ class PtdbgDispatch(Checker):
         name = f"{op.bare_name}_{self._calls_by_name[op.bare_name]}"
         task = Task(evidence, self._config, self.folder, name, dump if self._can_save else "never")
         # A worker knows neither the user's custom ops nor their references.
-        is_portable = op.namespace == "aten" and find_reference(op) is op.function
+        is_portable = op.namespace == "aten" and not registered_reference(op)
         future = self._workers.submit(task) if self._workers and is_portable else None
         self._backlog.append((self._new_call(evidence, site), task, future))
         self._work_off(leaving=_BACKLOG_PER_WORKER * self._process_num)

@@ -21,6 +21,8 @@ class Op:
     name: str
     namespace: str
     bare_name: str
+    packet: str
+    """The name without the overload."""
     stem: str
     family: Family
     may_cancel: bool
@@ -38,6 +40,8 @@ class Op:
     """The arguments whose values play no part. They may be uninitialised, or have no storage."""
     skip_reason: str | None
     is_seeded: bool
+    is_random: bool
+    """Whether it may draw from a generator."""
     is_composite: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,7 +122,7 @@ def describe(function: Any) -> Op:
     declared = [item for item in schema.arguments if item.alias_info and item.alias_info.is_write]
     returned_aliases = [item.alias_info.before_set for item in schema.returns if item.alias_info]
     argument_names = tuple(item.name for item in schema.arguments)
-    secret = kinds.SECRETLY_WRITTEN.intersection(argument_names) if "backward" not in stem else ()
+    secret = kinds.secretly_written(stem).intersection(argument_names)
     unread = {item.name for item in declared if item.is_out and namespace == "aten"}
     if namespace == "aten" and (
         stem.endswith("_like") or stem.startswith("new_") or (is_in_place and stem in kinds.OVERWRITING)
@@ -130,6 +134,7 @@ def describe(function: Any) -> Op:
         name=f"{namespace}.{bare_name}.{schema.overload_name or 'default'}",
         namespace=namespace,
         bare_name=bare_name,
+        packet=f"{namespace}.{bare_name}",
         stem=stem,
         family=family,
         may_cancel=family not in (Family.EXACT, Family.SOFTMAX) and stem not in kinds.NEVER_CANCELLING,
@@ -142,6 +147,7 @@ def describe(function: Any) -> Op:
         unread=frozenset(unread),
         skip_reason=kinds.skip_reason(function, stem),
         is_seeded=torch.Tag.nondeterministic_seeded in function.tags,
+        is_random=torch.Tag.nondeterministic_seeded in function.tags or "generator" in argument_names,
         is_composite=has_kernel(function, "CompositeImplicitAutograd"),
     )
 

@@ -12,7 +12,7 @@ class Family(enum.Enum):
     EXACT = "moves, selects or casts values"
     POINTWISE = "rounds a few times for each element"
     SOFTMAX = "sums positive terms, so that even its smallest results are accurate"
-    ATTENTION = "rounds intermediate matrices to the input's dtype"
+    ATTENTION = "rounds intermediate matrices to the input's dtype, as attention and fused RNNs do"
     SUM = "may accumulate terms of either sign; also whatever is unknown"
 
 
@@ -29,11 +29,13 @@ _EXACT = names("""
     ceil floor trunc clamp clamp_min clamp_max maximum minimum max min amax amin aminmax sort topk kthvalue
     median nanmedian mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     adaptive_max_pool3d _local_scalar_dense npu_dtype_cast _npu_dtype_cast _npu_dtype_cast_backward
-    npu_format_cast _npu_format_cast
+    npu_dtype_cast_backward npu_format_cast _npu_format_cast npu_moe_init_routing npu_moe_init_routing_v2
+    npu_moe_token_permute npu_moe_compute_expert_tokens
 """)
 _POINTWISE = names("""
     gelu_backward native_dropout _fused_adam _fused_adamw _fused_sgd _fused_adagrad glu
-    _amp_foreach_non_finite_check_and_unscale npu_rotary_mul npu_swiglu npu_swiglu_backward
+    _amp_foreach_non_finite_check_and_unscale npu_rotary_mul npu_swiglu npu_swiglu_backward npu_gelu
+    npu_gelu_backward npu_apply_rotary_pos_emb npu_apply_adam_w
 """)
 NEVER_CANCELLING = names("mul div sqrt rsqrt reciprocal exp exp2 log log2 log10 pow abs sigmoid tanh silu")
 JUMPING = names("""
@@ -42,7 +44,11 @@ JUMPING = names("""
 """)
 MATMULS = names("""
     mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation matmul linear
-    matmul_backward linear_backward
+    matmul_backward linear_backward npu_grouped_matmul
+""")
+RECURRENT = names("""
+    mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_npu _gru_npu npu_lstm _thnn_fused_lstm_cell
+    _thnn_fused_gru_cell
 """)
 BOUND_TO_DTYPE = names("nextafter nan_to_num frexp")
 OVERWRITING = names("copy fill zero uniform normal bernoulli random exponential geometric cauchy log_normal")
@@ -62,11 +68,8 @@ _NOT_COMPARABLE = {
         linalg_eig _linalg_eigvals _linalg_eigh _linalg_svd linalg_qr geqrf linalg_lu linalg_lu_factor_ex
         linalg_ldl_factor_ex linalg_lstsq
     """),
-    "passes a private workspace between its forward and backward": names("""
-        mkldnn_rnn_layer mkldnn_rnn_layer_backward _cudnn_rnn _cudnn_rnn_backward
-    """),
 }
-CASTS = names("_to_copy copy npu_dtype_cast _npu_dtype_cast")
+CASTS = names("_to_copy copy npu_dtype_cast _npu_dtype_cast npu_dtype_cast_backward _npu_dtype_cast_backward")
 TRANSFER_FLAGS = names("pin_memory non_blocking half_to_float")
 _COLLECTIVE_NAMESPACES = names("c10d c10d_functional _c10d_functional _c10d_functional_autograd symm_mem")
 # Only this many results have a defined meaning. The rest are saved for backward as each kernel likes.
@@ -83,17 +86,30 @@ PUBLIC_RESULTS = {
     "_batch_norm_no_update": 1,
     "_native_batch_norm_legit_no_training": 1,
     "_scaled_dot_product_attention_math_for_mps": 1,
+    "mkldnn_rnn_layer": 3,
+    "_cudnn_rnn": 3,
+    "miopen_rnn": 3,
 }
-# Batch norm updates these although its schema does not say so.
-SECRETLY_WRITTEN = names("running_mean running_var")
+# Memory that a forward kernel hands its backward, which may use it up.
+WORKSPACES = names("workspace reserve weight_buf dropout_state")
+_SECRETLY_WRITTEN = {
+    "npu_apply_rotary_pos_emb": names("query key"),
+    "npu_apply_adam_w": names("out max_grad_norm"),
+}
+_RUNNING_STATISTICS = names("running_mean running_var")
+
+
+def secretly_written(stem: str) -> frozenset[str]:
+    """The arguments that an op may modify although its schema does not say so."""
+    return _SECRETLY_WRITTEN.get(stem, frozenset() if "backward" in stem else _RUNNING_STATISTICS)
 
 
 def family_of(stem: str, namespace: str) -> Family:
     if stem in _EXACT:
         return Family.EXACT
-    if stem in ("_softmax", "_safe_softmax", "_masked_softmax"):
+    if stem in ("_softmax", "_safe_softmax", "_masked_softmax", "npu_scaled_masked_softmax"):
         return Family.SOFTMAX
-    if "attention" in stem:
+    if "attention" in stem or stem.removesuffix("_backward") in RECURRENT:
         return Family.ATTENTION
     # In-place, out= and foreach variants often lack the tag that their plain op has.
     packet = getattr(getattr(torch.ops, namespace), stem, None)
@@ -104,7 +120,7 @@ def family_of(stem: str, namespace: str) -> Family:
 
 
 def skip_reason(function: Any, stem: str) -> str | None:
-    if function.namespace in _COLLECTIVE_NAMESPACES:
+    if function.namespace in _COLLECTIVE_NAMESPACES or stem.startswith("npu_moe_distribute"):
         return "is a collective, whose result depends on other ranks"
     if function.is_view or torch.Tag.inplace_view in function.tags:
         return "computes nothing"
