@@ -3,7 +3,6 @@
 import copy
 import inspect
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -126,11 +125,11 @@ def test_an_optimizer_that_calls_its_base_class_makes_one_step(checked):
 
 
 def test_the_mode_leaves_the_stack_for_a_filtered_step_and_returns_to_its_place(tmp_path):
-    stacks = []
+    stacks, optimizer = [], torch.optim.SGD(Net().parameters())
     with Device({}) as below, check(tmp_path, steps=[1], quiet=True) as run, Device({}) as above:
         for _ in range(3):
             stacks.append(_get_current_dispatch_mode_stack())
-            train(1)
+            torch.ones(1), optimizer.step()
     assert stacks == [[below, above], [below, run, above], [below, above]]
     assert _get_current_dispatch_mode_stack() == []
 
@@ -175,7 +174,7 @@ def test_stop_on_failure(tmp_path, kernels):
         ({"steps": 1.5}, "steps must be"),
         ({"steps": ["0"]}, "'0' is not one"),
         ({"steps": [0, -1]}, "-1 is not one"),
-        ({"ops": [torch.mm]}, "method mm .* is not an op"),
+        ({"ops": [len]}, "function len.* is not an op"),
         ({"skip_ops": 0.5}, "0.5 is not an op"),
         ({"modules": torch.nn.Sequential()}, "takes paths .* not a Sequential"),
         ({"dump_budget_mb": -1}, "dump_budget_mb must be"),
@@ -375,14 +374,6 @@ def test_compiled_code_still_runs_compiled_and_the_summary_says_what_that_hides(
     assert len(graphs) == 1 and torch.equal(result, x.sin() + 1) and torch.equal(chosen, x.sin())
     assert not run.failures and run.counts["pass"] >= 2
     assert "TORCH_COMPILE_DISABLE=1" in run.summary() and "higher-order op" in run.summary()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_data_loader_and_other_threads_write_nothing(checked):
-    loader = torch.utils.data.DataLoader([torch.ones(2)] * 4, num_workers=1, collate_fn=lambda b: b[0].tanh())
-    thread = threading.Thread(target=torch.ones(2).tanh)
-    run = checked(lambda: (list(loader), thread.start(), thread.join()), BAD_TANH)
-    assert "tanh" not in (run.folder / "calls.jsonl").read_text()
 
 
 @torch.library.custom_op("od_test::scaled_add", mutates_args=["total"])

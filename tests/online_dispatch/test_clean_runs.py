@@ -11,7 +11,8 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.harness.models import MODELS
-from tests.online_dispatch.devices import OTHER_ROUNDING, Device
+from tests.harness.processes import run_python
+from tests.online_dispatch.devices import OTHER_ROUNDING, Device, aten
 from tests.online_dispatch.training import PRECISIONS, make_trainer
 
 F = torch.nn.functional
@@ -170,3 +171,27 @@ def test_no_op_of_torch_fails_when_computed_by_its_decomposition(checked):
     for number, (info, sample, _) in enumerate(torch_samples(torch.float32)):
         run = checked(lambda: forward_and_backward(info, sample), dict.fromkeys(ops, decomposed), str(number))  # noqa: B023
         assert not run.failures, f"{info.name}: {run.summary()}"
+
+
+WILD = {
+    "pooling": lambda wild: aten.adaptive_max_pool2d_backward(*torch.ones(2, 1, 2, 2), wild.view(1, 2, 2)),
+    "embedding": lambda wild: aten.embedding_dense_backward(torch.ones(4, 2), wild, 3, -1, True),
+    "likelihood": lambda wild: aten.nll_loss_backward(
+        torch.ones(4), torch.ones(4, 3), wild, None, 0, -100, wild[0] * 1.0
+    ),
+    "division": lambda wild: wild.div(torch.full((4,), -1), rounding_mode="trunc"),
+}
+
+
+@pytest.mark.parametrize("case", WILD)
+def test_wild_integers_reach_no_kernel_that_trusts_them(checked, case):
+    ops = (aten.adaptive_max_pool2d_backward, aten.embedding_dense_backward, aten.nll_loss_backward, aten.div)
+    wild = torch.tensor([0, 1 << 40, -(1 << 63), 1])
+    run = checked(lambda: WILD[case](wild), dict.fromkeys(ops, lambda op, x, *_, **__: x.clone()))
+    assert "would crash the CPU's kernel" in run.summary()
+
+
+@pytest.mark.slow
+def test_no_input_crashes_the_reference_of_any_op_of_torch():
+    printed = run_python("-m", "tests.online_dispatch.wild_inputs", timeout=900).stdout
+    assert "crashed" not in printed and int(printed.split()[-1]) > 900, printed

@@ -1,9 +1,11 @@
 import torch
+import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from online_dispatch._present.diff import align
-from tests.online_dispatch.devices import OTHER_ROUNDING, aten
+from tests.online_dispatch.devices import OTHER_ROUNDING, aten, scaled
+from tests.online_dispatch.saved import SAMPLES
 from tests.online_dispatch.training import make_trainer
 
 
@@ -54,3 +56,40 @@ def test_alignment_loses_no_call_and_pairs_nearly_all_of_a_repeating_run(edits):
     assert [a for a, _ in pairs if a] == ours and [b for _, b in pairs if b] == theirs
     assert all(a == b for a, b in pairs if a and b)
     assert sum(bool(a and b) for a, b in pairs) == len(theirs) - theirs.count("new")
+
+
+def mixtral(checked, dtype, kernels=None):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.MixtralConfig(vocab_size=99, num_hidden_layers=2, num_local_experts=4, **sizes)
+    model, ids = hf.MixtralForCausalLM(config).to(dtype), torch.randint(99, (2, 8))
+    return checked(lambda: model(input_ids=ids, labels=ids).loss.backward(), kernels, str(dtype)).folder
+
+
+def test_float32_against_bfloat16_is_held_to_bfloat16s_bound(checked, cli):
+    single = mixtral(checked, torch.float32)
+    for kernels, expected in ((None, 0), ({aten.silu: scaled(1.2)}, 1)):
+        half = mixtral(checked, torch.bfloat16, kernels)
+        for flags in ([], ["--by-module"]):
+            status, printed = cli("diff", single, half, *flags)
+            assert status == expected, printed
+
+
+def test_by_module_where_the_ops_differ(checked, cli):
+    def record_with(out, attention, kernels=None):
+        _, step = make_trainer("llama", layers=2, attn_implementation=attention)
+        return checked(step, kernels, out, skip_ops="silu*").folder
+
+    fused, plain = record_with("a", "sdpa"), record_with("b", "eager")
+    status, printed = cli("diff", fused, plain)
+    assert status == 1 and "--by-module" in printed
+    status, printed = cli("diff", fused, plain, "--by-module")
+    assert status == 0 and "of which 0 differ; 0 in one run only" in printed, printed
+    for kernels, place in (
+        ({aten.silu: scaled(1.01)}, "layers.0.mlp.act_fn (rank 0, step 0, forward)"),
+        ({aten.silu_backward: scaled(1.01)}, "layers.1.mlp.gate_proj (rank 0, step 0, backward)"),
+    ):
+        status, printed = cli("diff", fused, record_with("c", "eager", kernels), "--by-module")
+        assert status == 1 and place in printed.split("first of these:\n")[1].splitlines()[0], printed
+    status, printed = cli("diff", fused, SAMPLES / "run-v1", "--by-module")
+    assert status == 2 and "has no modules' results" in printed

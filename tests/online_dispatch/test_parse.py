@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 
 from online_dispatch import PtdbgDispatch
 from online_dispatch._msprobe import cann
-from tests.online_dispatch.devices import BAD_TANH, Device
+from tests.online_dispatch.devices import BAD_TANH, Device, aten, scaled
 from tests.online_dispatch.saved import SAMPLES
 
 CONVERTER = """
@@ -243,3 +244,27 @@ def test_tab_completes_commands_flags_and_paths_on_a_terminal():
         os.write(ours, b"\x04")
     os.close(ours)
     assert b"[Max: 7.0]" in shown and b"usage: cad" in helped and process.returncode == 0
+
+
+def test_a_runs_own_dumps_and_folders(checked, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = torch.tensor([[1.5, -2.0]], dtype=torch.bfloat16)
+    a = checked(lambda: x * x.t(), {aten.mul: scaled(2)}, "a")
+    b = checked(lambda: x * x.t().abs(), {aten.mul: scaled(2)}, "b")
+    mine, golden = a.failures[0].dump, b.failures[0].dump
+
+    status, printed = cli("parse", "pt", "-n", mine)
+    assert status == 0 and "[Shape: (1, 2)] [Dtype: float32] [Max: 1.5] [Min: -2.0]" in printed
+    assert Path(f"{mine}.other.txt").read_text() == "1.5\n-2\n"
+    status, printed = cli("parse", "cn", "-m", mine, "-g", golden)
+    assert status == 1 and re.findall("AllClose: (.*)", printed) == ["True", "False"]
+    status, printed = cli("parse", "vc", "-m", "a", "-g", "b")
+    assert status == 0 and printed.splitlines()[-1].startswith("Compared 2 pairs, of which 1 differs;")
+    assert "of which 0 differ;" in cli("parse", "vc", "-m", a.folder / "dumps", "-g", a.folder / "dumps")[1]
+    status, printed = cli("parse", "pk", "-f", "a", "-n", "mul")
+    assert status == 0 and "[mul.Tensor.rank0.0.output][dtype: bfloat16][shape: [2, 2]][max: 8]" in printed
+    assert "test_parse.py" in printed
+
+    checked(x.exp, out="clean")
+    status, printed = cli("parse", "vc", "-m", "a", "-g", "clean")
+    assert status == 2 and "holds no dumps" in printed

@@ -133,3 +133,16 @@ def test_bad_dumps_and_devices_are_named(cli, tmp_path):
         status, printed = cli("replay", path)
         assert status == 2 and words in printed, printed
     assert cli("replay", path, "--device", "cpu")[0] == 0
+
+
+def test_the_script_imports_what_replay_did(checked, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)
+    (call,) = checked(r().tanh, {aten.tanh: scaled(2)}).failures
+    (tmp_path / "od_faulty.py").write_text(
+        "from tests.online_dispatch.devices import BAD_TANH, Device\n"
+        "if 'pytest' not in __import__('sys').modules:\n    Device(BAD_TANH).__enter__()"
+    )
+    (tmp_path / "bugs").mkdir()
+    cli("replay", call.dump, "--import", "od_faulty", "--script", "bugs/bug.py")
+    done = run_python("bugs/bug.py", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "values are wrong" in done.stdout.partition("Now, with")[2], done.stderr

@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from online_dispatch import PtdbgDispatch, _checker, check
+from online_dispatch import PtdbgDispatch, _checker, _run, check
 from online_dispatch._intercept import sites
-from online_dispatch._store import writer
 from online_dispatch._store.reader import open_run
 from tests.harness.processes import run_python
 from tests.online_dispatch.devices import BAD_TANH, Device, aten, scaled
@@ -82,7 +81,10 @@ def test_the_summary_ranks_the_culprits(tmp_path, capsys):
     with Device(kernels), check(tmp_path):
         x.exp(), x.exp(), x.sin(), x.cos(), x.tanh(), (x + 1).half() * 65000
     lines = capsys.readouterr().err.splitlines()
-    assert lines[0] == "online-dispatch: 8 calls checked: 4 failed, 1 warned, 3 passed; 0 skipped"
+    assert (
+        lines[0]
+        == "online-dispatch: 8 calls checked: 4 failed, 1 warned, 3 passed; 100% of the calls that compute"
+    )
     assert [line.split()[1] for line in lines if line[:4].strip().endswith(".")] == [
         *("aten.cos.default:", "aten.sin.default:", "aten.exp.default:", "aten.mul.Tensor:")
     ]
@@ -148,7 +150,7 @@ def test_a_full_disk_does_not_stop_training(tmp_path, monkeypatch, capsys):
     for name in ("calls.jsonl", "calls.csv", "dumps/00000001-aten.tanh.default.npz"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to("/dev/full")
-    monkeypatch.setattr(writer, "_new_rank_folder", lambda *_: tmp_path)
+    monkeypatch.setattr(_run, "new_rank_folder", lambda *_: tmp_path)
     with Device(BAD_TANH), check(tmp_path) as run:
         result = torch.ones(2).tanh().sum()
     assert result > 3 and [call.dump for call in run.failures] == [None]
@@ -223,3 +225,17 @@ def test_the_stored_run_of_version_1_opens():
     )
     assert (failure.source.file, failure.worst.max_rel_error) == ("train.py", 1.0)
     assert Path(failure.dump).is_file() and not rank.notes and rank.skips
+
+
+def test_an_empty_file_is_called_empty(tmp_path, cli):
+    (tmp_path / "rank0").mkdir()
+    (tmp_path / "rank0/calls.jsonl").touch()
+    for path in (tmp_path, tmp_path / "rank0", tmp_path / "rank0/calls.jsonl"):
+        status, printed = cli("report", path)
+        assert status == 2 and "calls.jsonl is empty" in printed
+
+
+def test_the_header_gives_the_share_of_computing_calls(checked):
+    x = torch.ones(2, 2)
+    run = checked(lambda: (x.t().exp(), x[0].exp(), x.view(4).exp(), torch.empty(2), x.sin()), skip_ops="sin")
+    assert run.summary().startswith("online-dispatch: 3 calls checked: 0 failed, 0 warned, 3 passed; 75% of")

@@ -15,8 +15,9 @@ from tests.online_dispatch.devices import BAD_TANH, Device
 SIGNATURES = {
     "check": (
         "(out_dir, *, steps=None, ops=None, skip_ops=None, modules=None, sample=1.0, stop_on_failure=False, "
-        "config=None, dump_budget_mb=256, max_op_mb=1024, quiet=False)"
+        "config=None, dump_budget_mb=256, max_op_mb=1024, quiet=False, fallback=None)"
     ),
+    "fallback": "(ops, *, quiet=False)",
     "register_reference": "(op, reference=Ellipsis)",
     "PtdbgDispatch": (
         "(dump_mode='OFF', api_list=None, debug=False, dump_path=None, tag=None, process_num=0, "
@@ -29,11 +30,12 @@ COMMANDS = {
     "": "--version",
     "run": (
         "-o/--out-dir=online-dispatch-out --steps= --ops= --skip-ops= --modules= --sample= "
-        "-x/--stop-on-failure --dump-budget-mb= --max-op-mb= -q/--quiet -m= SCRIPT -c/--config= --import="
+        "-x/--stop-on-failure --dump-budget-mb= --max-op-mb= -q/--quiet --fallback= --no-check -m= SCRIPT "
+        "-c/--config= --import="
     ),
     "report": "RUN -o/--output=",
-    "replay": "DUMP -d/--device= --script= -c/--config= --import=",
-    "diff": "A B --rtol= --limit=5",
+    "replay": "DUMP -d/--device= --script= --shrink -c/--config= --import=",
+    "diff": "A B --rtol= --limit=5 --by-module",
     "parse": "",
     "parse pt": "-n/--name=",
     "parse cn": (
@@ -75,11 +77,12 @@ def test_a_call_and_its_parts(tmp_path):
     assert isinstance(call, Call)
     assert public_names(call) == words("""
         op inputs device module rank step phase index stack forward_stack source status kind reason outputs
-        worst dump
+        worst dump layouts process replaced reaches
     """)
     assert call.source._fields == ("file", "line", "function")
     assert public_names(call.worst) == words("""
         name dtype shape status kind reason ratio cosine max_abs_error max_rel_error max_ulps device reference
+        error_map
     """)
     assert public_names(call.worst.device) == words("max min mean norm nan inf")
 

@@ -10,6 +10,7 @@ if _typing.TYPE_CHECKING:
     from ._judge.reference import register_reference
     from ._msprobe.dispatch import PtdbgDispatch
     from ._run import Run, check
+    from ._unchecked import fallback
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "PtdbgDispatch",
     "Run",
     "check",
+    "fallback",
     "register_reference",
 ]
 
@@ -27,6 +29,7 @@ _NEEDING_TORCH = {
     "PtdbgDispatch": "._msprobe.dispatch",
     "Run": "._run",
     "check": "._run",
+    "fallback": "._unchecked",
     "register_reference": "._judge.reference",
 }
 
@@ -35,6 +38,8 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _NEEDING_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # First, because in a process that a checked job has started, importing torch imports our modules.
+        _importlib.import_module("torch")
         return getattr(_importlib.import_module(_NEEDING_TORCH[name], __name__), name)
 
     def __dir__() -> list[str]:

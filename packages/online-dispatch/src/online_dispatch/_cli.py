@@ -51,12 +51,23 @@ def _run(args: argparse.Namespace) -> int:
     if not command:
         raise InputError("name a script, or a module with -m")
     _import_all(args.imports)
+    from ._intercept.mode import CheckingMode
     from ._launch import launch
     from ._run import check
+    from ._unchecked import fallback
 
-    names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config", "quiet")
+    CheckingMode._imports = args.imports
+    names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config")
     options = {name: getattr(args, name) for name in (*names, "dump_budget_mb", "max_op_mb") if name in args}
-    run = check(args.out_dir, **options)
+    if args.no_check and (given := [name for name, value in options.items() if value not in (None, False)]):
+        raise InputError(f"--{given[0].replace('_', '-')} is about checking, which --no-check switches off")
+    if args.no_check and not args.fallback:
+        raise InputError("--no-check needs --fallback, with the ops that are to run on the CPU")
+    run = (
+        fallback(args.fallback, quiet=args.quiet)
+        if args.no_check
+        else check(args.out_dir, fallback=args.fallback, quiet=args.quiet, **options)
+    )
     return launch(run, command[0], command[1:], is_module=is_module, quiet=args.quiet)
 
 
@@ -75,13 +86,13 @@ def _replay(args: argparse.Namespace) -> int:
     _import_all(args.imports)
     from ._present.replay import replay
 
-    return int(replay(args.dump, args.device, config, args.script))
+    return int(replay(args.dump, args.device, config, args.script, args.imports, shrinks=args.shrink))
 
 
 def _diff(args: argparse.Namespace) -> int:
     if not 0 <= (args.rtol or 0) < math.inf or args.limit < 1:
         raise InputError("--rtol must be 0 or more, and --limit 1 or more")
-    return int(diff(args.a, args.b, args.rtol, args.limit))
+    return int(diff(args.a, args.b, args.rtol, args.limit, by_module=args.by_module))
 
 
 def _parse(args: argparse.Namespace) -> int:
@@ -92,7 +103,7 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     add, unset = run.add_argument, argparse.SUPPRESS
     add("-o", "--out-dir", default="online-dispatch-out", metavar="DIR", help="for results (%(default)s)")
     add("--steps", help="the steps to check, from 0, as in 0,10-12,100-")
-    add("--ops", action="append", help="check only these, as in mm,*norm*")
+    add("--ops", action="append", help="check only these, as in linear,mm,*norm*")
     add("--skip-ops", action="append", metavar="OPS", help="do not check these")
     add("--modules", action="append", help="check only inside these, as in h.0.attn,*_proj")
     add("--sample", type=float, default=unset, metavar="RATE", help="the share of calls to check (1)")
@@ -100,6 +111,9 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     add("--dump-budget-mb", type=float, default=unset, metavar="MB", help="disk for each rank's dumps (256)")
     add("--max-op-mb", type=float, default=unset, metavar="MB", help="skip calls with more data (1024)")
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
+    text = "go on with the CPU's result for these ops, or for each call that has `failed`"
+    add("--fallback", action="append", metavar="OPS", help=text)
+    add("--no-check", action="store_true", help="only fall back: check nothing, and write nothing")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -131,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("dump", type=Path, help="a file in a rank's dumps/ folder")
     replay.add_argument("-d", "--device", help="such as npu:0, cuda or cpu (the one that it was dumped on)")
     replay.add_argument("--script", type=Path, metavar="FILE.py", help="also write a stand-alone script")
+    replay.add_argument("--shrink", action="store_true", help="cut the inputs down while it still fails")
     for subparser in (run, replay):
         subparser.add_argument("-c", "--config", metavar="YAML", help="a blacklist and tolerances")
         text = "import this first, for its device, ops or references"
@@ -143,6 +158,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("b", type=Path, metavar="B", help="another run")
     compare.add_argument("--rtol", type=float, help="how far their figures may drift (set by the dtype)")
     compare.add_argument("--limit", type=int, default=5, help="differences to list of each kind (5)")
+    compare.add_argument("--by-module", action="store_true", help="compare what modules return, not ops")
 
     shell.add_commands(command("parse", _parse, "Inspect dumped tensors: in a shell, or with one command."))
     return parser

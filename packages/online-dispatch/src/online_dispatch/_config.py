@@ -18,7 +18,7 @@ import yaml
 from numpy.typing import NDArray
 
 from ._errors import InputError
-from ._intercept.selection import op_matches
+from ._ops.names import selects
 
 MAX_BYTES = 1 << 20
 _KEYS = ("aten_ops_blacklist", "npu_adjust_autograd", "npu_adjust_autogard", "tolerances")
@@ -49,7 +49,7 @@ class Config:
 
     def tolerance(self, op: str, dtype: str) -> FixedTolerance | None:
         for pattern in reversed(self.op_tolerances):
-            if op_matches(op, [pattern]):
+            if selects(pattern, op):
                 return self.op_tolerances[pattern]
         return self.dtype_tolerances.get(dtype)
 

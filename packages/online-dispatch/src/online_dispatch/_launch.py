@@ -13,7 +13,9 @@ from collections.abc import Iterator
 
 from ._console import say
 from ._errors import InputError, OpFailedError
+from ._intercept.threads import OwnThread
 from ._run import Run
+from ._unchecked import Unchecked
 
 FAILED, NOTHING_CHECKED, INTERRUPTED = 1, 3, 130
 _SHOWN_LIVE = 5
@@ -46,7 +48,7 @@ def _progress(run: Run) -> Iterator[None]:
                 say(line)
         say(erase, end="")
 
-    thread = threading.Thread(target=report, name="online-dispatch progress", daemon=True)
+    thread = OwnThread(target=report, name="online-dispatch progress", daemon=True)
     thread.start()
     try:
         yield
@@ -89,7 +91,7 @@ def _hint(command: str) -> str:
     return "to run a module, use -m"
 
 
-def launch(run: Run, target: str, arguments: list[str], *, is_module: bool, quiet: bool) -> int:
+def launch(run: Run | Unchecked, target: str, arguments: list[str], *, is_module: bool, quiet: bool) -> int:
     if not is_module and not os.path.exists(target):
         raise InputError(f"there is no script {target}; {_hint(target)}")
     sys.argv = [target, *arguments]
@@ -97,6 +99,9 @@ def launch(run: Run, target: str, arguments: list[str], *, is_module: bool, quie
     package = target.partition(".")[0]
     if is_module and not (package and importlib.util.find_spec(package)):
         raise InputError(f"there is no module {target}")
+    if isinstance(run, Unchecked):
+        with run:
+            return _execute(target, is_module)
     status = 0
     with contextlib.suppress(OpFailedError), run, contextlib.nullcontext() if quiet else _progress(run):
         status = _execute(target, is_module)

@@ -8,6 +8,12 @@ from typing import NamedTuple
 
 PASS, WARN, FAIL = "pass", "warn", "fail"
 SEVERITY = {PASS: 0, WARN: 1, FAIL: 2}
+# What an op's NaN or inf reaches, if that is not the loss, a gradient or the output.
+NOTHING, FINITE_VALUES = "nothing", "finite values"
+# Reasons for a skip that leave nothing unchecked.
+TRACED = "ran on fake tensors, or while being traced"
+NOT_COMPUTING = ("computes nothing", "returns uninitialised memory", TRACED)
+_NON_FINITE_KINDS = ("overflow", "nan", "inf", "non-finite")
 
 
 class Frame(NamedTuple):
@@ -52,6 +58,8 @@ class Output:
     max_abs_error: float | None = None
     max_rel_error: float | None = None
     max_ulps: float | None = None
+    error_map: tuple[str, ...] = ()
+    """Where a failed output is wrong: rows of digits, from 0 for right to 9 for all wrong."""
 
 
 @dataclass
@@ -70,6 +78,13 @@ class Call:
     stack: Stack = ()
     forward_stack: Stack = ()
     dump: str | None = None
+    layouts: str = ""
+    process: str = ""
+    """The name of the process that made the call, if the job started that one."""
+    replaced: bool = False
+    """Whether the job went on with the CPU's result."""
+    reaches: str | None = None
+    """Where the NaN or inf that it made has got to, once that is known."""
 
     @property
     def worst(self) -> Output:
@@ -102,10 +117,42 @@ class Call:
         return f"{place_of(self)}: {self.reason or self.status}{source}"
 
 
+@dataclass
+class Skip:
+    """The calls of one op that were not checked, for one reason."""
+
+    op: str
+    reason: str
+    detail: str = ""
+    calls: int = 0
+
+
+def moment_of(call: Call) -> str:
+    return ", ".join(filter(None, (f"rank {call.rank}", call.process, f"step {call.step}", call.phase)))
+
+
 def place_of(call: Call) -> str:
     module = f" in {call.module}" if call.module else ""
-    moment = f"rank {call.rank}, step {call.step}, {call.phase}".rstrip(", ")
-    return f"{call.op}{module} ({moment})"
+    return f"{call.op}{module} ({moment_of(call)})"
+
+
+def makes_non_finite(call: Call) -> bool:
+    return any(
+        output.status != PASS
+        and output.kind in _NON_FINITE_KINDS
+        and (output.device.nan or output.device.inf)
+        for output in call.outputs
+    )
+
+
+def set_reach(call: Call, reaches: str | None) -> None:
+    """NaN or inf that came to nothing is no finding, unless the kernel was wrong to make it."""
+    call.reaches = reaches
+    for output in call.outputs:
+        if reaches == NOTHING and output.status == WARN and output.kind in _NON_FINITE_KINDS:
+            output.status = PASS
+    if call.status == PASS:
+        call.dump = None
 
 
 def flag(output: Output, status: str, kind: str, reason: str) -> Output:

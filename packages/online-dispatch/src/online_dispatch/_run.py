@@ -1,52 +1,49 @@
 """`check()`: the checker that writes a run."""
 
+import dataclasses
 import math
 import os
-import sys
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from . import __version__
 from ._checker import MAX_OP_MB, Checker, rank_and_world_size
-from ._config import Config, load_config
+from ._config import load_config
 from ._console import counted
 from ._errors import InputError, OpFailedError
-from ._intercept.evidence import Evidence
+from ._intercept.evidence import Evidence, LiveCall
+from ._intercept.fallback import Fallback
+from ._intercept.mode import Aside
+from ._intercept.modules import results_of
 from ._intercept.selection import Patterns, Selection, Steps, op_patterns
 from ._intercept.sites import Site
 from ._judge.expectation import Expectation
-from ._judge.verdict import judge
-from ._records import FAIL, PASS
+from ._judge.flow import places_of
+from ._judge.verdict import judge, summarise
+from ._ops.tensors import is_ordinary, why_unreadable
+from ._records import FAIL, NOTHING, PASS, Call, makes_non_finite
 from ._store.dumps import DumpFolder
-from ._store.writer import RunWriter
+from ._store.reader import processes_of
+from ._store.writer import RunWriter, new_rank_folder
 
-
-def _has_compiled_code() -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("stats", {}).get("unique_graphs"))
+_Run = TypeVar("_Run", bound="Run")
+_RESULTS_OF_A_MODULE = 4
 
 
 class Run(Checker):
     """A TorchDispatchMode that checks each op against the CPU. Only `check()` makes one."""
 
-    def __init__(
-        self,
-        out_dir: Path,
-        selection: Selection,
-        config: Config,
-        *,
-        stop_on_failure: bool,
-        dump_budget_bytes: float,
-        max_op_bytes: float,
-        quiet: bool,
-    ) -> None:
-        super().__init__(selection, config, max_op_bytes)
+    def __init__(self, out_dir: Path, selection: Selection, options: dict[str, Any]) -> None:
+        fallback = Fallback(options["fallback"]) if options["fallback"] else None
+        config = load_config(options["config"])
+        selection.blacklist = tuple(config.blacklist)
+        super().__init__(selection, config, options["max_op_mb"] * 2**20, fallback)
         self._out_dir = out_dir
-        self._stop_on_failure = stop_on_failure
-        self._dump_budget_bytes = dump_budget_bytes
-        self._quiet = quiet
+        self._options = options
         self._was_opened = False
 
     @property
@@ -62,52 +59,130 @@ class Run(Checker):
         return self._step
 
     def step(self) -> None:
-        """End the current step. Once this is called, optimizers no longer count the steps."""
-        self._steps_by_hand += 1
-        self._go_to_step(self._steps_by_hand)
+        """End the current step. Once this is called, nothing else counts the steps."""
+        self._steps.end_by_hand()
 
     def _open(self) -> None:
         if self._was_opened:
             raise RuntimeError("this run has ended; call check() again for another")
-        self._rank, world_size = rank_and_world_size()
+        self._rank = rank_and_world_size()[0]
+        self._start_files(new_rank_folder(self._out_dir, self._rank))
+
+    def _start_files(self, folder: Path) -> None:
         header = {
-            "world_size": world_size,
+            "rank": self._rank,
+            "world_size": rank_and_world_size()[1],
             "started": time.time(),
             "online_dispatch": __version__,
             "torch": torch.__version__,
         }
-        self._writer = RunWriter(self._out_dir, self._rank, header)
-        self._dumps = DumpFolder(self._writer.folder / "dumps", self._dump_budget_bytes)
+        self._writer = RunWriter(folder, header)
+        self._dumps = DumpFolder(folder / "dumps", self._options["dump_budget_mb"] * 2**20)
         self._was_opened = True
 
-    def _examine(self, evidence: Evidence, site: Site) -> None:
-        call = self._new_call(evidence, site)
-        self._settle(call, judge(Expectation(evidence, self._config)))
-        if call.status != PASS:
+    def _invitation_settings(self) -> dict[str, Any] | None:
+        return {"folder": str(self.folder), **self._selection.as_options(), **self._options}
+
+    def _examine(self, evidence: Evidence, site: Site, live: LiveCall) -> Expectation | None:
+        call, expected = self._new_call(evidence, site), Expectation(evidence, self._config)
+        self._settle(call, judge(expected))
+        if fallback := self._fallback:
+            call.replaced = fallback.covers(evidence.op) or (fallback.on_failure and call.status == FAIL)
+            if call.replaced and call.status == FAIL and makes_non_finite(call):
+                call.reaches = NOTHING
+        is_followed = self._flow.is_following or any(out.device.nan or out.device.inf for out in call.outputs)
+        is_final = self._keep(call, evidence, places_of(evidence, live) if is_followed else None)
+        status = call.status
+        if status != PASS:
             call.dump = self._dumps.save(call, evidence)
-        self._keep(call)
-        self._writer.write_call(call)
-        if call.status == FAIL and self._stop_on_failure:
+        self._writer.write_call(call, is_final)
+        if is_followed and self._flow.is_crowded:
+            self._flow.sweep()
+        if status == FAIL and self._options["stop_on_failure"] and not call.replaced:
             self._stop(OpFailedError(call))
+        return expected if call.replaced else None
+
+    def _origin_settled(self, call: Call, reaches: str | None) -> None:
+        dump, kind = call.dump, call.kind
+        super()._origin_settled(call, reaches)
+        if dump and not call.dump:
+            self._dumps.discard(dump, call.op, kind)
+        self._writer.write_reach(call)
+
+    def _module_returned(self, result: Any) -> None:
+        """Note its results, and later their gradients, for `diff --by-module`."""
+        super()._module_returned(result)
+        if self._selection.is_thinned or not self._was_opened:
+            return
+        site = self._locator.locate()
+        if site.phase == "backward" or not self._selection.has_module(site.module):
+            return
+        tensors = {name: item for name, item in results_of(result) if self._is_readable(item)}
+        tensors = dict(list(tensors.items())[:_RESULTS_OF_A_MODULE])
+        self._note_module(site.module, "forward", tensors)
+        # Only the first: others, such as attention's weights, come and go with the implementation.
+        for name, tensor in list(tensors.items())[:1]:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(torch.compiler.disable(partial(self._note_gradient, site.module, name)))
+
+    def _is_readable(self, tensor: torch.Tensor) -> bool:
+        return is_ordinary(tensor) and not why_unreadable(tensor) and tensor.nbytes <= self._max_op_bytes
+
+    def _note_gradient(self, module: str, name: str, gradient: torch.Tensor | None) -> None:
+        with Aside(self, "a module's gradient"):
+            if self._is_checking and gradient is not None and self._is_readable(gradient):
+                self._note_module(module, "backward", {f"the gradient of {name}": gradient})
+
+    def _note_module(self, module: str, phase: str, tensors: dict[str, torch.Tensor]) -> None:
+        if outputs := [summarise(name, tensor) for name, tensor in tensors.items()]:
+            self._writer.write_module(module, self._step, phase, outputs)
 
     def _skip(self, op: str, reason: str, detail: str = "") -> None:
         skip = self._summary.add_skip(op, reason, detail)
-        if skip.calls == 1:
+        if skip.calls == 1 and self._was_opened:
             self._writer.write_skip(skip)
+
+    def _settle_all(self) -> list[str]:
+        notes = super()._settle_all()
+        if missed := self._dumps.missed:
+            notes.append(f"{counted(missed, 'failed call')} did not fit in dump_budget_mb or on the disk.")
+        return notes
 
     def _close(self) -> None:
         notes = self._summary.notes
-        if _has_compiled_code():
-            notes.append(
-                "this process uses torch.compile. Fused kernels bypass the dispatcher and are not checked; "
-                "set TORCH_COMPILE_DISABLE=1 to check their ops one by one."
-            )
-        if missed := self._dumps.missed:
-            notes.append(f"{counted(missed, 'failed call')} did not fit in dump_budget_mb or on the disk.")
-        self._writer.close(self._summary)
+        notes += self._settle_all()
+        own_skips = [dataclasses.replace(skip) for skip in self._summary.skips.values()]
+        self._take_in_processes()
+        notes += (unmatched := self._unmatched())
+        self._writer.close(own_skips, notes)
         if self._writer.error:
             notes.append(f"the files are incomplete: {self._writer.error.strerror}.")
-        self._conclude(self.folder, quiet=self._quiet)
+        self._conclude(self.folder, unmatched, quiet=self._options["quiet"])
+
+    def _take_in_processes(self) -> None:
+        for saved in processes_of(self.folder, self._rank):
+            try:
+                for call in saved.calls():
+                    self._summary.add(call)
+                    self._list(call)
+                    self._selection.has_module(call.module)
+            except (InputError, OSError) as error:
+                saved.notes.append(f"the results of a process are incomplete: {error}")
+            self._summary.add_saved(saved.skips.values(), saved.notes)
+
+
+def make_run(
+    kind: type[_Run],
+    out_dir: Path,
+    *,
+    steps: Steps,
+    ops: Patterns,
+    skip_ops: Patterns,
+    modules: Patterns,
+    sample: float,
+    **options: Any,
+) -> _Run:
+    return kind(out_dir, Selection(steps, ops, skip_ops, modules, sample), options)
 
 
 def check(
@@ -123,14 +198,16 @@ def check(
     dump_budget_mb: float = 256,
     max_op_mb: float = MAX_OP_MB,
     quiet: bool = False,
+    fallback: Patterns = None,
 ) -> Run:
     """Check each op in a `with` block against a CPU rerun that is one precision wider.
 
     Args:
         out_dir: Where results go, in a new folder for each rank and run.
         steps: The steps to check, from 0: `3`, `range(10)`, `[0, 100]` or `"0,10-12,100-"`. A step ends
-            with `optimizer.step()`, or with `run.step()` if you call that.
-        ops: Check only these: `"mm"`, `"aten.mm.default"` or `"*norm*"`.
+            with `optimizer.step()`, or with `run.step()` if you call that. With no optimizer, each call
+            of the model is a step.
+        ops: Check only these: `"mm"`, `"aten.mm.default"`, `"*norm*"`, or Python's names, as `"linear"`.
         skip_ops: Do not check these.
         modules: Check only inside these modules, forward and backward: `"h.0.attn"` or `"*_proj"`.
         sample: The share of calls to check.
@@ -139,17 +216,23 @@ def check(
         dump_budget_mb: How much disk each rank may use for the inputs of failed calls. 0 saves none.
         max_op_mb: Skip a call whose inputs or outputs are larger, so that the host's memory suffices.
         quiet: Print no summary.
+        fallback: Ops that go on with the CPU's result, in every step; `"failed"` is any call that fails.
     """
     for name, megabytes in (("dump_budget_mb", dump_budget_mb), ("max_op_mb", max_op_mb)):
         if not isinstance(megabytes, int | float) or math.isnan(megabytes) or megabytes < 0:
             raise InputError(f"{name} must be a number of 0 or more, not {megabytes!r}")
-    settings = load_config(config)
-    return Run(
+    return make_run(
+        Run,
         Path(out_dir).absolute(),
-        Selection(steps, ops, [*op_patterns(skip_ops), *settings.blacklist], modules, sample),
-        settings,
-        stop_on_failure=stop_on_failure,
-        dump_budget_bytes=dump_budget_mb * 2**20,
-        max_op_bytes=max_op_mb * 2**20,
-        quiet=quiet,
+        steps=steps,
+        ops=ops,
+        skip_ops=skip_ops,
+        modules=modules,
+        sample=sample,
+        stop_on_failure=bool(stop_on_failure),
+        config=None if config is None else os.path.abspath(config),
+        dump_budget_mb=dump_budget_mb,
+        max_op_mb=max_op_mb,
+        quiet=bool(quiet),
+        fallback=op_patterns(fallback),
     )

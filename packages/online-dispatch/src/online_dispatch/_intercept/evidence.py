@@ -10,7 +10,15 @@ import torch
 from .._ops.arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
 from .._ops.facts import Op
 from .._ops.kinds import WORKSPACES
-from .._ops.tensors import dense_host_copy, dtype_name, host_copy, is_unchanged, why_unreadable, zeros_like
+from .._ops.tensors import (
+    dense_host_copy,
+    dtype_name,
+    host_copy,
+    is_unchanged,
+    layout_of,
+    why_unreadable,
+    zeros_like,
+)
 
 _DESCRIBED_INPUTS = 6
 # ALLOW_FP32_DOWN_PRECISION, USE_FP16 and USE_HF32. The others keep float32.
@@ -24,6 +32,15 @@ class Uncheckable(Exception):
         super().__init__(reason, detail)
         self.reason = reason
         self.detail = detail
+
+
+@dataclass
+class LiveCall:
+    """The program's own objects, which are not to be kept."""
+
+    arguments: Arguments
+    tensors: Tensors
+    result: Any = None
 
 
 @dataclass
@@ -46,8 +63,9 @@ class Evidence:
     clobbered: Tensors = field(default_factory=dict)
     """The new values of inputs that changed although the op may only read them."""
 
-    def describe_inputs(self) -> str:
-        return _describe(tuple([(tensor.dtype, tensor.shape) for tensor in self.tensors.values()]))
+    def describe_inputs(self) -> tuple[str, str]:
+        """Their dtypes and shapes, and their layouts."""
+        return _describe(tuple([(item.dtype, item.shape, item.stride()) for item in self.tensors.values()]))
 
     def operands(self) -> set[str]:
         """The arguments that hold tensors whose values matter."""
@@ -55,9 +73,11 @@ class Evidence:
 
 
 @lru_cache(maxsize=1024)
-def _describe(types: tuple[tuple[torch.dtype, torch.Size], ...]) -> str:
-    shown = ", ".join(f"{dtype_name(dtype)}{list(shape)}" for dtype, shape in types[:_DESCRIBED_INPUTS])
-    return shown + (f" and {len(types) - _DESCRIBED_INPUTS} more" if len(types) > _DESCRIBED_INPUTS else "")
+def _describe(types: tuple[tuple[torch.dtype, torch.Size, tuple[int, ...]], ...]) -> tuple[str, str]:
+    shown, others = types[:_DESCRIBED_INPUTS], len(types) - _DESCRIBED_INPUTS
+    inputs = ", ".join(f"{dtype_name(dtype)}{list(shape)}" for dtype, shape, _ in shown)
+    layouts = ", ".join(layout_of(shape, strides) for _, shape, strides in shown)
+    return inputs + (f" and {others} more" if others > 0 else ""), layouts
 
 
 def _require_readable(values: Iterable[Any], max_bytes: float) -> None:
@@ -134,11 +154,9 @@ def _only_unread(op: Op, tensors: Tensors) -> set[int]:
     return set(map(id, tensors.values())) - read
 
 
-def capture_outputs(
-    evidence: Evidence, arguments: Arguments, tensors: Tensors, result: Any, max_bytes: float
-) -> None:
-    op = evidence.op
-    outputs = op.outputs(arguments, result)
+def capture_outputs(evidence: Evidence, live: LiveCall, max_bytes: float) -> None:
+    op, tensors = evidence.op, live.tensors
+    outputs = op.outputs(live.arguments, live.result)
     if not outputs:
         raise Uncheckable("computes nothing")
     _require_readable(outputs.values(), max_bytes)

@@ -1,14 +1,12 @@
 """Where in the user's program an op is called: its line, module and phase.
 
-All of it is read from the Python stack. Module hooks would cost time on steps that are not checked, and
-torch.compile would trace them.
+All of it is read from the Python stack, which also shows a `forward` that is called directly.
 """
 
 import bisect
 import os
 import sys
 import threading
-import traceback
 import weakref
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -24,7 +22,6 @@ _HIDDEN = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<frozen ru
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
-_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Site(NamedTuple):
@@ -59,7 +56,7 @@ class Locator:
         self._traces: dict[tuple[int, ...], _Trace] = {}
         self._paths: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
         self._history = _History()
-        self._main_nodes = self._history.nodes
+        self._forward_nodes = self._history.nodes
 
     def note_autograd_node(self) -> None:
         """For an op that is not checked: its backward may be."""
@@ -78,9 +75,10 @@ class Locator:
         node = torch._C._current_autograd_node()
         if node is None:
             site = Site(module, "optimizer" if trace.in_optimizer and not module else "forward", trace.stack)
+            self._forward_nodes = self._history.nodes
         else:
-            # A device runs backward on a thread of its own, for nodes that the main thread made.
-            origin = _origin(node, self._history.nodes if trace.calls_backward else self._main_nodes)
+            # A device runs backward on a thread of its own, for nodes that the job's thread made.
+            origin = _origin(node, self._history.nodes if trace.calls_backward else self._forward_nodes)
             if origin is None or (module and torch.is_grad_enabled()):  # A checkpoint is being recomputed.
                 site = Site(module, "backward", trace.stack)
             else:
@@ -162,6 +160,15 @@ def _origin(node: torch.autograd.graph.Node, nodes: tuple[list[int], list[Site]]
     return sites[position] if position >= 0 and number - numbers[position] < 4 else None
 
 
-def in_nested_optimizer_step() -> bool:
-    """Whether one optimizer's step has called another, as `super().step()` does. Each runs the hooks."""
-    return sum(frame.f_code is _OPTIMIZER_STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1
+def is_outermost_module() -> bool:
+    """Called from a module's hook: whether the job itself has called that module."""
+    calls = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        calls += frame.f_code is _MODULE_CALL
+        if calls > 1 or (
+            frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+        ):
+            return False
+        frame = frame.f_back
+    return torch._C._current_graph_task_id() == -1  # Or a checkpoint is being recomputed.

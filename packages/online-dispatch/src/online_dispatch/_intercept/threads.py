@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from .patches import wrapped
+
 _Result = TypeVar("_Result")
 Surrounding = Callable[[], AbstractContextManager[object]]
 
@@ -27,25 +29,15 @@ def on_own_thread(work: Callable[[], _Result]) -> _Result:
     return outcome.result()
 
 
-def surround_new_threads(surrounding: Surrounding) -> Callable[[], None]:
-    """Have each thread that starts from now on run inside this context. Returns the undo."""
-    original = threading.Thread.start
-    is_wanted = True
+def surrounding_new_threads(surrounding: Surrounding) -> AbstractContextManager[None]:
+    """Each thread that starts meanwhile runs inside a context of that kind."""
 
-    def start(thread: threading.Thread) -> None:
-        if is_wanted and not isinstance(thread, OwnThread):
+    def start(original: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        if not isinstance(thread, OwnThread):
             _surround(thread, surrounding)
         original(thread)
 
-    def undo() -> None:
-        nonlocal is_wanted
-        is_wanted = False
-        # Where another patch has been laid over ours, ours stays and does nothing.
-        if threading.Thread.start is start:
-            threading.Thread.start = original  # type: ignore[method-assign]
-
-    threading.Thread.start = start  # type: ignore[method-assign, assignment]
-    return undo
+    return wrapped(threading.Thread, "start", start)
 
 
 def _surround(thread: Any, surrounding: Surrounding) -> None:

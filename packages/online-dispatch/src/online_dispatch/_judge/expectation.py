@@ -80,6 +80,14 @@ class Expectation:
             return actual
         return expected
 
+    def right_values(self) -> dict[str, Any]:
+        """The outputs to go on with."""
+        values = dict(self.reference)
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor) and value.dtype is torch.bool:
+                values[name] = self._peer.get(name, value)  # `x > 0.1` rounds the 0.1 to the dtype of x.
+        return values
+
     def _rerun(self) -> dict[str, Any]:
         if self.op.stem == "native_dropout":
             return samples.dropout_reference(self.evidence, self.wide)

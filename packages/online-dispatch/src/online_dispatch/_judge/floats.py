@@ -12,6 +12,7 @@ from .expectation import Expectation
 from .losses import NOTABLE_LOSS, look_for_loss
 from .metrics import Format, format_of, record_agreement, record_errors, statistics, worst_ratio
 from .non_finite import compare_non_finite
+from .patterns import describe_error
 from .tolerance import Tolerance
 from .wording import example_of, share_of
 
@@ -81,7 +82,9 @@ def _compare_finite(
         worst = int(np.nan_to_num(error / allowed).argmax())
         bound = f"where {allowed[worst]:.2g} is allowed" if allowed[worst] > 1e-37 else "and must be exact"
         example = example_of(output, ours, best, worst)
-        reason = f"{share_of(error > allowed)} values are wrong; {example}: off by {error[worst]:.2g} {bound}"
+        wrong = error > allowed
+        pattern = describe_error(output, wrong, ours, best)
+        reason = f"{share_of(wrong)} values are wrong{pattern}; {example}: off by {error[worst]:.2g} {bound}"
         flag(output, FAIL, "mismatch", reason)
     elif loss > NOTABLE_LOSS:
         reason = f"its terms cancel, and {output.dtype} leaves {_rounding_error(loss)}"

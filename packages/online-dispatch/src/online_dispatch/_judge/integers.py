@@ -8,6 +8,7 @@ from .._ops.tensors import Array, flat_values
 from .._records import FAIL, WARN, Output, flag
 from .expectation import Expectation
 from .metrics import record_agreement, record_errors, statistics
+from .patterns import describe_error
 from .wording import example_of, share_of
 
 
@@ -33,7 +34,8 @@ def compare_integers(
         reason = f"{output.dtype} cannot hold {share_of(wrong)} of the values cast to it"
         flag(output, WARN, "overflow", reason)
     else:
-        reason = f"{share_of(wrong)} values differ; {example_of(output, ours, theirs, int(wrong.argmax()))}"
+        example = example_of(output, ours, theirs, int(wrong.argmax()))
+        reason = f"{share_of(wrong)} values differ{describe_error(output, wrong, ours, theirs)}; {example}"
         flag(output, FAIL, "mismatch", reason)
 
 

@@ -10,6 +10,7 @@ from .._ops.tensors import Array, flat_values, is_inexact
 from .._records import FAIL, PASS, WARN, Output, flag
 from .expectation import Expectation
 from .metrics import format_of, same, statistics
+from .patterns import describe_error
 from .wording import example_of, share_of
 
 PROPAGATED = "propagated"
@@ -33,7 +34,8 @@ def compare_non_finite(
             reason = f"an intermediate leaves the range of {output.dtype}, as on the CPU; {example}"
             flag(output, WARN, "overflow", reason)
         else:
-            reason = f"NaN or inf is misplaced in {share_of(wrong)} values; {example}"
+            pattern = describe_error(output, wrong, ours, best)
+            reason = f"NaN or inf is misplaced in {share_of(wrong)} values{pattern}; {example}"
             flag(output, FAIL, "non-finite", reason)
     elif overflowed.any():
         output.reference = statistics(wide)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from .._intercept.evidence import Uncheckable
-from .._ops.tensors import as_tensor, dtype_name, flat_values, is_inexact
+from .._ops.tensors import as_tensor, dense_host_copy, dtype_name, flat_values, is_inexact
 from .._records import FAIL, Output, Stats, flag
 from . import samples
 from .expectation import Expectation
@@ -25,6 +25,17 @@ def judge(expected: Expectation) -> list[Output]:
     if not outputs:
         raise Uncheckable("has a reference that returns nothing")
     return outputs
+
+
+def summarise(name: str, tensor: torch.Tensor) -> Output:
+    """The figures of one of the program's tensors, with nothing to compare it with."""
+    with (
+        np.errstate(all="ignore"),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        figures = statistics(flat_values(dense_host_copy(tensor)))
+    return Output(name, dtype_name(tensor.dtype), tuple(tensor.shape), figures, figures)
 
 
 def _compare(expected: Expectation, name: str) -> Output:

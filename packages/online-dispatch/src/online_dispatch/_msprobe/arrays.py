@@ -1,21 +1,21 @@
-"""The parse shell's commands on npy files: `pt`, `cn`, and `vc` on trees of them."""
+"""The parse shell's commands on npy files and on our dumps: `pt`, `cn`, and `vc` on trees of them."""
 
 import csv
 import itertools
 import math
+import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from .._console import counted, first_line
 from .._errors import InputError
+from .._store.dump_arrays import Array, dumped_arrays
+from .._store.reader import open_run
 from .._store.streams import as_text
-
-Array = npt.NDArray[Any]
 
 _SHOWN_VALUES = 128
 _VALUES_PER_ROW = 8
@@ -23,9 +23,37 @@ _TREE_COLUMNS = (
     *("NPU File Name", "Bench File Name", "Mean", "Bench Mean", "Md5 Consistency"),
     *("Max Abs Error", "Max Relative Error"),
 )
+_LARGEST_ERROR = _TREE_COLUMNS.index("Max Abs Error")
 
 
-def load(path: Path) -> Array:
+def _is_dump(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _arrays_in(path: Path) -> dict[Path, Array]:
+    """Each under a name for messages and text files. A dump's are named `<dump>.<argument>`."""
+    if not _is_dump(path):
+        return {path: _load(path)}
+    arrays = dumped_arrays(path)
+    if not arrays:
+        raise InputError(f"{path} is the dump of a call that takes no tensor")
+    return {
+        path.with_name(f"{path.name}.{re.sub(r'[^0-9A-Za-z_]+', '.', name).strip('.')}"): array
+        for name, array in arrays.items()
+    }
+
+
+Named = tuple[Path, Array]
+
+
+def _paired_arrays(mine: Path, golden: Path) -> list[tuple[Named, Named]]:
+    ours, theirs = _arrays_in(mine), _arrays_in(golden)
+    if len(ours) != len(theirs):
+        raise InputError(f"{mine} holds {counted(len(ours), 'tensor')}, but {golden} holds {len(theirs)}")
+    return list(zip(ours.items(), theirs.items(), strict=True))
+
+
+def _load(path: Path) -> Array:
     try:
         # Mapped, so that a header which claims more than the file holds is refused rather than allocated.
         array: Array = np.lib.format.open_memmap(path, mode="r")
@@ -70,7 +98,13 @@ def _save_text(path: Path, array: Array) -> None:
 
 
 def show(path: Path) -> None:
-    array = load(path)
+    for name, array in _arrays_in(path).items():
+        if name != path:
+            print(f"{name}:")
+        _show(name, array)
+
+
+def _show(path: Path, array: Array) -> None:
     values = array.flat[:_SHOWN_VALUES]
     _print_table(
         [f"{start}:", *values[start : start + _VALUES_PER_ROW]]
@@ -93,7 +127,12 @@ def _cosine(left: Array, right: Array) -> float:
 
 def compare(mine: Path, golden: Path, shown: int, atol: float, rtol: float, save: bool) -> bool:
     """Returns whether they are close. Values that only one of them has are errors."""
-    arrays = {mine: load(mine), golden: load(golden)}
+    verdicts = [_compare(*pair, shown, atol, rtol, save) for pair in _paired_arrays(mine, golden)]
+    return all(verdicts)
+
+
+def _compare(ours: Named, theirs: Named, shown: int, atol: float, rtol: float, save: bool) -> bool:
+    mine, golden, arrays = ours[0], theirs[0], dict((ours, theirs))
     left, right = _precise(arrays[mine]), _precise(arrays[golden])
     if arrays[mine].shape != arrays[golden].shape:
         print(f"Warning: the shapes differ, {arrays[mine].shape} and {arrays[golden].shape}; comparing flat")
@@ -121,6 +160,32 @@ def _by_op(root: Path) -> dict[str, list[Path]]:
     groups: dict[str, list[Path]] = {}
     for path in sorted(root.rglob("*.npy")):
         groups.setdefault(path.relative_to(root).parts[0], []).append(path)
+    return groups or _dumps_by_call(root)
+
+
+def is_run(root: Path) -> bool:
+    return any(any(root.glob(pattern)) for pattern in ("*.npz", "calls.jsonl", "rank*/calls.jsonl"))
+
+
+def _dumps_by_call(root: Path) -> dict[str, list[Path]]:
+    """The same call in two runs has the same place in the job. Its index may differ."""
+    if dumps := sorted(root.glob("*.npz")):
+        return {path.name: [path] for path in dumps}
+    ranks, turns = open_run(root), Counter[str]()
+    groups = {}
+    for saved in ranks:
+        rank = saved.rank if len({other.rank for other in ranks}) > 1 else 0
+        for call in saved.calls():
+            place = (
+                f"{rank} {call.process} {call.step} {call.phase} {call.module.partition('.')[2]} {call.op}"
+            )
+            turns[place] += 1
+            if call.dump and Path(call.dump).is_file():
+                groups[f"{place} {turns[place]}"] = [Path(call.dump)]
+    if not groups:
+        raise InputError(
+            f"{root} holds no dumps, as no call failed or warned; compare runs with online-dispatch diff"
+        )
     return groups
 
 
@@ -139,8 +204,8 @@ def _pair_up(mine: list[Path], golden: list[Path]) -> Iterable[tuple[Path, Path]
             )
 
 
-def _tree_row(mine: Path, golden: Path) -> list[object]:
-    ours, theirs = load(mine), load(golden)
+def _tree_row(left_side: Named, right_side: Named) -> list[object]:
+    (mine, ours), (golden, theirs) = left_side, right_side
     if ours.shape != theirs.shape:
         raise InputError(f"{mine} has shape {ours.shape}, but {golden} has {theirs.shape}")
     left, right = _precise(ours), _precise(theirs)
@@ -148,7 +213,14 @@ def _tree_row(mine: Path, golden: Path) -> list[object]:
     relative = np.where(error == 0, 0, error / np.where(right == 0, np.finfo(np.float64).eps, np.abs(right)))
     means = [side.mean() if side.size else math.nan for side in (left, right)]
     identical = ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()
-    return [*means, identical, error.max(initial=0), relative.max(initial=0)]
+    return [
+        as_text(mine.name),
+        as_text(golden.name),
+        *means,
+        identical,
+        error.max(initial=0),
+        relative.max(initial=0),
+    ]
 
 
 def compare_trees(mine: Path, golden: Path, out_dir: Path) -> bool:
@@ -156,22 +228,31 @@ def compare_trees(mine: Path, golden: Path, out_dir: Path) -> bool:
     ours, theirs = _by_op(mine), _by_op(golden)
     pairs = [pair for op in ours if op in theirs for pair in _pair_up(ours[op], theirs[op])]
     if not pairs:
-        raise InputError(f"{mine} and {golden} have no npy file or op folder of the same name")
+        raise InputError(
+            f"{mine} and {golden} have no npy file or op folder of the same name, nor a dump of the same call"
+        )
     out_dir.mkdir(parents=True, exist_ok=True)
     names = (out_dir / f"batch_compare_{second}.csv" for second in itertools.count(int(time.time())))
     target = next(name for name in names if not name.exists())
-    problems = 0
+    problems = compared = different = 0
     with target.open("x", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         writer.writerow(_TREE_COLUMNS)
         for pair in pairs:
             try:
-                figures = _tree_row(*pair)
+                rows = [_tree_row(*arrays) for arrays in _paired_arrays(*pair)]
+                compared += len(rows)
+                different += sum(bool(row[_LARGEST_ERROR]) for row in rows)
             except InputError as error:
                 print(f"Warning: {error}")
-                figures, problems = ["", "", False, "", ""], problems + 1
-            writer.writerow([*(as_text(path.name) for path in pair), *figures])
+                rows, problems = (
+                    [[*(as_text(path.name) for path in pair), "", "", False, "", ""]],
+                    problems + 1,
+                )
+            writer.writerows(rows)
     alone = sum(map(len, (*ours.values(), *theirs.values()))) - 2 * len(pairs)
-    print(f"Compared {counted(len(pairs) - problems, 'pair')}; {counted(alone, 'file')} had no partner")
     print(f"Wrote {target}")
+    line = f"Compared {counted(compared, 'pair')}, of which {different:,} differ{'s' * (different == 1)}"
+    line += f"; {problems:,} more could not be compared" if problems else ""
+    print(f"{line}; {counted(alone, 'file')} had no partner")
     return not problems

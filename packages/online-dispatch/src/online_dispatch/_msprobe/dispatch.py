@@ -15,10 +15,11 @@ from .._checker import MAX_OP_MB, Checker, rank_and_world_size
 from .._config import load_config
 from .._console import say
 from .._errors import DispatchException, InputError
-from .._intercept.evidence import Evidence, Uncheckable
+from .._intercept.evidence import Evidence, LiveCall, Uncheckable
 from .._intercept.mode import Aside
 from .._intercept.selection import Selection
 from .._intercept.sites import Site
+from .._judge.flow import Places, places_of
 from .._judge.reference import registered_reference
 from .._records import FAIL, Call
 from .._store.streams import Stream, is_disk_full
@@ -85,7 +86,8 @@ class PtdbgDispatch(Checker):
             settings = load_config(config)
         except InputError as error:
             _refuse(str(error))
-        super().__init__(Selection(skip_ops=settings.blacklist), settings, MAX_OP_MB * 2**20)
+        super().__init__(Selection(), settings, MAX_OP_MB * 2**20)
+        self._selection.blacklist = tuple(settings.blacklist)
         if dump_mode == "list":
             for name in names:
                 if not (hasattr(torch.ops.aten, name) or hasattr(torch.ops.npu, name)):
@@ -93,7 +95,7 @@ class PtdbgDispatch(Checker):
         self._dump_mode, self._api_list, self._debug = dump_mode, frozenset(names), debug
         self._process_num = min(process_num, os.cpu_count() or 1)
         self._calls_by_name: Counter[str] = Counter()
-        self._backlog: deque[tuple[Call, Task, Future[Outcome | Uncheckable | None] | None]] = deque()
+        self._backlog: deque[tuple[Call, Task, Places, Future[Outcome | Uncheckable | None] | None]] = deque()
         self._can_save = True
         self._rank = _rank()
         self._make_folder(Path(dump_path).absolute(), f"msprobe_{f'{tag}_' if tag else ''}rank{self._rank}_")
@@ -123,7 +125,7 @@ class PtdbgDispatch(Checker):
         self._results, self._details = Stream(self._result_path), Stream(self._details_path)
         self._workers = Workers(self._process_num) if self._process_num else None
 
-    def _examine(self, evidence: Evidence, site: Site) -> None:
+    def _examine(self, evidence: Evidence, site: Site, live: LiveCall) -> None:
         op = evidence.op
         self._calls_by_name[op.bare_name] += 1
         is_listed = self._dump_mode == "all" or (self._dump_mode == "list" and op.bare_name in self._api_list)
@@ -133,26 +135,32 @@ class PtdbgDispatch(Checker):
         # A worker knows neither the user's custom ops nor their references.
         is_portable = op.namespace == "aten" and not registered_reference(op)
         future = self._workers.submit(task) if self._workers and is_portable else None
-        self._backlog.append((self._new_call(evidence, site), task, future))
+        self._backlog.append((self._new_call(evidence, site), task, places_of(evidence, live), future))
         self._work_off(leaving=_BACKLOG_PER_WORKER * self._process_num)
+        if self._flow.is_crowded:
+            self._step_ended()
 
     def _work_off(self, leaving: int) -> None:
         """In order, so that the files are the same with and without workers."""
         while len(self._backlog) > leaving:
-            call, task, future = self._backlog.popleft()
+            call, task, places, future = self._backlog.popleft()
             start = time.perf_counter()
-            with Aside(self, task.evidence.op):
+            with Aside(self, task.evidence.op.name):
                 outcome = (future.result() if future else None) or perform(task)
                 if isinstance(outcome, Uncheckable):
                     raise outcome
-                self._record(call, task.name, outcome)
+                self._record(call, task, places, outcome)
                 if self._debug:
                     milliseconds = (time.perf_counter() - start) * 1e3
                     say(f"online-dispatch: {task.name} {call.status} in {milliseconds:.1f} ms {call.reason}")
 
-    def _record(self, call: Call, name: str, outcome: Outcome) -> None:
+    def _catch_up(self) -> None:
+        self._work_off(leaving=0)
+
+    def _record(self, call: Call, task: Task, places: Places, outcome: Outcome) -> None:
+        name = task.name
         self._settle(call, outcome.outputs)
-        self._keep(call)
+        self._keep(call, task.evidence, places)
         self._details.write_rows(outcome.details)
         # Backward ops have rows of their own, so msprobe's third column has always been "Nan".
         self._results.write_rows([(f"{name}_output", call.status != FAIL, "Nan", tables.message(call.worst))])
@@ -168,4 +176,5 @@ class PtdbgDispatch(Checker):
                 self._workers.close()
             self._results.close()
             self._details.close()
-        self._conclude(self.folder, quiet=False)
+        self._summary.notes += self._settle_all() + (unmatched := self._unmatched())
+        self._conclude(self.folder, unmatched, quiet=False)

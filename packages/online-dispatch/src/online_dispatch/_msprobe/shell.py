@@ -70,7 +70,7 @@ def _vc(args: argparse.Namespace) -> bool:
         if not tree.is_dir():
             raise InputError(f"{tree} is not a folder; compare two files with cn")
     # pt and cn leave text files beside the arrays.
-    if all(any(tree.rglob("*.npy")) for tree in trees):
+    if all(any(tree.rglob("*.npy")) or arrays.is_run(tree) for tree in trees):
         return arrays.compare_trees(*trees, args.output_path or _DATA / "batch_compare_result")
     for tree in trees:
         if not any(path.is_file() for path in tree.rglob("*")):
@@ -98,10 +98,10 @@ def add_commands(parent: argparse.ArgumentParser) -> dict[str, argparse.Argument
         parser.set_defaults(action=action)
         return parser
 
-    pt = command(_pt, "Show an npy file, and write it as text beside itself.")
-    pt.add_argument("-n", "--name", required=True, type=_existing, help="the npy file")
-    cn = command(_cn, "Compare two npy files.")
-    vc = command(_vc, "Compare two folders of dumps. Unless they are npy files, this needs CANN.")
+    pt = command(_pt, "Show an npy file or a dump, and write it as text beside itself.")
+    pt.add_argument("-n", "--name", required=True, type=_existing, help="the npy file or dump")
+    cn = command(_cn, "Compare two npy files, or two dumps.")
+    vc = command(_vc, "Compare two folders of dumps. For binary kernel dumps, this needs CANN.")
     for parser in (cn, vc):
         parser.add_argument("-m", "--my_dump_path", required=True, type=_existing, help="the values to judge")
         parser.add_argument(
@@ -115,8 +115,8 @@ def add_commands(parent: argparse.ArgumentParser) -> dict[str, argparse.Argument
         "-rl", "--rtol", type=_at_least_zero(float), default=1e-3, help="relative tolerance (0.001)"
     )
     cn.add_argument("-s", "--save", action="store_true", help="write both as text too")
-    pk = command(_pk, "Show an op's statistics and call stack from msprobe's .pkl or dump.json.")
-    pk.add_argument("-f", "--file", required=True, type=_existing, help="the .pkl or dump.json file")
+    pk = command(_pk, "Show an op's statistics and call stack from a run, a .pkl or a dump.json.")
+    pk.add_argument("-f", "--file", required=True, type=_existing, help="a run, or msprobe's file")
     pk.add_argument("-n", "--name", required=True, help="the start of the op's name")
     dc = command(_dc, "Convert a binary kernel dump to npy. This needs CANN.")
     dc.add_argument("-n", "--name", required=True, type=_existing, help="the dump, or a folder of them")

@@ -1,4 +1,4 @@
-"""The parse shell's `pk`: an op's statistics and call stack from msprobe's `.pkl` or `dump.json`.
+"""The parse shell's `pk`: an op's statistics and call stack from a run, or msprobe's `.pkl` or `dump.json`.
 
 The `.pkl` files are JSON Lines in spite of their name. Nothing is ever unpickled.
 """
@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
+from .._records import Call
+from .._store.reader import open_run
+from .._store.writer import RECORDS, TABLE
 
 _FIGURES = ("dtype", "shape", "max", "min", "mean")
 
@@ -46,10 +49,32 @@ def _tensors(name: str, entry: Any) -> Iterator[str]:
             yield from _tensors(f"{name}.{key}", item)
 
 
+def _records(path: Path, prefix: str) -> Iterator[tuple[int, Any]]:
+    if not path.is_dir() and path.name not in (RECORDS, TABLE):
+        return _values(path)
+    calls = (call for saved in open_run(path) for call in saved.calls())
+    return ((0, record) for record in _as_msprobe_has_them(calls, prefix))
+
+
+def _as_msprobe_has_them(calls: Iterator[Call], prefix: str) -> Iterator[list[Any]]:
+    """A run's calls are named as in `aten.mm.default.rank0.12`, or without the namespace if the prefix is."""
+    stacks = set()
+    for call in calls:
+        op = call.op if call.op.startswith(prefix) else call.op.partition(".")[2]
+        if op.startswith(prefix):
+            name = ".".join(filter(None, (op, f"rank{call.rank}", call.process, str(call.index))))
+            if (stack := call.forward_stack or call.stack) not in stacks:
+                stacks.add(stack)
+                yield [name, [[*frame, ""] for frame in stack[::-1]]]
+            for out in call.outputs:
+                figures = [out.device.max, out.device.min, out.device.mean]
+                yield [f"{name}.{out.name}", None, None, out.dtype, list(out.shape), figures]
+
+
 def show(path: Path, prefix: str) -> None:
     traces: list[str] = []
     statistics: list[str] = []
-    for line, record in _values(path):
+    for line, record in _records(path, prefix):
         match record:
             case {"data": dict(entries)}:
                 for name, entry in entries.items():
@@ -58,7 +83,10 @@ def show(path: Path, prefix: str) -> None:
                 pass
             case [str(name), list(frames)] if all(isinstance(f, list) and len(f) == 4 for f in frames):
                 traces.append(f"Trace back({name}):")
-                traces += ['  File "{}", line {}, in {}\n    {}'.format(*frame) for frame in reversed(frames)]
+                traces += [
+                    '  File "{}", line {}, in {}\n    {}'.format(*frame).rstrip()
+                    for frame in reversed(frames)
+                ]
             case [str(name), _, _, dtype, shape, [high, low, mean, *_], *_]:
                 statistics.append(_statistics(name, dtype, shape, high, low, mean))
             case _:

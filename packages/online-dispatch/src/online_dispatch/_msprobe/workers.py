@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
 from .._intercept.evidence import Uncheckable
+from .._intercept.processes import VARIABLE
 from .outcome import Outcome, Task, perform
 
 _COMMAND = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -43,6 +44,7 @@ class Workers:
     def __init__(self, count: int) -> None:
         # They compute on the CPU alone: one thread each, and no device plugin.
         environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        environment.pop(VARIABLE, None)
         command = [sys.executable, "-c", _COMMAND, *sys.path]
         self.processes = [
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._errors import InputError
+from .._records import NOT_COMPUTING
 from . import kinds
 from .arguments import Arguments, Tensors, leaves
 from .kinds import Family
@@ -39,6 +40,7 @@ class Op:
     unread: frozenset[str]
     """The arguments whose values play no part. They may be uninitialised, or have no storage."""
     skip_reason: str | None
+    is_computing: bool
     is_seeded: bool
     is_random: bool
     """Whether it may draw from a generator."""
@@ -145,7 +147,8 @@ def describe(function: Any) -> Op:
         written=tuple(dict.fromkeys([*(item.name for item in declared), *sorted(secret)])),
         returned=frozenset(item.name for item in declared if item.alias_info.before_set in returned_aliases),
         unread=frozenset(unread),
-        skip_reason=kinds.skip_reason(function, stem),
+        skip_reason=(skip_reason := kinds.skip_reason(function, stem)),
+        is_computing=skip_reason not in NOT_COMPUTING,
         is_seeded=torch.Tag.nondeterministic_seeded in function.tags,
         is_random=torch.Tag.nondeterministic_seeded in function.tags or "generator" in argument_names,
         is_composite=has_kernel(function, "CompositeImplicitAutograd"),

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 Array = npt.NDArray[Any]
 
@@ -47,6 +48,13 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
     if tensor._is_zerotensor():
         return "has a symbolic zero tensor"
     return None
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Neither a DTensor, whose values are spread over ranks, nor one of `vmap`'s or `grad`'s stand-ins."""
+    return not (
+        is_traceable_wrapper_subclass(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -130,6 +138,17 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
             return False
         expected *= size
     return True
+
+
+def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
+    steps = [stride for stride, size in zip(strides, shape, strict=True) if size > 1]
+    if 0 in steps:
+        return "broadcast"
+    if not (_is_dense(shape, strides) or 0 in shape):
+        return "sliced"
+    if steps == sorted(steps, reverse=True):
+        return "contiguous"
+    return "channels-last" if len(shape) > 3 and strides[1] == 1 else "transposed"
 
 
 def as_tensor(value: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """`online-dispatch diff`: align two runs call by call, and say where they part."""
 
+import dataclasses
 import itertools
 import math
 from collections import deque
@@ -21,6 +22,14 @@ _WINDOWS = (128, 1024, 4096)
 # The figures of two right runs drift apart by this much, relative to the largest value.
 _DRIFT = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-3, "complex64": 1e-3}
 _DRIFT |= {"float64": 1e-8, "complex128": 1e-8}
+_CASTS = (
+    "_to_copy",
+    "npu_dtype_cast",
+    "_npu_dtype_cast",
+    "npu_dtype_cast_backward",
+    "_npu_dtype_cast_backward",
+)
+_LARGEST = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4e38, "float64": 1.79e308}
 
 
 def align(left: Iterator[Call], right: Iterator[Call], key: Key) -> Iterator[Pair]:
@@ -65,7 +74,16 @@ def _first_agreement(ours: list[object], theirs: list[object], is_last_try: bool
     return shorter.a, shorter.b
 
 
-def _difference(ours: Output, theirs: Output, rtol: float | None) -> str | None:
+def _drift(output: Output) -> float:
+    return _DRIFT.get(output.dtype, 0.25 * output.dtype.startswith("float"))
+
+
+def _is_mask(output: Output) -> bool:
+    """Whether it holds about the lowest number of its dtype, which stands for -inf."""
+    return (output.device.min or 0.0) <= -0.99 * _LARGEST.get(output.dtype, math.inf)
+
+
+def _difference(ours: Output, theirs: Output, rtol: float | None, floor: float = 0.0) -> str | None:
     if (ours.status == FAIL) != (theirs.status == FAIL):
         side, failed = ("A", ours) if ours.status == FAIL else ("B", theirs)
         return f"it fails only in {side}: {failed.reason}"
@@ -76,8 +94,11 @@ def _difference(ours: Output, theirs: Output, rtol: float | None) -> str | None:
     a, b = ours.device, theirs.device
     if (a.nan, a.inf) != (b.nan, b.inf):
         return f"it has {a.nan:,} NaN and {a.inf:,} inf in A, but {b.nan:,} and {b.inf:,} in B"
+    if ours.dtype != theirs.dtype and _is_mask(ours) and _is_mask(theirs):
+        return None
     if rtol is None:
-        rtol = max(_DRIFT.get(side.dtype, 0.25 * side.dtype.startswith("float")) for side in (ours, theirs))
+        rtol = max(_drift(ours), _drift(theirs))
+        rtol = rtol and max(rtol, floor)
     largest = max(abs(value or 0.0) for value in (a.max, a.min, b.max, b.min))
     for name in ("norm", "max", "min", "mean"):
         x, y = getattr(a, name), getattr(b, name)
@@ -86,12 +107,15 @@ def _difference(ours: Output, theirs: Output, rtol: float | None) -> str | None:
     return None
 
 
-def _call_difference(ours: Call, theirs: Call, rtol: float | None, has_figures: bool) -> str | None:
+def _call_difference(
+    ours: Call, theirs: Call, rtol: float | None, floor: float, has_figures: bool
+) -> str | None:
     if (ours.status == FAIL) != (theirs.status == FAIL):
         return _difference(ours.worst, theirs.worst, rtol)
     # What is left when all terms cancel is rounding noise, which no two devices share.
-    pairs = zip(ours.outputs, theirs.outputs, strict=False) if has_figures else ()
-    found = ((a, _difference(a, b, rtol)) for a, b in pairs if "cancellation" not in (a.kind, b.kind))
+    named = {output.name: output for output in theirs.outputs if has_figures}
+    pairs = ((output, named[output.name]) for output in ours.outputs if output.name in named)
+    found = ((a, _difference(a, b, rtol, floor)) for a, b in pairs if "cancellation" not in (a.kind, b.kind))
     return next((f"{output.name}: {text}" for output, text in found if text), None)
 
 
@@ -114,48 +138,84 @@ class _Findings:
         return [title, *self.lines, *more] if self.count else []
 
 
-def _diff_ranks(a: SavedRank, b: SavedRank, rtol: float | None, limit: int) -> tuple[list[str], bool]:
+def _coarsest_drift(saved: SavedRank) -> float:
+    """A value that was once in bfloat16 keeps that error when it is cast up, and so does all that follows."""
+    calls = dataclasses.replace(saved, skips={}, notes=[]).calls()
+    return max((_drift(output) for call in calls for output in call.outputs), default=0.0)
+
+
+def _diff_ranks(
+    a: SavedRank, b: SavedRank, rtol: float | None, limit: int, by_module: bool
+) -> tuple[list[str], bool]:
     has_sites = a.has_sites and b.has_sites
+    drifts = _coarsest_drift(a), _coarsest_drift(b)
 
     def key(call: Call) -> object:
         # The root's class may differ, as under DDP. msprobe knows only an op's bare name.
+        path = call.op if by_module else call.module
         if has_sites:
-            return call.op, call.phase, call.module.rpartition(".")[2] if "." in call.module else ""
+            return by_module or call.op, call.phase, path.rpartition(".")[2] if "." in path else ""
         return call.op.split(".")[1] if "." in call.op else call.op
 
+    def calls(saved: SavedRank) -> Iterator[Call]:
+        if by_module:
+            return saved.modules()
+        return (call for call in saved.calls() if drifts[0] == drifts[1] or not _depends_on_dtypes(call))
+
     values, structure = _Findings(limit), _Findings(limit)
-    aligned = 0
-    for ours, theirs in align(a.calls(), b.calls(), key):
+    aligned, counts = 0, [0, 0]
+    for ours, theirs in align(calls(a), calls(b), key):
+        counts = [counts[0] + bool(ours), counts[1] + bool(theirs)]
         if ours and theirs:
             aligned += 1
-            if difference := _call_difference(ours, theirs, rtol, has_sites):
+            if difference := _call_difference(ours, theirs, rtol, max(drifts), has_sites):
                 values.add(f"A #{ours.index}, B #{theirs.index}:", ours, difference)
         elif call := ours or theirs:
             structure.add(f"only in {'A' if ours else 'B'}, #{call.index}:", call)
-    if not aligned + structure.count:
+    if by_module and not all(counts) and not a.process:
+        raise InputError(
+            f"{b.path if counts[0] else a.path} has no modules' results: it ran no nn.Module, was "
+            "checked with ops or sample, or was written by msprobe or by version 0.1"
+        )
+    if not any(counts) and not a.process:
         raise InputError(f"nothing was checked in {a.path} or {b.path}")
     lines = [
-        f"rank {a.rank}: {counted(aligned, 'call')} aligned, of which {values.count:,} differ; "
-        f"{structure.count:,} in one run only",
+        f"{counted(aligned, 'module result' if by_module else 'call')} aligned, of which {values.count:,} "
+        f"differ; {structure.count:,} in one run only",
         *values.section("The values part at the first of these:"),
-        *structure.section("The sequences of ops differ:"),
+        *structure.section(f"The sequences of {'modules' if by_module else 'ops'} differ:"),
+        *["To compare what each module returns, whatever its ops, use --by-module."]
+        * bool(structure.count and has_sites and not by_module),
         *(f"Note on {side}: {note}" for side, saved in (("A", a), ("B", b)) for note in saved.notes),
     ]
     return lines, bool(values.count or structure.count)
 
 
-def diff(left: Path, right: Path, rtol: float | None = None, limit: int = 5) -> bool:
+def _depends_on_dtypes(call: Call) -> bool:
+    """Runs in different dtypes cast in different places, and so add up their gradients in another order."""
+    is_adding_up = call.phase == "backward" and call.op == "aten.add.Tensor"
+    return call.status != FAIL and (is_adding_up or not {*call.op.split(".")}.isdisjoint(_CASTS))
+
+
+def _by_rank(path: Path) -> dict[tuple[int, str], SavedRank]:
+    return {(saved.rank, saved.process): saved for saved in open_run(path)}
+
+
+def diff(
+    left: Path, right: Path, rtol: float | None = None, limit: int = 5, *, by_module: bool = False
+) -> bool:
     """Print the differences, and return whether there are any."""
-    ours, theirs = ({saved.rank: saved for saved in open_run(path)} for path in (left, right))
-    if len(ours) == len(theirs) == 1:
-        theirs = dict(zip(ours, theirs.values(), strict=True))
+    ours, theirs = _by_rank(left), _by_rank(right)
+    ranks = [{rank for rank, _ in side} for side in (ours, theirs)]
+    if len(ranks[0]) == len(ranks[1]) == 1:
+        theirs = {(*ranks[0], process): saved for (_, process), saved in theirs.items()}  # type: ignore[misc]
     print(f"A: {left}\nB: {right}")
     differs = False
-    for rank in sorted(ours.keys() | theirs.keys()):
-        lines, found = [f"rank {rank}: only in {'A' if rank in ours else 'B'}"], True
-        if rank in ours and rank in theirs:
-            lines, found = _diff_ranks(ours[rank], theirs[rank], rtol, limit)
-        print("", *lines, sep="\n")
+    for part in sorted(ours.keys() | theirs.keys()):
+        lines, found = [f"only in {'A' if part in ours else 'B'}"], True
+        if part in ours and part in theirs:
+            lines, found = _diff_ranks(ours[part], theirs[part], rtol, limit, by_module)
+        print("", f"rank {part[0]}{part[1] and ', '}{part[1]}: {lines[0]}", *lines[1:], sep="\n")
         differs |= found
     if not differs:
         print("\nThe runs agree.")

@@ -59,17 +59,15 @@ def _gather(run: Path) -> tuple[Summary, dict[str, Any]]:
     tracks: dict[int, _Track] = {}
     # The earliest findings of all ranks, and the passes that came closest to failing.
     kept: dict[str, list[tuple[float, int, int, Call]]] = {PASS: [], WARN: [], FAIL: []}
-    for saved in open_run(run):
-        track = tracks[saved.rank] = _Track()
+    for number, saved in enumerate(open_run(run)):
+        track = tracks[number] = _Track()
         for call in saved.calls():
             summary.add(call)
             track.add(call)
             status = call.status
-            entry = ((call.worst.ratio or 0.0) * (status == PASS), -track.length, -saved.rank, call)
+            entry = ((call.worst.ratio or 0.0) * (status == PASS), -track.length, -number, call)
             (heapq.heappush if len(kept[status]) < MAX_ROWS else heapq.heappushpop)(kept[status], entry)
-        for skip in saved.skips.values():
-            summary.add_skip(**vars(skip))
-        summary.notes += [note for note in saved.notes if note not in summary.notes]
+        summary.add_saved(saved.skips.values(), saved.notes)
 
     culprits = summary.culprits()
     shown = [entry[-1] for entries in kept.values() for entry in entries]
@@ -83,9 +81,15 @@ def _gather(run: Path) -> tuple[Summary, dict[str, Any]]:
         "headline": summary.headline(),
         "checked": summary.checked,
         "notes": summary.notes,
+        "advice": summary.advice(),
         "firstNonFinite": positions.get(id(summary.first_non_finite)),
         "culprits": [
-            {"row": positions[id(item.first)], "calls": item.calls, "of": summary.calls_of(item.first.op)}
+            {
+                "row": positions[id(item.first)],
+                "calls": item.calls,
+                "of": summary.calls_of(item.first.op),
+                "contrast": summary.contrast_of(item),
+            }
             for item in culprits
         ],
         "skips": sorted(summary.skips.values(), key=lambda skip: (skip.reason, -skip.calls)),

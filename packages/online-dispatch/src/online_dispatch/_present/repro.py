@@ -38,7 +38,9 @@ def _describe_outputs(
     return outputs
 
 
-def write_script(path: Path, dump: Evidence, finding: str, expectation: Expectation) -> list[Path]:
+def write_script(
+    path: Path, dump: Evidence, finding: str, expectation: Expectation, imports: list[str]
+) -> list[Path]:
     """The tensors go inside the script, or beside it if they are large. Returns the files written."""
     encoder = Encoder()
     op = dump.op
@@ -67,6 +69,7 @@ def write_script(path: Path, dump: Evidence, finding: str, expectation: Expectat
     source = template.substitute(
         finding=pprint.pformat(finding, width=100),
         call=pprint.pformat(call, width=110, sort_dicts=False),
+        imports=repr(imports),
         tensors=tensors,
     )
     path.write_text(source, "utf-8")

@@ -1,15 +1,30 @@
 """A running tally of a run, in bounded memory, and its text for the terminal."""
 
-from collections import Counter
+import math
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .._console import counted
-from .._records import FAIL, PASS, WARN, Call
+from .._records import (
+    FAIL,
+    FINITE_VALUES,
+    NOT_COMPUTING,
+    NOTHING,
+    PASS,
+    WARN,
+    Call,
+    Skip,
+    makes_non_finite,
+    moment_of,
+)
+from .contrast import Contrast
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED, so this run says nothing about any operator"
 _MAX_MODULES = 64
 _SHOWN = 10
-_ROUTINE_SKIPS = ("computes nothing", "returns uninitialised memory", "is filtered out")
+_ROUTINE_SKIPS = (*NOT_COMPUTING, "is filtered out")
 
 
 @dataclass
@@ -18,16 +33,9 @@ class Culprit:
 
     first: Call
     calls: int = 0
+    replaced: int = 0
     ratio: float = 0.0
     modules: set[str] = field(default_factory=set)
-
-
-@dataclass
-class Skip:
-    op: str
-    reason: str
-    detail: str = ""
-    calls: int = 0
 
 
 class Summary:
@@ -37,6 +45,7 @@ class Summary:
         self.notes: list[str] = []
         self.first_non_finite: Call | None = None
         self._calls_by_op: Counter[str] = Counter()
+        self._contrasts: defaultdict[str, Contrast] = defaultdict(Contrast)
         self._culprits: dict[tuple[str, str, str], Culprit] = {}
 
     @property
@@ -47,18 +56,30 @@ class Summary:
     def skipped(self) -> int:
         return sum(skip.calls for skip in list(self.skips.values()))
 
+    @property
+    def ops(self) -> set[str]:
+        """All that were seen, checked or not."""
+        return {*self._calls_by_op, *(op for op, _ in self.skips)}
+
     def add(self, call: Call) -> None:
         worst = call.worst
         self.statuses[worst.status] += 1
         self._calls_by_op[call.op] += 1
+        self._contrasts[call.op].add(call, worst.status == FAIL)
         if worst.status == PASS:
             return
         culprit = self._culprits.setdefault((call.op, worst.status, worst.kind), Culprit(call))
+        if (call.step, call.index) < (
+            culprit.first.step,
+            culprit.first.index,
+        ) and call.rank == culprit.first.rank:
+            culprit.first = call  # An op that makes NaN or inf is added once it is known what they reach.
         culprit.calls += 1
+        culprit.replaced += call.replaced
         culprit.ratio = max(culprit.ratio, worst.ratio or 0.0)
         if len(culprit.modules) < _MAX_MODULES:
             culprit.modules.add(call.module)
-        if any(output.device.nan or output.device.inf for output in call.outputs):
+        if makes_non_finite(call) and call.reaches not in (NOTHING, FINITE_VALUES):
             first = self.first_non_finite
             if first is None or (call.step, call.index) < (first.step, first.index):
                 self.first_non_finite = call
@@ -67,6 +88,25 @@ class Summary:
         skip = self.skips.get((op, reason)) or self.skips.setdefault((op, reason), Skip(op, reason, detail))
         skip.calls += calls
         return skip
+
+    def add_saved(self, skips: Iterable[Skip], notes: list[str]) -> None:
+        for skip in skips:
+            self.add_skip(**vars(skip))
+        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
+    def contrast_of(self, culprit: Culprit) -> str:
+        return self._contrasts[culprit.first.op].text() if culprit.first.status == FAIL else ""
+
+    def advice(self) -> str:
+        """How to go on, if some failed calls did not fall back. msprobe's files lack the ops' full names."""
+        failed = [item for item in self.culprits() if item.first.status == FAIL and item.first.phase]
+        if all(item.replaced == item.calls for item in failed):
+            return ""
+        ops = ",".join(dict.fromkeys(item.first.op.rpartition(".")[0] for item in failed))
+        return (
+            f"To go on with the CPU's results, run with --fallback {shlex.quote(ops)}, or pass check() "
+            f"fallback={ops!r}. Add --no-check to do only that."
+        )
 
     def calls_of(self, op: str) -> int:
         return self._calls_by_op[op]
@@ -84,9 +124,12 @@ class Summary:
     def headline(self) -> str:
         if not self.checked:
             return NOTHING_CHECKED
+        unchecked = sum(skip.calls for skip in list(self.skips.values()) if skip.reason not in NOT_COMPUTING)
+        share = math.floor(1000 * self.checked / (self.checked + unchecked)) / 10
         return (
             f"{counted(self.checked, 'call')} checked: {self.statuses[FAIL]:,} failed, "
-            f"{self.statuses[WARN]:,} warned, {self.statuses[PASS]:,} passed; {self.skipped:,} skipped"
+            f"{self.statuses[WARN]:,} warned, {self.statuses[PASS]:,} passed; "
+            f"{f'{share:g}' if share else 'under 0.1'}% of the calls that compute"
         )
 
     def text(self) -> str:
@@ -102,8 +145,14 @@ class Summary:
                 lines += self._describe(number, culprit)
             if len(culprits) > _SHOWN:
                 lines.append(f"  and {len(culprits) - _SHOWN} more")
-        if self.first_non_finite:
-            lines += ["", f"First NaN or inf: {self.first_non_finite}"]
+        if first := self.first_non_finite:
+            lines += [
+                "",
+                f"First NaN or inf: {first}",
+                *[f"  It reaches {first.reaches}."] * bool(first.reaches),
+            ]
+        if advice := self.advice():
+            lines += ["", advice]
         if skips := self._skip_lines():
             lines += ["", "Skipped", *skips]
         return "\n".join(lines + [f"\nNote: {note}" for note in self.notes])
@@ -117,7 +166,8 @@ class Summary:
         module += f" (and {others}{more} other module{'s' * (others > 1)})" if others else ""
         details = [
             call.reason,
-            call.phase and f"first on rank {call.rank}, step {call.step}, {call.phase}{module}",
+            self.contrast_of(culprit),
+            call.phase and f"first on {moment_of(call)}{module}",
             call.source and f"{'forward line' if call.forward_stack else 'at'} {call.source}",
             call.dump and f"dump {call.dump}",
         ]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-import zipfile
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._console import first_line
-from .._errors import InputError
 from .._intercept.evidence import Evidence
 from .._ops.facts import find_op
 from .._ops.tensors import Array, dtype_name, strided_copy
 from .._records import FAIL, Call
+from .dump_arrays import FORMAT, VERSION, opened
 
-FORMAT = "online-dispatch-dump"
-VERSION = 1
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 # The manifest and the zip's own records, for each tensor and once more.
 _OVERHEAD_BYTES = 1024
@@ -78,7 +75,7 @@ class DumpFolder:
         path = self._folder / f"{call.index:08}-{call.op}.npz"
         if self._used + size + _OVERHEAD_BYTES <= share * self._budget:
             with contextlib.suppress(OSError, TypeError):
-                _write(path, call, evidence)
+                write_dump(path, evidence, str(call))
                 if self._used + path.stat().st_size <= self._budget:
                     self._used += path.stat().st_size
                     self._seen.add((call.op, call.kind))
@@ -88,18 +85,26 @@ class DumpFolder:
         self.missed += call.status == FAIL
         return None
 
+    def discard(self, dump: str, op: str, kind: str) -> None:
+        """For a warning that was withdrawn."""
+        self._seen.discard((op, kind))
+        with contextlib.suppress(OSError):
+            size = os.path.getsize(dump)
+            os.unlink(dump)
+            self._used -= size
 
-def _write(path: Path, call: Call, evidence: Evidence) -> None:
+
+def write_dump(path: Path, evidence: Evidence, finding: str) -> None:
     encoder = Encoder()
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "op": call.op,
+        "op": evidence.op.name,
         "arguments": {name: encoder.encode(value) for name, value in evidence.arguments.items()},
         "positional": evidence.positional,
         "device": evidence.device,
         "on_host": evidence.on_host,
-        "finding": str(call),
+        "finding": finding,
         "torch": torch.__version__,
     }
     arrays: dict[str, Any] = {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}
@@ -110,35 +115,12 @@ def _write(path: Path, call: Call, evidence: Evidence) -> None:
 
 def load_dump(path: Path) -> tuple[Evidence, str]:
     """The call's inputs, and what was found when it was dumped."""
-    try:
-        if not zipfile.is_zipfile(path):
-            problem = "is not a dump, or is cut short" if path.exists() else "does not exist"
-            raise InputError(f"{path} {problem}; a run keeps its dumps in rank*/dumps/*.npz")
-        with np.load(path, allow_pickle=False) as arrays:
-            manifest = json.loads(arrays["manifest"].tobytes())
-            if manifest["format"] != FORMAT or manifest["version"] > VERSION:
-                raise InputError(f"{path} is in a newer format; upgrade online-dispatch")
-            tensors: dict[str, torch.Tensor] = {}
-            arguments = {
-                name: _decode(value, arrays, tensors) for name, value in manifest["arguments"].items()
-            }
-        op = find_op(manifest["op"])
-        where = (str(manifest["device"]), tuple(manifest["on_host"]))
-        return Evidence(op, arguments, op.tensors(arguments), int(manifest["positional"]), *where), str(
-            manifest["finding"]
-        )
-    except InputError:
-        raise
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        zipfile.BadZipFile,
-    ) as error:
-        raise InputError(f"{path} is not a readable dump: {first_line(error)}") from None
+    with opened(path) as (manifest, arrays):
+        tensors: dict[str, torch.Tensor] = {}
+        arguments = {name: _decode(value, arrays, tensors) for name, value in manifest["arguments"].items()}
+        op, where = find_op(manifest["op"]), (str(manifest["device"]), tuple(manifest["on_host"]))
+        evidence = Evidence(op, arguments, op.tensors(arguments), int(manifest["positional"]), *where)
+        return evidence, str(manifest["finding"])
 
 
 def _constant(name: str) -> Any:

@@ -1,5 +1,7 @@
 """Reading saved runs, ours and msprobe's, one call at a time."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
@@ -8,9 +10,8 @@ from typing import Any
 
 from .._errors import InputError
 from .._msprobe import tables
-from .._present.summary import Skip
-from .._records import SEVERITY, Call, Frame, Output, Stack, Stats
-from .writer import FORMAT, RANK_FOLDER, RECORDS, TABLE, VERSION
+from .._records import SEVERITY, Call, Frame, Output, Skip, Stack, Stats, set_reach
+from .writer import FORMAT, PROCESSES, RANK_FOLDER, RECORDS, TABLE, VERSION
 
 _MAX_LINE_BYTES = 1 << 26
 _FIELDS: dict[type, set[str]] = {
@@ -26,15 +27,31 @@ class SavedRank:
     path: Path
     _read: Callable[["SavedRank"], Iterator[Call]]
     has_sites: bool = True
+    process: str = ""
+    """Its name, for a process that the rank started."""
     skips: dict[tuple[str, str], Skip] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def calls(self) -> Iterator[Call]:
         return self._read(self)
 
+    def modules(self) -> Iterator[Call]:
+        """Each module's results and their gradients, in the form of calls."""
+        return _read_records(self, "module") if self.has_sites else iter(())
+
+
+def processes_of(folder: Path, rank: int) -> list[SavedRank]:
+    paths = sorted((folder / PROCESSES).glob(f"*/{RECORDS}"))
+    return [SavedRank(rank, path, _read_records, process=path.parent.name) for path in paths]
+
 
 def open_run(path: Path) -> list[SavedRank]:
-    """The ranks of the run at `path`. Of several runs in one folder, this is the latest."""
+    """The ranks of the run at `path`, and their processes. Of several runs there, this is the latest."""
+    ranks = _open_ranks(path)
+    return [*ranks, *(other for saved in ranks for other in processes_of(saved.path.parent, saved.rank))]
+
+
+def _open_ranks(path: Path) -> list[SavedRank]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if path.name == TABLE or (path / RECORDS).is_file():
@@ -57,7 +74,7 @@ def _latest_ranks(folder: Path) -> list[SavedRank]:
     latest = {rank: folder / name / RECORDS for rank, _, name in attempts}
     headers = {rank: _header(path) for rank, path in latest.items() if path.stat().st_size}
     if not headers:
-        return []
+        return [SavedRank(_header(path)["rank"], path, _read_records) for path in latest.values()]
     # An earlier job may have had more ranks than the latest.
     world_size = max(headers.values(), key=lambda header: header["started"])["world_size"]
     ranks = [
@@ -73,6 +90,8 @@ def _latest_ranks(folder: Path) -> list[SavedRank]:
 def _header(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         line = file.readline(_MAX_LINE_BYTES)
+    if not line:
+        raise InputError(f"{path} is empty: the job ended, or the disk was full, before anything was written")
     try:
         header: dict[str, Any] = json.loads(line)
         is_ours, is_newer = header["format"] == FORMAT, header["version"] > VERSION
@@ -94,7 +113,9 @@ def _output(record: dict[str, Any]) -> Output:
     sides: dict[str, Any] = {side: Stats(**_known(Stats, record[side])) for side in ("device", "reference")}
     if record["status"] not in SEVERITY:
         raise ValueError(f"unknown status {record['status']!r}")
-    return Output(**_known(Output, record | {"shape": tuple(record["shape"])}) | sides)
+    return Output(
+        **_known(Output, record | {key: tuple(record.get(key, ())) for key in ("shape", "error_map")}) | sides
+    )
 
 
 def _call(record: dict[str, Any], stacks: dict[int | None, Stack], folder: Path) -> Call:
@@ -107,15 +128,40 @@ def _call(record: dict[str, Any], stacks: dict[int | None, Stack], folder: Path)
     return call
 
 
-def _read_records(saved: SavedRank) -> Iterator[Call]:
+def _module(record: dict[str, Any], index: int, saved: SavedRank) -> Call:
+    outputs = [_output(output | {"status": "pass", "reference": {}}) for output in record["outputs"]]
+    moment = saved.rank, record["step"], record["phase"]
+    return Call(index, record["module"], outputs, "", "", *moment, process=saved.process)
+
+
+def _reaches(path: Path) -> dict[int, str | None]:
+    """By call. These records come later than their calls, and may withdraw a warning."""
+    found = {}
+    with path.open("rb") as file:
+        for line in iter(lambda: file.readline(_MAX_LINE_BYTES), b""):
+            if b'"reach"' in line:
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    record = json.loads(line)
+                    found[record["index"]] = record["reaches"]
+    return found
+
+
+def _read_records(saved: SavedRank, wanted: str = "call") -> Iterator[Call]:
     stacks: dict[int | None, Stack] = {None: ()}
+    reaches, modules = _reaches(saved.path), itertools.count()
     has_ended = False
     with saved.path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
             try:
                 record: Any = json.loads(line) if line.strip() else {"type": "blank"}
-                if record["type"] == "call":
-                    yield _call(record, stacks, saved.path.parent)
+                if record["type"] == wanted == "call":
+                    call = _call(record, stacks, saved.path.parent)
+                    call.process = saved.process
+                    if call.index in reaches:
+                        set_reach(call, reaches[call.index])
+                    yield call
+                elif record["type"] == wanted == "module":
+                    yield _module(record, next(modules), saved)
                 elif record["type"] == "stack":
                     stacks[record["id"]] = tuple(Frame(*frame) for frame in record["frames"])
                 elif record["type"] == "skip":
@@ -127,5 +173,6 @@ def _read_records(saved: SavedRank) -> Iterator[Call]:
                 # A killed job may have left half a line at the end.
                 if line.endswith(b"\n") or len(line) == _MAX_LINE_BYTES:
                     raise InputError(f"{saved.path}, line {number}: damaged record ({error!r})") from None
-    if not has_ended:
+    # Pools and data loaders end their workers by a signal.
+    if not (has_ended or saved.process):
         saved.notes.append(f"rank {saved.rank} has no end: it is running, was killed, or ran out of disk.")

@@ -3,20 +3,20 @@
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
-from .._present.summary import Skip, Summary
-from .._records import PASS, Call, Output, Stack, Stats
+from .._records import PASS, Call, Output, Skip, Stack, Stats
 from .streams import Stream, as_text, csv_text, is_disk_full
 
 FORMAT = "online-dispatch-run"
 VERSION = 1
 RECORDS = "calls.jsonl"
 TABLE = "calls.csv"
+PROCESSES = "processes"
 RANK_FOLDER = re.compile(r"rank(\d+)(?:-(\d+))?")
 _COLUMNS = (
     *("rank", "index", "step", "phase", "op", "module", "source", "device", "inputs", "dump"),
@@ -77,9 +77,11 @@ def _words_text(*keys: str) -> Callable[..., tuple[str, str]]:
 
 _call_text = _words_text("phase", "op", "module", "source", "device", "inputs", "dump")
 _output_text = _words_text("name", "dtype", "shape", "status", "kind", "reason")
+_module_text = _words_text("module", "phase")
+_result_text = _words_text("name", "dtype", "shape")
 
 
-def _new_rank_folder(out_dir: Path, rank: int) -> Path:
+def new_rank_folder(out_dir: Path, rank: int) -> Path:
     """`rank0`, or `rank0-2` and so on: an earlier run is never overwritten."""
     folder = out_dir / f"rank{rank}"
     try:
@@ -99,44 +101,80 @@ def _new_rank_folder(out_dir: Path, rank: int) -> Path:
     return folder
 
 
+def new_process_folder(rank_folder: Path, name: str) -> Path:
+    """For a process that the job started: its name in multiprocessing, and a number if that is taken."""
+    name = "process" if name == "MainProcess" else re.sub(r"[^\w-]", "_", name)[:100]
+    for attempt in itertools.count(1):
+        folder = rank_folder / PROCESSES / (name if attempt == 1 else f"{name}.{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError:
+            pass  # The files will say so.
+        break
+    return folder
+
+
 class RunWriter:
-    def __init__(self, out_dir: Path, rank: int, header: dict[str, Any]) -> None:
-        self.folder = _new_rank_folder(out_dir, rank)
+    def __init__(self, folder: Path, header: dict[str, Any]) -> None:
+        self.folder = folder
         self._records, self._table = Stream(self.folder / RECORDS), Stream(self.folder / TABLE)
         # By identity: the locator hands out one tuple for each distinct stack.
         self._stacks: dict[int, tuple[int, Stack]] = {}
         self._rows: list[str] = []
-        self._write({"type": "run", "format": FORMAT, "version": VERSION, "rank": rank, **header})
+        self._write({"type": "run", "format": FORMAT, "version": VERSION, **header})
         self._table.write_rows([_COLUMNS])
 
     @property
     def error(self) -> OSError | None:
         return self._records.error or self._table.error
 
-    def write_call(self, call: Call) -> None:
+    def write_call(self, call: Call, is_final: bool) -> None:
+        """Unless the verdict is final, the table's rows wait for `write_reach`."""
         if len(self._stacks) >= _MAX_STACKS:
             self._stacks.clear()
+        call_json, outputs, rows = self._texts(call)
+        status = call.status
+        rare = f'"replaced":true,"reaches":{_encode(call.reaches)},' if call.replaced else ""
+        self._records.write(
+            f'{{"type":"call","index":{call.index},"rank":{call.rank},"step":{call.step},"status":"{status}",'
+            f'{call_json},"layouts":"{call.layouts}",{rare}"stack":{self._stack_id(call.stack)},'
+            f'"forward_stack":{self._stack_id(call.forward_stack)},"outputs":[{outputs}]}}\n'
+        )
+        if is_final:
+            self._rows.append(rows)
+            if status != PASS or len(self._rows) >= _TABLE_BATCH:
+                self._write_table()
+
+    def write_reach(self, call: Call) -> None:
+        self._write({"type": "reach", "index": call.index, "reaches": call.reaches})
+        self._rows.append(self._texts(call)[2])
+        self._write_table()
+
+    def _texts(self, call: Call) -> tuple[str, str, str]:
+        """The call's words and its outputs as JSON, and its rows of the table."""
         dump = call.dump and Path(call.dump).relative_to(self.folder).as_posix()
         # Put together by hand, at a third of the cost of the json and csv modules.
         call_json, call_csv = _call_text(
             call.phase, call.op, call.module, str(call.source or ""), call.device, call.inputs, dump
         )
-        outputs = []
+        outputs, rows = [], ""
         for out in call.outputs:
             words = _output_text(out.name, out.dtype, out.shape, out.status, out.kind, out.reason)
             figures = _figures_text(out)
-            outputs.append(f"{{{words[0]},{figures[0]}}}")
-            self._rows.append(
-                f"{call.rank},{call.index},{call.step},{call_csv},{words[1]},{figures[1]},{VERSION}\r\n"
-            )
-        status = call.status
-        self._records.write(
-            f'{{"type":"call","index":{call.index},"rank":{call.rank},"step":{call.step},"status":"{status}",'
-            f'{call_json},"stack":{self._stack_id(call.stack)},'
-            f'"forward_stack":{self._stack_id(call.forward_stack)},"outputs":[{",".join(outputs)}]}}\n'
-        )
-        if status != PASS or len(self._rows) >= _TABLE_BATCH:
-            self._write_table()
+            error_map = f',"error_map":{_encode(out.error_map)}' if out.error_map else ""
+            outputs.append(f"{{{words[0]},{figures[0]}{error_map}}}")
+            rows += f"{call.rank},{call.index},{call.step},{call_csv},{words[1]},{figures[1]},{VERSION}\r\n"
+        return call_json, ",".join(outputs), rows
+
+    def write_module(self, module: str, step: int, phase: str, outputs: list[Output]) -> None:
+        texts = [
+            f'{{{_result_text(out.name, out.dtype, out.shape)[0]},"device":{_stats_text(out.device)[0]}}}'
+            for out in outputs
+        ]
+        words = _module_text(module, phase)[0]
+        self._records.write(f'{{"type":"module","step":{step},{words},"outputs":[{",".join(texts)}]}}\n')
 
     def _write_table(self) -> None:
         self._table.write("".join(self._rows))
@@ -145,11 +183,10 @@ class RunWriter:
     def write_skip(self, skip: Skip) -> None:
         self._write({"type": "skip", **vars(skip)})
 
-    def close(self, summary: Summary) -> None:
-        for skip in summary.skips.values():
-            if skip.calls > 1:
-                self.write_skip(skip)
-        self._write({"type": "end", "notes": summary.notes})
+    def close(self, skips: Iterable[Skip], notes: list[str]) -> None:
+        for skip in skips:
+            self.write_skip(skip)
+        self._write({"type": "end", "notes": notes})
         self._write_table()
         self._records.close()
         self._table.close()

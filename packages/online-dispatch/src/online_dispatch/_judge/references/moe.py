@@ -120,7 +120,7 @@ def token_permute(given: Arguments, evidence: Evidence) -> tuple[Tensor, Tensor]
 def _gathered(rows: Tensor, places: Tensor, k: int) -> Tensor:
     """As [tokens, k, features]. A token that was dropped has a place beyond the last row, and is zero."""
     padded = torch.cat((at_least_float32(rows), rows.new_zeros(1, rows.shape[-1])))
-    return padded[places.long().clamp(max=len(rows))].unflatten(0, (-1, k))
+    return padded[places.long().clamp(max=len(rows))].view(-1, k, rows.shape[-1])
 
 
 @by_name("npu_moe_token_permute_grad npu_moe_token_permute_grad_v2")

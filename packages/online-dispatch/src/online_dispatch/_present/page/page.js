@@ -28,7 +28,7 @@ function figure(value, digits = 3) {
 }
 
 function place(row) {
-  return [`rank ${row.rank}`, `step ${row.step}`, row.phase, row.module].filter(Boolean).join(", ");
+  return [`rank ${row.rank}`, row.process, `step ${row.step}`, row.phase, row.module].filter(Boolean).join(", ");
 }
 
 function opensDetail(node, row) {
@@ -40,6 +40,26 @@ function opensDetail(node, row) {
     showDetail(row);
   });
   return node;
+}
+
+// The last axis runs across, and all others down. Each cell stands for a block of elements.
+function errorMap(output) {
+  const across = output.shape.at(-1) ?? 1;
+  const down = output.shape.slice(0, -1).reduce((product, size) => product * size, 1);
+  const span = (size, cells, cell) => {
+    const [first, last] = [Math.floor((cell * size) / cells), Math.floor(((cell + 1) * size) / cells) - 1];
+    return first === last ? `${first}` : `${first} to ${last}`;
+  };
+  const grid = element("div", "map");
+  const columns = output.error_map[0].length;
+  grid.style.gridTemplateColumns = `repeat(${columns}, 12px)`;
+  output.error_map.forEach((digits, y) => [...digits].forEach((digit, x) => {
+    const cell = grid.appendChild(element("i", digit > 0 ? "wrong" : ""));
+    if (digit > 0) cell.style.opacity = 0.3 + (0.7 * digit) / 9;
+    cell.title = `rows ${span(down, output.error_map.length, y)}, columns ${span(across, columns, x)}`;
+  }));
+  const hint = `${down} rows by ${across} columns. The deeper the red, the more of a cell's values are wrong.`;
+  return [element("h3", "", `Where ${output.name} is wrong`), element("p", "hint", hint), grid];
 }
 
 function showDetail(row) {
@@ -63,7 +83,9 @@ function showDetail(row) {
       element("tr", "", element("th", "", label), ...row.outputs.map((o) => element("td", "", cell(o))))),
   );
   const blocks = [
-    ["Inputs", row.inputs && `${row.inputs} on ${row.device}`],
+    ["Inputs", row.inputs && `${row.inputs} on ${row.device}\n${row.layouts}`],
+    ["Its NaN or inf reaches", row.reaches],
+    ["Fallback", row.replaced && "The job went on with the CPU's result."],
     ["Forward line", data.stacks[row.forward_stack].join("\n")],
     ["Call stack", data.stacks[row.stack].join("\n")],
     ["Dump, for online-dispatch replay", row.dump],
@@ -72,6 +94,7 @@ function showDetail(row) {
     element("h2", "", `#${row.index} ${row.op}`),
     element("p", "hint wrap", place(row)),
     element("p", row.status, row.reason),
+    ...row.outputs.filter((output) => output.error_map.length).flatMap(errorMap),
     element("div", "scroll", table),
     ...blocks.flatMap(([title, text]) => [element("h3", "", title), element("pre", "", text)]),
   );
@@ -83,6 +106,7 @@ function drawSummary() {
   $("#headline").textContent = data.headline;
   $("#headline").className = data.checked ? "" : "fail";
   $("#notes").append(...data.notes.map((note) => element("p", "", `Note: ${note}`)));
+  if (data.advice) $("#notes").append(element("p", "", data.advice));
   if (data.firstNonFinite !== null) {
     const row = data.rows[data.firstNonFinite];
     $("#notes").append(opensDetail(element("p", "wrap", `First NaN or inf: ${row.op} (${place(row)})`), row));
@@ -96,7 +120,7 @@ function drawSummary() {
       element("td", "code", row.op),
       element("td", "number", `${culprit.calls} of ${culprit.of}`),
       element("td", "wrap", `${place(row)}\n${row.source.split(/[\\/]/).pop()}`),
-      element("td", "wrap", `${row.worst.kind}: ${row.reason}`),
+      element("td", "wrap", `${row.worst.kind}: ${row.reason}\n${culprit.contrast}`),
     ), row));
   }
   for (const skip of data.skips) {

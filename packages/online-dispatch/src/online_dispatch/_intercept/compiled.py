@@ -1,0 +1,64 @@
+"""Counting the work that torch.compile keeps from the dispatcher."""
+
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.utils import counters
+
+from .._console import counted
+from .patches import wrapped
+
+HOW_TO_CHECK = "Set TORCH_COMPILE_DISABLE=1 to check those ops one by one."
+
+
+class _Seen(threading.local):
+    calls = 0
+
+
+class CompiledWork:
+    def __init__(self, is_checking: Callable[[], bool]) -> None:
+        self.seen = _Seen()
+        """The calls that have reached the checker, on this thread."""
+        self.unchecked = 0
+        self._is_checking = is_checking
+        self._runs = self._ops = 0
+        self._earlier = counters["stats"]["unique_graphs"], counters["stats"]["calls_captured"]
+
+    def watching(self) -> AbstractContextManager[None]:
+        return wrapped(OutputGraph, "call_user_compiler", self._compile)
+
+    def _compile(self, compile_graph: Callable[..., Any], output: Any, graph: Any, *more: Any) -> Any:
+        ops = sum(node.op.startswith("call") for node in graph.graph.nodes)
+        compiled = compile_graph(output, graph, *more)
+
+        @functools.wraps(compiled, updated=())
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before = self.seen.calls
+            result = compiled(*args, **kwargs)
+            if self._is_checking():
+                self._runs += 1
+                self._ops += ops
+                self.unchecked += max(ops - (self.seen.calls - before), 0)
+            return result
+
+        return run
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._runs:
+            runs, ops = counted(self._runs, "time"), counted(self._ops, "op")
+            notes.append(
+                f"torch.compile's graphs ran {runs}. Of their {ops}, about {self.unchecked:,} never reached "
+                f"the checker, nor did what is fused in their backward. {HOW_TO_CHECK}"
+            )
+        if self._earlier[0]:
+            graphs, ops = map(counted, self._earlier, ("graph", "op"))
+            notes.append(
+                f"torch.compile made {graphs} of {ops} before this run. What is fused in them is neither "
+                f"checked nor counted. {HOW_TO_CHECK}"
+            )
+        return notes

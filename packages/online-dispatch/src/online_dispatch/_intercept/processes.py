@@ -1,0 +1,61 @@
+"""Telling the processes that a job starts to check themselves.
+
+The environment names a file with the parent's step and its settings. A forked child reads it at once, and
+a new interpreter when it imports torch: see `startup/sitecustomize.py`.
+"""
+
+import contextlib
+import json
+import os
+import struct
+import tempfile
+from typing import Any
+
+VARIABLE = "ONLINE_DISPATCH_PARENT"
+ENDED = -1
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+_STEP = struct.Struct("q")
+
+
+class Invitation:
+    """The parent's side. It raises OSError where no temporary file can be written."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._descriptor, self._path = tempfile.mkstemp(prefix="online-dispatch-")
+        with open(self._descriptor, "wb", closefd=False) as file:
+            file.write(_STEP.pack(0) + json.dumps(settings).encode())
+        self._before = os.environ.get(VARIABLE), os.environ.get("PYTHONPATH")
+        os.environ[VARIABLE] = self._path
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, self._before[1])))
+
+    def announce(self, step: int) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._descriptor, _STEP.pack(step), 0)
+
+    def withdraw(self) -> None:
+        self.announce(ENDED)
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+            os.unlink(self._path)
+        entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        if _STARTUP in entries:
+            entries.remove(_STARTUP)
+        search_path = os.pathsep.join(entries) or (None if self._before[1] is None else "")
+        for name, value in ((VARIABLE, self._before[0]), ("PYTHONPATH", search_path)):
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+class Parent:
+    """The child's side. It raises OSError or KeyError unless a parent's run is under way."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.open(os.environ[VARIABLE], os.O_RDONLY)
+        with open(self._descriptor, "rb", closefd=False) as file:
+            self.settings: dict[str, Any] = json.loads(file.read()[_STEP.size :])
+
+    def step(self) -> int:
+        """Or ENDED."""
+        return int(_STEP.unpack(os.pread(self._descriptor, _STEP.size, 0))[0])
