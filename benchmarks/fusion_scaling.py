@@ -9,7 +9,9 @@ from collections.abc import Callable
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from dvm_fusion._fx.compile import compile_graph
+from dvm_fusion._entry.pipeline import make_plan
+from dvm_fusion._loader import LoadedPlan
+from dvm_fusion._options import Options
 
 Block = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -33,7 +35,7 @@ def seconds_to_fuse(block: Block, nodes: int) -> float:
     for _ in range(3):
         gc.collect()
         start = time.perf_counter()
-        compile_graph(module)
+        LoadedPlan(make_plan(module, Options(), is_training=False), Options())
         times.append(time.perf_counter() - start)
     return min(times)
 

@@ -1,4 +1,4 @@
-"""Compile the VM. The wheel's build hook calls this; run it by hand after editing the C++."""
+"""Compile the native core with ninja. The wheel's build hook calls this; so does `make native`."""
 
 import os
 import platform
@@ -8,66 +8,69 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).parent
+import ninja
+
+ROOT = Path(__file__).absolute().parent
 SOURCES = ROOT / "src" / "dvm_fusion" / "_native"
 EXTENSION = SOURCES.parent / "_vm.abi3.so"
 
 # By path, because the package cannot be imported before it is built.
 _flags = runpy.run_path(str(SOURCES / "flags.py"))
-FLAGS, X86_SETS = _flags["FLAGS"], _flags["INSTRUCTION_SET_FLAGS"]
-# GCC only: interleave the vectors of a block, and leave short copies inline.
+# GCC only: interleave the vectors of a block, and leave short copies inline. Matmul would spill its sums.
 HANDLER_TUNING = ["-fschedule-insns", "-fsched-pressure", "-fno-tree-loop-distribute-patterns"]
+PYTHON_FLAGS = ["-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include")]
 
 
-def _run(command: Sequence[object]) -> str:
-    words = [str(word) for word in command]
+def _shell(words: Sequence[str]) -> str:
+    return str(ninja.escape(shlex.join(words)))
+
+
+def link(
+    target: Path, folder: Path, compiler: Sequence[str], machine: str, program: Path | None = None
+) -> Path:
+    """Build the extension in `folder`, or, given a `program`'s source, that program with the VM alone."""
     try:
-        return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+        is_clang = b"clang" in subprocess.check_output([*compiler, "--version"])
     except FileNotFoundError:
-        sys.exit(f"dvm-fusion needs a C++17 compiler to build, and {words[0]!r} was not found. Set CXX.")
-
-
-def _is_stale(target: Path, inputs: Sequence[Path]) -> bool:
-    return not target.exists() or any(path.stat().st_mtime > target.stat().st_mtime for path in inputs)
-
-
-def compile_objects(folder: Path, compiler: Sequence[str], machine: str, *, python: bool) -> list[Path]:
-    """Compile what has changed. Without `python`, the objects are the VM alone."""
-    sets = {"baseline": [], **(X86_SETS if machine == "x86_64" else {})}
-    tuning = [] if "clang" in _run([*compiler, "--version"]) else HANDLER_TUNING
-    jobs = [(name, name, []) for name in ("program", "plan", "driver")]
-    if python:
-        flags = ["-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include")]
-        jobs += [(name, name, flags) for name in ("torch_bridge", "launch", "products", "module")]
-    for source in sorted(SOURCES.glob("isa_*.cpp")):
+        sys.exit(f"dvm-fusion needs a C++17 compiler to build, and {compiler[0]!r} was not found. Set CXX.")
+    plain = [*SOURCES.glob("vm/*.cpp"), program or SOURCES / "matmul/matmul.cpp"]
+    units = {f"{path.parent.name}_{path.stem}": (path, []) for path in plain}
+    if not program:
+        for path in (SOURCES / "module.cpp", *SOURCES.glob("bridge/*.cpp"), *SOURCES.glob("runner/*.cpp")):
+            units[f"{path.parent.name}_{path.stem}"] = path, PYTHON_FLAGS
+    sets = {"baseline": [], **(_flags["INSTRUCTION_SET_FLAGS"] if machine == "x86_64" else {})}
+    for path in (*SOURCES.glob("handlers/*.cpp"), SOURCES / "matmul/blocks.cpp"):
+        tuning = HANDLER_TUNING * (path.parent.name == "handlers" and not is_clang)
         for isa, flags in sets.items():
-            own = [] if source.stem == "isa_matmul" else tuning  # that would spill its sums
-            jobs.append((source.stem, f"{source.stem}_{isa}", [f"-DDVM_ISA={isa}", *flags, *own]))
+            units[f"{isa}_{path.stem}"] = path, [f"-DDVM_ISA={isa}", *flags, *tuning]
 
-    def compile_one(stem: str, name: str, flags: list[str]) -> Path:
-        source, target = SOURCES / f"{stem}.cpp", folder / f"{name}.o"
-        if _is_stale(target, [source, Path(__file__), SOURCES / "flags.py", *SOURCES.glob("*.h")]):
-            _run([*compiler, *FLAGS, *flags, "-c", source, "-o", target])
-        return target
-
+    loader = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl"]
     folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda job: compile_one(*job), jobs))
+    with open(folder / "build.ninja", "w", encoding="utf-8") as file:
+        writer, common = ninja.Writer(file), _shell([*compiler, *_flags["FLAGS"], f"-I{SOURCES}"])
+        writer.rule(
+            "compile", f"{common} $flags -MMD -MF $out.d -c $in -o $out", "$out", "$out.d", deps="gcc"
+        )
+        writer.rule(
+            "link", f"{common} -pthread $in {'' if program else _shell(['-shared', *loader])} -o $out", "$out"
+        )
+        # By name. The linker keeps the first copy of an inline function, which must need no extension.
+        names = sorted(units, key=lambda name: (name.startswith("avx"), name))
+        for name in names:
+            writer.build(
+                f"{name}.o", "compile", str(units[name][0]), variables={"flags": _shell(units[name][1])}
+            )
+        writer.build(str(target), "link", [f"{name}.o" for name in names])
+    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", folder], check=True)
+    return target
 
 
 def build(target: Path = EXTENSION, folder: Path = ROOT / "build", extra_flags: Sequence[str] = ()) -> Path:
-    compiler = [*shlex.split(os.environ.get("CXX", "c++")), *extra_flags]
-    objects = compile_objects(folder, compiler, platform.machine(), python=True)
-    if _is_stale(target, objects):
-        link = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl"]
-        # Replaced whole, because a running process may have the old file mapped.
-        staged = target.with_suffix(".staged.so")
-        _run([*compiler, "-shared", "-pthread", *objects, *link, "-o", staged])
-        staged.replace(target)
-    return target
+    return link(
+        target, folder, [*shlex.split(os.environ.get("CXX", "c++")), *extra_flags], platform.machine()
+    )
 
 
 if __name__ == "__main__":

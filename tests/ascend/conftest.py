@@ -20,7 +20,7 @@ def fresh_compiler(tmp_path, monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """Each DVM kernel that is launched during the test, once for each launch."""
-    from dvm_fusion._ascend.runtime import DeviceKernel
+    from dvm_fusion._targets.ascend.runtime import DeviceKernel
 
     found, launch = [], DeviceKernel.__call__
     monkeypatch.setattr(

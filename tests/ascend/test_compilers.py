@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 import dvm_fusion as dvm
 import inductor_npu
-from dvm_fusion._ascend.runtime import current_chip
+from dvm_fusion._targets.ascend.runtime import current_chip
 from tests.harness.compilers import tensors_in
-from tests.harness.model_checks import assert_close_overall
+from tests.harness.model_checks import assert_each_close
 from tests.harness.models import build_model, make_batch
 from tests.harness.processes import run_python
 from tests.harness.programs import SETTINGS, programs
@@ -156,7 +156,7 @@ def check_model(name, dtype, backend):
     got = gradients(model, torch.compile(model, backend=backend), on_npu(batch))
     want = gradients(reference, reference, batch)
     for part in (slice(1), slice(1, None)):
-        assert_close_overall(
+        assert_each_close(
             got[part], want[part], 2e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
         )
     return model, on_npu(batch)
@@ -166,32 +166,21 @@ def check_model(name, dtype, backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_model(name, dtype, launches, monkeypatch):
-    from dvm_fusion import _backend
-    from dvm_fusion._fx.support import Role
+    from dvm_fusion._entry import backend
 
-    graphs, compile_graph = [], _backend.compile_graph
-    monkeypatch.setattr(
-        _backend, "compile_graph", lambda module: graphs.append(compile_graph(module)) or graphs[-1]
-    )
+    loaded, load = [], backend.LoadedPlan
+    monkeypatch.setattr(backend, "LoadedPlan", lambda *args: loaded.append(load(*args)) or loaded[-1])
     check_model(name, dtype, "dvm")
-    built = [
-        kernel
-        for graph in graphs
-        for _, program in graph.programs
-        for kernel in getattr(program, "kernels", ())
-    ]
+    built = [kernel for each in loaded for program in each.device_programs for kernel in program.kernels]
     assert set(built) == set(launches)
     assert all("block_dim" in kernel.das() and "BroadcastS.b8" not in kernel.das() for kernel in built)
 
-    def counts(node):
-        moves = ("mm.", "matmul", "embedding", "cat", "index", "getitem", "arange", "pad", "slice_backward")
-        results = tensors_in(node.meta.get("val"))
-        return (
-            results and results[0].is_floating_point() and not any(word in str(node.target) for word in moves)
-        )
+    def arithmetic(ops):
+        moves = ("mm.", "matmul", "embedding", "cat", "index", "arange", "pad", "slice_backward")
+        return [op for op in ops if not any(word in op for word in moves)]
 
-    fused = [n for g in graphs for n, role in g.support.roles.items() if role is Role.FUSED and counts(n)]
-    missed = [n for g in graphs for n in g.support.reasons if counts(n)]
+    fused = arithmetic(op for each in loaded for op in each.plan.fused_ops)
+    missed = arithmetic(origin.ops[0] for each in loaded for origin, _ in each.plan.fallbacks())
     assert len(fused) / (len(fused) + len(missed)) >= 0.8, missed
 
 
@@ -264,7 +253,7 @@ import os, torch._inductor.scheduler
 os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "dvm"
 os.environ.pop("CI", None)  # with it, Inductor refuses the fallbacks that torch_npu registers
 from dvm_fusion import DvmGraphFusionPatch
-from dvm_fusion._ascend.runtime import DeviceKernel
+from dvm_fusion._targets.ascend.runtime import DeviceKernel
 launches, launch = [], DeviceKernel.__call__
 DeviceKernel.__call__ = lambda self, *args: launches.append(self) or launch(self, *args)
 for who in sys.argv[1:]:

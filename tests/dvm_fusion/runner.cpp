@@ -6,7 +6,7 @@
 #include <cstring>
 #include <memory>
 
-#include "driver.h"
+#include "vm/driver.h"
 
 using Words = std::vector<int64_t>;
 
@@ -37,7 +37,9 @@ static int64_t launch(const Words& bytecode, const Words& sizes, const std::vect
   try {
     const Program program = decode(instruction_sets().front().table, bytecode.data(), bytecode.size());
     // What the Python module checks.
-    if (program.tensors.size() != tensors.size() || size_t(program.size_count) != sizes.size() || program.scalars.size()) return 1;
+    if (program.tensors.size() != tensors.size() || size_t(program.size_count) != sizes.size() ||
+        program.scalars.size())
+      return 1;
     std::vector<Layout> layouts;
     std::vector<void*> data;
     for (const Tensor& tensor : tensors) {
@@ -45,8 +47,8 @@ static int64_t launch(const Words& bytecode, const Words& sizes, const std::vect
       layouts.push_back({int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()});
       data.push_back(tensor.memory.get());
     }
-    const Plan plan = make_plan(program, sizes.data(), layouts.data(), 0);
-    return execute(program, plan, data.data(), nullptr, {nullptr}).fault != Fault::kNone;
+    const Tiling tiling = make_tiling(program, sizes.data(), layouts.data(), 0);
+    return execute(program, tiling, data.data(), nullptr, {nullptr}).fault != Fault::kNone;
   } catch (const Error&) {
     return 1;
   }

@@ -1,10 +1,12 @@
 """torch.compile(backend="dvm") as a user meets it."""
 
 import logging
+import re
 
 import pytest
 import torch
 
+from dvm_fusion._options import Options
 from tests.harness.backend_suite import *  # noqa: F403
 from tests.harness.compilers import check
 from tests.harness.processes import run_python
@@ -39,9 +41,27 @@ assert config.get_config_copy() == before and not hasattr(torch.ops.dvm, "fused"
     run_python("-c", script)
 
 
-def test_options_are_refused():
-    with pytest.raises(Exception, match="the dvm backend takes no mode"):
-        torch.compile(torch.sin, backend="dvm", mode="max-autotune")(torch.ones(2))
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"options": {"arena": 5}}, "'arena' is not an option. Did you mean 'arena_mb'?"),
+        ({"options": {"zzz": 5}}, "'zzz' is not an option. The options are check, isa, "),
+        ({"options": {"arena_mb": -1}}, "the option 'arena_mb' must be a number of megabytes, not -1"),
+        ({"options": {"cpu_matmul": "1"}}, "the option 'cpu_matmul' must be True or False, not '1'"),
+        ({"options": {"check": True}}, "the option 'check' must be a folder's path, not True"),
+        ({"mode": "fast"}, "the mode must be one of default, "),
+    ],
+)
+def test_bad_setting(settings, message):
+    with pytest.raises(Exception, match=re.escape(message)):
+        torch.compile(torch.sin, backend="dvm", **settings)(torch.ones(2))
+
+
+def test_option_overrides_its_variable(monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
+    monkeypatch.setenv("DVM_FUSION_ARENA_MB", " 1.5 ")
+    options = Options.read({"cpu_matmul": False})
+    assert (options.uses_own_matmul, options.arena_mb, Options.read().uses_own_matmul) == (False, 1.5, True)
 
 
 def test_unsupported_op_runs_in_aten_with_a_reason(caplog):

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from dvm_fusion import _vm
-from dvm_fusion._host.bytecode import assemble
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
 from dvm_fusion._ir.reference import memory_of
+from dvm_fusion._targets.host.bytecode import assemble
+from tests.harness.compilers import assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
 from .test_vm import launch, random_kernel, special_values, vector_kernel
@@ -23,13 +24,7 @@ BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_nativ
 
 
 def build_runner(folder, compiler, machine):
-    objects = BUILD["compile_objects"](folder, compiler, machine, python=False)
-    source = Path(__file__).with_name("runner.cpp")
-    subprocess.run(
-        [*compiler, "-std=c++17", f"-I{BUILD['SOURCES']}", source, *objects, "-o", folder / "runner"],
-        check=True,
-    )
-    return folder / "runner"
+    return BUILD["link"](folder / "runner", folder, compiler, machine, Path(__file__).with_name("runner.cpp"))
 
 
 def run_elsewhere(command, launches):
@@ -98,6 +93,8 @@ def assert_same_answers(command):
         torch.testing.assert_close(
             theirs, ours, rtol=1e-15 * uses_libm, atol=0, equal_nan=True, msg=str(kernel)
         )
+        for pair in zip(theirs, ours, strict=True):
+            assert_same_zeros(*pair)
 
 
 def test_neon_gives_the_same_bits(tmp_path):
@@ -123,5 +120,7 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
     }
     loaded = run_python("-c", "import dvm_fusion._vm as vm; print(vm.__file__)", env=environment).stdout
     assert loaded.startswith(str(package))
-    tests = [f"tests/dvm_fusion/test_{name}.py" for name in ("vm", "products", "superinstructions")]
+    tests = [
+        f"tests/dvm_fusion/test_{name}.py" for name in ("vm", "matmul", "superinstructions", "plan", "arena")
+    ]
     run_python("-m", "pytest", "-x", "--capture=sys", *tests, env=environment, cwd=REPOSITORY, timeout=1800)

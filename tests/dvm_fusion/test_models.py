@@ -30,7 +30,7 @@ def test_channels_last_resnet():
         torch.autograd.grad(forward(pixels).logits.square().sum(), list(model.parameters()))
         for forward in (torch.compile(model, backend="dvm"), model)
     ]
-    model_checks.assert_close_overall(*results)
+    model_checks.assert_each_close(*results)
     assert dvm_fusion.explain(model, pixels).fused_ops > 20
 
 

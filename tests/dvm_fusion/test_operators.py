@@ -7,6 +7,7 @@ import torch
 
 from tests.harness import opinfo
 from tests.harness.operator_checks import (
+    BACKWARD_IN_ATEN,
     LEFT_TO_ATEN,
     UNTRACEABLE,
     check_entry,
@@ -56,7 +57,9 @@ def test_share_of_entries_with_no_aten_arithmetic():
 @pytest.mark.parametrize("name", [n for n in opinfo.ENTRIES if n not in (*LEFT_TO_ATEN, *UNTRACEABLE)])
 def test_gradient(name):
     samples = opinfo.samples(name, torch.float32, limit=2, requires_grad=True)
-    assert check_samples("dvm", name, samples).total() >= len(samples)
+    counts = check_samples("dvm", name, samples)
+    assert counts["checked"] == counts["fused"] >= bool(samples)
+    assert bool(counts["backward_in_aten"]) is (name in BACKWARD_IN_ATEN)
 
 
 @pytest.mark.slow

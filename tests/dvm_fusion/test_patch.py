@@ -7,7 +7,6 @@ from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dvm_fusion import DvmGraphFusionPatch, is_fx_dynamic
-from dvm_fusion._host.program import Program
 from tests.harness.compilers import check, watch
 from tests.harness.processes import run_python
 
@@ -17,30 +16,15 @@ def empty_caches(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 
 
-@pytest.fixture
-def planned(monkeypatch):
-    """Each program that was planned ahead, with the strides it was planned for."""
-    found, plan = [], Program.plan
-
-    def spy(program, *tensors):
-        plan(program, *tensors)
-        counts = [launcher.native.plans_made for launcher in program.launchers]
-        found.append((program, [tensor.stride() for tensor in tensors], counts))
-
-    monkeypatch.setattr(Program, "plan", spy)
-    return found
-
-
 def block(x, weight):
     return F.gelu(x @ weight).softmax(-1) * x.sum(-1, keepdim=True)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_groups_are_opaque_calls(dynamic, planned):
+def test_groups_are_opaque_calls(dynamic):
     calls = [(torch.randn(rows, 8), torch.randn(8, 6)) for rows in (5, 9)[: 1 + dynamic]]
     with DvmGraphFusionPatch():
         check("inductor", block, *calls, aten={"mm"}, dynamic=dynamic)
-    assert bool(planned) != dynamic
 
 
 def test_is_fx_dynamic():
@@ -49,19 +33,15 @@ def test_is_fx_dynamic():
     assert not is_fx_dynamic(make_fx(lambda x: x + 1, tracing_mode="fake")(x))
 
 
-def test_static_group_is_planned_for_the_strides_that_inductor_passes(planned):
+def test_group_takes_the_strides_that_inductor_passes():
     def fn(x, weight):
         return (F.conv2d(x, weight) * 2).relu()
 
     args = torch.randn(2, 16, 9, 9), torch.randn(16, 16, 3, 3)
     with DvmGraphFusionPatch(), config.patch(force_layout_optimization=True):
-        result = torch.compile(fn)(*args)
-    torch.testing.assert_close(result, fn(*args), rtol=1e-4, atol=1e-4, check_stride=True)
-    ((program, strides, plans_before_the_call),) = planned
-    assert F.conv2d(*args).is_contiguous()
-    assert strides == [(784, 1, 112, 16)]  # channels last
-    (launcher,) = program.launchers
-    assert (launcher.native.launches, [launcher.native.plans_made]) == (1, plans_before_the_call)
+        activity = watch(torch.compile(fn), *args)
+    torch.testing.assert_close(activity.result, fn(*args), rtol=1e-4, atol=1e-4, check_stride=True)
+    assert activity.kernels == ["dvm_mul_relu"]
 
 
 def test_chains_a_users_pass_and_undoes():

@@ -83,6 +83,15 @@ def test_explain():
     assert str(report).startswith("3 ops fused into 1 kernels, 1 left to ATen; 16 kB of memory traffic saved")
 
 
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_explain_says_who_runs_a_matmul(setting, monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", setting)
+    report = explain(lambda x: x @ x, torch.randn(40, 40))
+    ours, atens = [(k.name, *k.ops) for k in report.kernels], [(f.op, f.reason) for f in report.fallbacks]
+    assert ours == [("dvm::matmul", "aten.mm.default")] * (setting == "1")
+    assert atens == [("aten.mm.default", "a library kernel is used")] * (setting == "0")
+
+
 def test_explain_can_be_repeated_without_end():
     assert all(explain(example, torch.ones(n), torch.ones(n)).kernels for n in range(2, 14))
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from dvm_fusion import _vm
-from dvm_fusion._host.bytecode import assemble, assemble_plainly
-from dvm_fusion._host.superinstructions import _FORMULAS
-from dvm_fusion._host.sweeps import into_sections
 from dvm_fusion._ir import loop
 from dvm_fusion._ir.primitives import REGISTER_LETTERS
 from dvm_fusion._ir.sizes import Affine
+from dvm_fusion._targets.host.bytecode import assemble, assemble_plainly
+from dvm_fusion._targets.host.superinstructions import _FORMULAS
+from dvm_fusion._targets.host.sweeps import into_sections
 
 from .test_vm import launch
 
@@ -32,9 +32,10 @@ def kernel_of(formula, dtype, shape, narrow=()):
     operands = [builder.load(builder.tensor(each, shape), index) for each in stored]
 
     def value(tree):
-        return (
-            operands[tree] if type(tree) is int else builder._add(tree[0], dtype, tuple(map(value, tree[1:])))
-        )
+        if type(tree) is int:
+            return operands[tree]
+        kind = loop.Reduce if tree[0] == "sum" else loop.Apply
+        return builder._add(kind(tree[0], dtype, tuple(map(value, tree[1:]))))
 
     result_shape = shape[: 2 - reduces]
     builder.store(builder.tensor(dtype, result_shape), index[: len(result_shape)], value(formula.tree))

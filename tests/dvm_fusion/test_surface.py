@@ -6,9 +6,12 @@ import pkgutil
 import torch
 
 import dvm_fusion
+from dvm_fusion._options import Options
 from tests.harness.surface import public_names, signature
 
 FUNCTIONS = {
+    "arena_bytes": "()",
+    "empty_cache": "()",
     "explain": "(fn, /, *args, **kwargs)",
     "is_fx_dynamic": "(gm)",
     "kernel": "(ktype='split', dyn_shape=False)",
@@ -42,6 +45,10 @@ def test_fields_of_an_explanation():
         "name phase ops sources bytes_moved bytes_unfused",
         "op phase reason source",
     ]
+
+
+def test_options():
+    assert Options.names() == "check isa cpu_matmul npu_matmul arena_mb layout_optimization".split()
 
 
 def test_nothing_else_is_public():

@@ -11,19 +11,24 @@ import pytest
 import torch
 
 from dvm_fusion import _vm
-from dvm_fusion._host.launcher import Launcher
 from dvm_fusion._ir import loop
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, REDUCTIONS
 from dvm_fusion._ir.reference import interpret
 from dvm_fusion._ir.sizes import ZERO, Affine
-from tests.harness.compilers import assert_same_zeros
+from dvm_fusion._options import Options
+from dvm_fusion._targets.host.launcher import Launcher
+from tests.harness.compilers import assert_same_bits, assert_same_zeros
 from tests.harness.processes import run_python
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-40, 1e30, -1e30, torch.inf, -torch.inf, torch.nan]
 
 
+def load(kernel):
+    return Launcher("dvm_test", kernel, Options.read().isa)
+
+
 def launch(kernel, *tensors):
-    launcher = Launcher("dvm_test", kernel)
+    launcher = load(kernel)
     launcher.native.launch(launcher.bytecode.sizes, (), *tensors)
     return launcher
 
@@ -77,7 +82,7 @@ def test_casts(source, instruction_set):
             x = x[x.abs() < 128]  # beyond the target's range, C++ leaves the result undefined
         kernel, output = vector_kernel(lambda b, v, t=target: b.rounded(b.convert(v, t), t), [x], target)
         launch(kernel, x, output)
-        torch.testing.assert_close(output, x.to(target), rtol=0, atol=0, equal_nan=True)
+        assert_same_bits(output, x.to(target))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -85,13 +90,13 @@ def test_half_precision_rounds_as_torch_does(dtype, instruction_set):
     every = torch.arange(-(2**15), 2**15).short().view(dtype)
     kernel, wide = vector_kernel(lambda _, value: value, [every])
     launch(kernel, every, wide)
-    torch.testing.assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
+    assert_same_bits(wide, every.float())
     midpoints = (wide[:-1] / 2 + wide[1:] / 2).view(torch.int32)
     x = torch.cat([midpoints - 1, midpoints, midpoints + 1]).view(torch.float32)
     for target in (dtype, torch.float32):
         kernel, output = vector_kernel(lambda builder, value: builder.rounded(value, dtype), [x], target)
         launch(kernel, x, output)
-        torch.testing.assert_close(output, x.to(dtype).to(target), rtol=0, atol=0, equal_nan=True)
+        assert_same_bits(output, x.to(dtype).to(target))
 
 
 def strided(rng, shape, dtype, *, may_broadcast):
@@ -139,14 +144,14 @@ def random_kernel(seed):
 
 
 def test_random_layouts_and_reductions(instruction_set):
-    plans = set()
+    tilings = set()
     for seed in range(200):
         kernel, inputs, outputs = random_kernel(seed)
         assert_like_reference(kernel, inputs, outputs, rtol=0, atol=0)
-        launcher = Launcher("dvm_test", kernel)
-        plan = launcher.native.plan(launcher.bytecode.sizes, (), *inputs, *outputs)
-        plans.add((plan["across"], plan["chunks"] > 1))
-    assert len(plans) == 4
+        launcher = load(kernel)
+        tiling = launcher.native.tiling(launcher.bytecode.sizes, (), *inputs, *outputs)
+        tilings.add((tiling["across"], tiling["chunks"] > 1))
+    assert len(tilings) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
@@ -197,7 +202,7 @@ def test_same_bits_for_any_number_of_threads(reduced):
             launch(normalising_kernel((700, 900), reduced), x, results[-1])
     finally:
         torch.set_num_threads(threads)
-    assert all(torch.equal(result, results[0]) for result in results)
+    assert_same_bits(results, results[:1] * len(results))
 
 
 def test_thread_count_is_torchs_and_a_fork_survives():
@@ -225,7 +230,7 @@ assert os.wait()[1] == 0
 
 def test_gil_is_released():
     x = torch.ones(1, 1).expand(3000, 3000)
-    launcher, output = Launcher("dvm_test", normalising_kernel((3000, 3000), [1])), torch.empty(3000, 3000)
+    launcher, output = load(normalising_kernel((3000, 3000), [1])), torch.empty(3000, 3000)
     go, ran = threading.Lock(), []
     go.acquire()
     other = threading.Thread(target=lambda: ran.append(go.acquire()))
@@ -266,7 +271,7 @@ def test_wrong_tensor_is_refused(bad, error, message):
 
 def test_wrong_sizes_are_refused():
     launcher, tensors = (
-        Launcher("dvm_test", normalising_kernel((4, 5), [1])),
+        load(normalising_kernel((4, 5), [1])),
         (torch.ones(4, 5), torch.ones(4, 5)),
     )
     for place in range(len(launcher.bytecode.sizes)):
@@ -299,9 +304,7 @@ def test_wrong_arguments_raise_or_run_within_their_tensors():
     ]
     for seed in range(1, 60, 3):
         kernel, inputs, outputs = random_kernel(seed)
-        if len(kernel.axes) == 1:  # with flat tensors, as inductor-npu's kernels have, no shape is checked
-            kernel = kernel._replace(tensors=tuple(t._replace(shape=None) for t in kernel.tensors))
-        launcher = Launcher("dvm_test", kernel)
+        launcher = load(kernel)
         for _ in range(80):
             args = [list(launcher.bytecode.sizes), (), *inputs, *outputs]
             place = rng.randrange(len(args))
@@ -333,7 +336,7 @@ def test_damaged_bytecode_raises_or_runs_within_its_tensors():
     rng, refused, ran = random.Random(0), 0, 0
     for seed in range(40):
         kernel, inputs, outputs = random_kernel(seed)
-        bytecode = Launcher("dvm_test", kernel).bytecode
+        bytecode = load(kernel).bytecode
         for _ in range(60):
             try:
                 native = _vm.Kernel("damaged", damaged(rng, bytecode.words), _vm.INSTRUCTION_SETS[0])
@@ -347,4 +350,4 @@ def test_damaged_bytecode_raises_or_runs_within_its_tensors():
 def test_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("DVM_FUSION_ISA", "mmx")
     with pytest.raises(ValueError, match="DVM_FUSION_ISA is 'mmx', but this processor runs"):
-        Launcher("dvm_test", normalising_kernel((4, 5), [1]))
+        load(normalising_kernel((4, 5), [1]))

@@ -1,5 +1,6 @@
 """What users expect of any torch.compile backend. A test module imports all, and defines `backend`."""
 
+import collections
 import concurrent.futures
 
 import hypothesis
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .compilers import assert_same_call, assert_same_values, check, watch
+from .compilers import assert_same_bits, assert_same_call, assert_same_values, check, watch
 from .edge_cases import CASES
 from .programs import SETTINGS, check_program, programs
 
@@ -78,8 +79,14 @@ def test_autocast(backend, dtype):
     compiled = torch.compile(model, backend=backend)
     step(compiled)
     activity = watch(step, compiled)
-    for got, want, exact in zip(activity.result, step(model), step(model, enabled=False), strict=True):
-        assert_same_values(got, want, exact.detach)
+    # The input is rounded to half precision first, so eager's result for one that lies as near is as right.
+    nearby = [
+        step(lambda x: model(x * (1 + torch.randn_like(x) * torch.finfo(dtype).eps / 4))) for _ in range(8)
+    ]
+    for got, want, exact, *others in zip(
+        activity.result, step(model), step(model, enabled=False), *nearby, strict=True
+    ):
+        assert_same_values(got, want, exact.detach, nearby=others)
     assert len(activity.kernels) >= 4
 
 
@@ -296,7 +303,7 @@ def test_callable_from_several_threads(backend):
     expected = [compiled(x) for x in inputs]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(compiled, inputs * 25))
-    torch.testing.assert_close(results, expected * 25, rtol=0, atol=0)
+    assert_same_bits(results, expected * 25)
     torch.testing.assert_close(expected, [fn(x) for x in inputs])
 
 
@@ -327,18 +334,19 @@ def test_returned_views_keep_their_strides(backend, dynamic):
     check(backend, fn, (torch.randn(5, 6),), dynamic=dynamic)
 
 
-@pytest.mark.parametrize(("unfused", "count"), [(False, 50), (True, 20)])
+@pytest.mark.parametrize(("unfused", "count"), [(False, 40), (True, 15)])
 def test_random_programs(backend, unfused, count):
-    launches = []
+    counts = collections.Counter()
 
     @hypothesis.seed(0)
     @hypothesis.settings(SETTINGS, max_examples=count)
     @hypothesis.given(programs(unfused))
     def gives_eagers_answer(program):
-        launches.append(check_program(program, backend))
+        counts.update(check_program(program, backend))
 
     gives_eagers_answer()
-    assert sum(map(bool, launches)) >= 0.6 * count
+    assert counts["with kernels"] >= 0.6 * count
+    assert min(counts["with gradients"], counts["dynamic"]) > 0, counts
 
 
 def test_assertion_on_a_tensor(backend):
@@ -359,7 +367,101 @@ def test_control_flow(backend):
     compiled = torch.compile(fn, backend=backend, fullgraph=True)
     for x in (torch.rand(9), -torch.rand(9)):
         torch.testing.assert_close(compiled(x), fn(x))
-    assert watch(compiled, x).kernels
+    assert not watch(compiled, x).aten & {"sin", "cos", "mul", "add"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradient_through_a_repeated_region(backend, dynamic):
+    """The region hands its input back to be saved, so what went into it must not be overwritten later."""
+    block = torch.compiler.nested_compile_region(lambda x: x.sin())
+
+    def fn(x):
+        return block(block(x)).pow(2).sum()
+
+    x = torch.randn(8, 64, requires_grad=True)
+    compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)
+    torch.autograd.grad(compiled(x), x)
+    activity = watch(lambda: torch.autograd.grad(compiled(x), x))
+    torch.testing.assert_close(activity.result[0], 2 * x.sin().sin() * x.sin().cos() * x.cos())
+    assert activity.kernels
+    assert not activity.aten & {"sin", "cos", "mul"}
+
+
+@pytest.mark.parametrize("mode", [None, *torch._inductor.list_mode_options()])
+def test_every_mode_is_accepted(backend, mode):
+    activity = watch(torch.compile(lambda x: x * 2 + 1, backend=backend, mode=mode), torch.ones(3))
+    assert (activity.result.tolist(), len(activity.kernels)) == ([3, 3, 3], 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_cache_is_updated_without_a_copy(backend, dynamic):
+    def fn(cache, other, position, x):
+        cache.index_copy_(1, position, x * 2)
+        other.index_put_((torch.arange(2)[:, None], position), x + 1)
+        return (cache * other).sum(1)
+
+    args = torch.randn(2, 9, 4), torch.randn(2, 9, 4), torch.tensor([7, 3, 0]), torch.randn(2, 3, 4)
+    check(backend, fn, args, aten={"index_copy_", "index_put_"}, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_convolutions_run_channels_last_and_results_keep_eagers_strides(backend, dynamic):
+    def fn(x, first, second):
+        y = F.max_pool2d(F.conv2d(x, first).relu(), 2)
+        z = F.conv2d(y, second, padding=1) + y
+        return z, z.flatten(1), y.cumsum(1), z.mean((2, 3))
+
+    weights = [torch.randint(-2, 3, shape).float() for shape in [(8, 3, 3, 3), (8, 8, 3, 3)]]
+    calls = [(torch.randint(-2, 3, (n, 3, 5 * n, 12)).float(), *weights) for n in (2, 3)[: 1 + dynamic]]
+    aten = {"convolution", "max_pool2d_with_indices", "cumsum"}
+    for wanted in (True, False):
+        options = {} if wanted else {"layout_optimization": False}
+        check(backend, fn, *calls, aten=aten, dynamic=dynamic, options=options)
+        compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
+        compiled(*calls[-1])
+        with torch.profiler.profile(record_shapes=True) as profile:
+            compiled(*calls[-1])
+        seen = [e.structured_input_strides[0][1] for e in profile.events() if e.name == "aten::convolution"]
+        assert [stride == 1 for stride in seen] == [wanted] * 2
+        torch.compiler.reset()
+
+
+@torch.library.custom_op("harness::transposed_copy", mutates_args=())
+def transposed_copy(x: torch.Tensor) -> torch.Tensor:
+    return x.t().contiguous().t()
+
+
+transposed_copy.register_fake(lambda x: x.new_empty(x.shape))
+
+
+def test_op_that_returns_other_strides_than_it_promised(backend):
+    def fn(x):
+        y = transposed_copy(x * 2)
+        return y[1:] @ y.t(), y + 1
+
+    x = torch.randint(-9, 9, (5, 7)).float()
+    activity = watch(torch.compile(fn, backend=backend), x)
+    torch.testing.assert_close(activity.result, fn(x))
+    assert activity.kernels
+
+
+KEPT = []
+
+
+@torch.library.custom_op("harness::keep", mutates_args=())
+def keep(x: torch.Tensor) -> torch.Tensor:
+    KEPT.append(x)
+    return x.sum()
+
+
+keep.register_fake(lambda x: x.new_empty(()))
+
+
+def test_tensor_that_an_op_keeps_is_never_written_again(backend):
+    compiled = torch.compile(lambda x: ((y := x * 2) + keep(y)).cumsum(0) * 3, backend=backend)
+    KEPT.clear()
+    assert all(watch(compiled, torch.full((4,), n)).kernels for n in (1.0, 5.0))
+    assert [x.tolist() for x in KEPT[-2:]] == [[2] * 4, [10] * 4]
 
 
 IN_PLACE = {

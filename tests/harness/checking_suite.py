@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from dvm_fusion import AccuracyError
+from dvm_fusion._checking import checker
 
 from .compilers import watch
 from .processes import run_python
 
 # A fault that both compilers pick up, in this process or another.
 BREAK_TANH = """
-from dvm_fusion._aten.promotion import pointwise, tanh
+from dvm_fusion._lowering.promotion import pointwise, tanh
 pointwise("tanh")(lambda x: tanh(x) * 1.01)
 """
 
@@ -80,6 +81,43 @@ runpy.run_path(sys.argv[1], run_name="__main__")
     done = run_python("-c", script, test, env={"DVM_FUSION_CHECK": ""}, check=False)
     assert done.stdout == "passed\n", done.stderr
     assert re.search(r"AssertionError: .* elements of result \d are wrong", done.stderr)
+
+
+@pytest.mark.usefixtures("broken_tanh")
+@pytest.mark.parametrize("masked", [1, 7])
+def test_huge_values_excuse_no_other_element(backend, folder, masked):
+    def fn(x):
+        return x.tanh().masked_fill(torch.arange(8) < masked, torch.finfo(x.dtype).min)
+
+    with pytest.raises(AccuracyError, match=f"{4 * (8 - masked)} of the 32 elements"):
+        torch.compile(fn, backend=backend)(torch.rand(4, 8) + 0.1)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e5])
+def test_check_passes_terms_that_cancel(backend, folder, scale):
+    def fn(x, weight):
+        y = (x - x.mean(-1, keepdim=True)) @ weight
+        return y.sum(0), (x - x.mean(-1, keepdim=True)).sum(-1), F.gelu(x / scale * 3) * scale
+
+    compiled = torch.compile(fn, backend=backend, options={"cpu_matmul": True})
+    assert watch(compiled, torch.randn(70, 3000) * scale, torch.randn(3000, 64)).kernels
+    assert not folder.exists()
+
+
+def test_check_sees_our_matmul(backend, folder, monkeypatch):
+    """Its result is spoilt on the way to the judge, since the kernel cannot be broken from here."""
+    right = checker.first_difference
+
+    def spoiling(got, reference, args):
+        return right([got[0] * (1.01 if len(args) == 2 else 1)], reference, args)
+
+    monkeypatch.setattr(checker, "first_difference", spoiling)
+    compiled = torch.compile(lambda x, w: x.relu() @ w.t(), backend=backend, options={"cpu_matmul": True})
+    with pytest.raises(AccuracyError, match=rf"{backend}_mm \(from {__file__}"):
+        compiled(torch.randn(8, 40), torch.randn(48, 40))
+    (test,) = folder.glob("*/test_*.py")
+    assert "'cpu_matmul': True" in test.read_text()
+    assert "torch.ops.aten.mm.default(v0, v1)" in test.read_text()
 
 
 @pytest.mark.usefixtures("broken_tanh")

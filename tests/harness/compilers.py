@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 PLUMBING = frozenset(
     "alias as_strided detach empty empty_like empty_strided expand permute reshape select slice squeeze t "
     "transpose unsqueeze view _unsafe_view lift_fresh item _local_scalar_dense scalar_tensor set_ "
-    "_reshape_alias split split_with_sizes unbind diagonal unfold sym_size _assert_scalar".split()
+    "_reshape_alias split split_with_sizes unbind diagonal unfold sym_size _assert_scalar "
+    "_efficientzerotensor".split()
 )
 KERNEL_PREFIXES = ("dvm_", "inductor_npu_")
 
@@ -40,10 +41,23 @@ def in_float64(values):
     return tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t.clone(), values)
 
 
-def assert_same_values(got, want, exact=None, *, one_by_one=False):
+def one_rounding_away(values, seed):
+    """Half precision is computed in float32, whose rounding is too fine to move it."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def moved(x):
+        if x.dtype not in (torch.float32, torch.float64):
+            return x.clone()
+        return x.nextafter(x * torch.randint(3, x.shape, generator=generator))
+
+    return tree_map_only(torch.Tensor, moved, values)
+
+
+def assert_same_values(got, want, exact=None, *, one_by_one=False, nearby=()):
     """Floats are within rounding of eager's, or no further from `exact()` than eager's are.
 
     Beside a huge value any error is small, so `one_by_one` allows each element its own alone.
+    `nearby` are eager's results for arguments that are one rounding away, and so as right as `want`.
     """
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     if want.is_complex():
@@ -56,13 +70,26 @@ def assert_same_values(got, want, exact=None, *, one_by_one=False):
     close = torch.isclose(got, want, rtol=rtol, atol=rtol / 100, equal_nan=True)
     if not close.all() and exact is not None:
         truth = exact().double()
-        # Where terms cancel, both results carry the rounding of the largest ones.
         finite = truth.isfinite() & want.isfinite()
         errors = (want - truth).abs().where(finite, 0)
-        noise = 4 * (errors if one_by_one else errors.max())
+        # Where terms cancel, a result carries the rounding of the largest ones.
+        last_place = (
+            torch.finfo(torch.promote_types(want.dtype, torch.float32)).eps
+            * truth.where(finite, 0).abs().max()
+        )
+        noise = errors if one_by_one else errors.max() + 2 * last_place
         close |= (got - truth).abs() <= noise
         close |= torch.isclose(got.double(), truth.to(got.dtype).double(), rtol, rtol / 100, equal_nan=True)
+        for other in () if close.all() else nearby:
+            close |= (got - truth).abs() <= noise + (other - want).abs().nan_to_num(0, 0)
     assert close.all(), f"{int((~close).sum())} differ, such as {got[~close][:4]} for {want[~close][:4]}"
+
+
+def assert_same_bits(got, want):
+    """Of two nests of tensors. Unlike `torch.equal`, it tells 0.0 from -0.0. Any NaN stands for any other."""
+    for ours, theirs in zip(tensors_in(got), tensors_in(want), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        assert_same_zeros(ours, theirs)
 
 
 def assert_same_zeros(got, want, also_right=tuple):
@@ -84,7 +111,7 @@ def _aliasing(tensors):
     return [storages.index(storage) for storage in storages]
 
 
-def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=lambda: True):
+def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=lambda: True, roundings=0):
     """Compare values, dtypes, aliasing, the arguments afterwards, and strides if `strides()` holds."""
     args, eager_args = make_args(), make_args()
     got, want = tensors_in(compiled(*args), args), tensors_in(fn(*eager_args), eager_args)
@@ -94,8 +121,13 @@ def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=lambda: Tru
         wide = in_float64(make_args())
         return tensors_in(fn(*wide), wide)[position]
 
+    def nearby(position):
+        for seed in range(roundings):
+            moved = one_rounding_away(make_args(), seed)
+            yield tensors_in(fn(*moved), moved)[position]
+
     for position, (ours, eager) in enumerate(zip(got, want, strict=True)):
-        assert_same_values(ours, eager, lambda position=position: exact(position))
+        assert_same_values(ours, eager, lambda position=position: exact(position), nearby=nearby(position))
         if eager.numel() and significant_strides(ours) != significant_strides(eager):
             assert not strides(), f"result {position} has strides {ours.stride()}, not {eager.stride()}"
         if zeros:
@@ -140,7 +172,7 @@ def check(backend, fn, *calls, kernels=None, aten=(), dynamic=None, options=None
     """Compile `fn`, compare it with eager on each tuple of arguments, and check who did the work."""
     compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
     for args in calls:
-        assert_same_call(compiled, fn, lambda args=args: copied(args))
+        assert_same_call(compiled, fn, lambda args=args: copied(args), roundings=8)
     activity = watch(compiled, *copied(calls[-1]))
     assert activity.aten == set(aten), activity.aten
     assert len(activity.kernels) == kernels if kernels is not None else activity.kernels, activity.kernels

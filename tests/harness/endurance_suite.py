@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .compilers import watch
+from .compilers import assert_same_bits, watch
 from .processes import run_python
 
 BEYOND_INT32 = 2**31 + 1000
@@ -122,4 +122,4 @@ def test_same_bits_for_any_number_of_threads(backend):
         assert watch(compiled, *args).kernels
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+    assert_same_bits(results[1:], results[:1] * 3)

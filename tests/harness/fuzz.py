@@ -13,30 +13,32 @@ import warnings
 
 from .programs import check_program, random_program
 
-# Each target's backend, its tier, and its share of the programs: the later ones cost more.
+# Each target's backend, its tier if not the default, and its share of the programs: the later ones cost more.
 TARGETS = {
-    "dvm": ("dvm", "", 0.9),
-    "vm": ("inductor_npu", "vm", 0.09),
-    "native": ("inductor_npu", "native", 0.01),
+    "dvm": ("dvm", "", 0.6),
+    "auto": ("inductor_npu", "", 0.38),
+    "native": ("inductor_npu", "native", 0.02),
 }
+
+
+def failure(program, backend):
+    """What was checked if it passes, and else the error with its first cause's type and first line."""
+    try:
+        return check_program(program, backend), None, ""
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)
+        return None, (type(cause), str(cause).partition("\n")[0]), traceback.format_exc(limit=-3)
 
 
 def outcome(seed, backend, unfused):
     # Not by hypothesis, many of whose examples are small changes to an earlier one.
     program = random_program(random.Random(seed), unfused)
-    try:
-        launches = check_program(program, backend, hurried=True)
-        return "right, with kernels" if launches else "right, with no kernel to run"
-    except Exception:
-        problem = traceback.format_exc(limit=-3)
-    try:
-        check_program(program, "aot_eager")
-    except Exception:
-        verdict = "fails under aot_eager too"
-    else:
-        verdict = "WRONG"
+    counts, ours, problem = failure(program, backend)
+    if counts:
+        return counts
+    verdict = "excused: aot_eager fails alike" if failure(program, "aot_eager")[1] == ours else "WRONG"
     print(f"--- {verdict}, on {backend}, seed {seed}\n{program}\n{problem[-1500:]}", flush=True)
-    return verdict
+    return collections.Counter([verdict])
 
 
 def main():
@@ -61,7 +63,7 @@ def main():
             backend, os.environ["INDUCTOR_NPU_TIER"], _ = TARGETS[target]
             counts, total = collections.Counter(), round(share * options.count)
             for number in range(1, total + 1):
-                counts[outcome(seed, backend, options.unfused)] += 1
+                counts += outcome(seed, backend, options.unfused)
                 seed += 1
                 if number == 1:
                     gc.freeze()  # or each collection walks all of torch

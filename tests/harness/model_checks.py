@@ -17,10 +17,16 @@ def assert_mostly_fused(fused, left_to_aten):
     assert fused / (fused + len(missed)) >= 0.95, missed
 
 
-def assert_close_overall(got, want, tolerance=2e-5):
-    """Against the largest value of all, because some gradients are only rounding noise."""
-    got, want = (torch.cat([t.flatten().double() for t in tensors_in(each)]) for each in (got, want))
-    torch.testing.assert_close(got, want, rtol=0, atol=tolerance * want.abs().max().item())
+def assert_each_close(got, want, tolerance=2e-5):
+    """Each tensor on its own scale. One that is only rounding noise, like a key bias's gradient, stays so."""
+    got, want = ([t.double() for t in tensors_in(each) if t.numel()] for each in (got, want))
+    noise = tolerance / 100 * max(tensor.abs().max().item() for tensor in want)
+    for number, (ours, eager) in enumerate(zip(got, want, strict=True)):
+        scale = eager.abs().max().item()
+        allowed = tolerance * scale if scale > noise else noise
+        torch.testing.assert_close(
+            ours, eager, rtol=0, atol=allowed, msg=lambda text, n=number: f"tensor {n}: {text}"
+        )
 
 
 def check_forward_and_backward(name, backend, sizes=SIZES):
@@ -34,7 +40,7 @@ def check_forward_and_backward(name, backend, sizes=SIZES):
     for size, length in sizes:
         batch = make_batch(name, batch=size, length=length)
         for got, want in zip(run(compiled, batch), run(model, batch), strict=True):
-            assert_close_overall(got, want)
+            assert_each_close(got, want)
     assert len(watch(run, compiled, batch).kernels) >= 10
 
 
@@ -58,7 +64,7 @@ def check_training(name, backend):
             activity = watch(update) if step == 2 else update()
         outcomes.append((losses, list(model.state_dict().values()), torch.rand(2)))
     for got, want in zip(*outcomes, strict=True):
-        assert_close_overall(got, want)
+        assert_each_close(got, want)
     assert activity.kernels
     assert not activity.aten
 

@@ -6,6 +6,8 @@ import itertools
 import warnings
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
 from . import opinfo
@@ -14,6 +16,7 @@ from .compilers import (
     assert_same_zeros,
     copied,
     in_float64,
+    one_rounding_away,
     tensors_in,
     watch,
     without_dynamo,
@@ -25,12 +28,16 @@ DTYPES = [
 # In their main dtype, some or all of their samples need an op that has no lowering.
 LEFT_TO_ATEN = [
     *"""cdouble cfloat chalf complex digamma erfinv frexp gcd hash_tensor i0
-    igamma igammac lcm lgamma linalg.vecdot native_group_norm nextafter
-    nn.functional.binary_cross_entropy nn.functional.group_norm nn.functional.rrelu polar""".split(),
+    igamma igammac lcm lgamma linalg.vecdot nextafter
+    nn.functional.binary_cross_entropy nn.functional.rrelu polar""".split(),
     *(name for name in opinfo.ENTRIES if name.startswith(("mvlgamma", "polygamma", "special."))),
 ]
 for _name in ("special.entr", "special.ndtr", "special.xlog1py"):
     LEFT_TO_ATEN.remove(_name)
+# Their forward is fused, but their backward needs an op that has no lowering.
+BACKWARD_IN_ATEN = """__getitem__ as_strided diagonal gather index_select masked.prod max.reduction_with_dim
+min.reduction_with_dim nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
+nn.functional.soft_margin_loss prod take_along_dim unfold""".split()
 # They look at their tensors' values, so torch.compile breaks the graph there.
 UNTRACEABLE = ["nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"]
 # Eager skips a NaN, and the formula that tracing puts in its place does not. No backend sees the op itself.
@@ -38,24 +45,29 @@ TRACED_DIFFERENTLY = ["nn.functional.multilabel_margin_loss"]
 INTEGER_CASTS = ("byte", "char", "short", "int", "long")
 
 
-def _evaluate(function, samples, prepare, *, gradients=True):
-    """For each sample, its results and then its gradients."""
+def _evaluate(function, samples, prepare, run=lambda fn, *args: fn(*args)):
+    """For each sample, its results and then its gradients. `run` makes each of the two calls."""
     torch.default_generator.manual_seed(0)
     inputs = [prepare(tensors_in(sample.tensors)) for sample in samples]
     for tensors, sample in zip(inputs, samples, strict=True):
         for tensor, like in zip(tensors, sample.tensors, strict=True):
             tensor.requires_grad_(like.requires_grad)
-    results = function(*itertools.chain(*inputs))
+    results = run(function, *itertools.chain(*inputs))
     differentiable = [result for result in results if result.requires_grad]
-    if not (differentiable and gradients):
+    if not differentiable:
         return tensors_in(results)
-    weights = [_weights(tuple(result.shape), result.dtype) for result in differentiable]
+    weights = [_weights(result) for result in differentiable]
     wanted = [tensor for tensor in itertools.chain(*inputs) if tensor.requires_grad]
-    return tensors_in(results, torch.autograd.grad(differentiable, wanted, weights, materialize_grads=True))
+    found = run(functools.partial(torch.autograd.grad, allow_unused=True), differentiable, wanted, weights)
+    return tensors_in(
+        results,
+        [torch.zeros_like(x) if grad is None else grad for grad, x in zip(found, wanted, strict=True)],
+    )
 
 
-def _weights(shape, dtype):
-    return torch.tensor([n % 7 - 2.5 for n in range(torch.Size(shape).numel())], dtype=dtype).view(shape)
+def _weights(result):
+    """In the result's layout, or else AOTAutograd would copy them."""
+    return torch.empty_like(result).copy_((torch.arange(result.numel()) % 7 - 2.5).view(result.shape))
 
 
 def _together(samples):
@@ -85,42 +97,54 @@ def _compare(backend, name, samples, extreme):
     got, want = _evaluate(compiled, samples, copied), _evaluate(reference, samples, copied)
     for n, (ours, eager) in enumerate(zip(got, want, strict=True)):
         try:
-            assert_same_values(ours, eager, lambda n=n: exact()[n], one_by_one=extreme)
+            nearby = (
+                _evaluate(fn, samples, lambda ts, seed=seed: one_rounding_away(ts, seed))[n]
+                for seed in range(8 * (not extreme))
+            )
+            assert_same_values(ours, eager, lambda n=n: exact()[n], one_by_one=extreme, nearby=nearby)
             if extreme and name in opinfo.ELEMENTWISE:
                 assert_same_zeros(ours, eager, lambda n=n: (scalar()[n], exact()[n]))
         except AssertionError as error:
             raise AssertionError(f"result {n} of {name} on {[s.text for s in samples]}: {error}") from None
-    return watch(_evaluate, compiled, samples, lambda ts: ts, gradients=False)
+    activities = []
+    _evaluate(compiled, samples, list, lambda *call: activities.append(watch(*call)) or activities[-1].result)
+    return activities
 
 
-def _is_traceable(sample):
-    """Where a graph depends on the data, torch.compile breaks it, and no backend sees it whole."""
+def _excuse(sample):
+    """Why no backend can be held to this sample, if that is so."""
+    try:
+        _evaluate(_together([sample]), [sample], copied)
+    except (RuntimeError, ValueError):
+        return "refused by eager"
     try:
         _evaluate(without_dynamo(_together([sample]), "aot_eager"), [sample], copied)
-    except Exception:
-        return False
-    return True
+    except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode):
+        return "untraceable"  # torch.compile breaks the graph there
+    return None
 
 
 def check_samples(backend, name, samples, *, extreme=False):
-    """Counts the samples: checked, run with no ATen arithmetic, and impossible to trace."""
+    """Counts the samples: checked, with no ATen arithmetic in forward, with some in backward, and excused."""
     if not samples:
         return collections.Counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            activity = _compare(backend, name, samples, extreme)
+            forward, *backward = _compare(backend, name, samples, extreme)
         except Exception:
-            if len(samples) > 1:
-                counts = (check_samples(backend, name, [sample], extreme=extreme) for sample in samples)
-                total = sum(counts, collections.Counter())
-                if total["untraceable"]:
-                    return total
-            elif not _is_traceable(samples[0]):
-                return collections.Counter(untraceable=1)
-            raise
-    fused = len(samples) * (not activity.aten)
-    return collections.Counter(checked=len(samples), fused=fused, launches=len(activity.kernels))
+            excuses = [_excuse(sample) for sample in samples]
+            if not any(excuses):
+                raise
+            others = [sample for sample, excuse in zip(samples, excuses, strict=True) if not excuse]
+            excused = collections.Counter(filter(None, excuses))
+            return excused + check_samples(backend, name, others, extreme=extreme)
+    return collections.Counter(
+        checked=len(samples),
+        fused=len(samples) * (not forward.aten),
+        backward_in_aten=len(samples) * any(activity.aten for activity in backward),
+        launches=len(forward.kernels),
+    )
 
 
 def extreme_samples(name, dtype):

@@ -5,6 +5,7 @@ multiples of 1/4 and most ops keep them exact, so that a comparison or a cast do
 rounding difference into a wrong result. A value that is not exact only meets well-conditioned ops.
 """
 
+import collections
 import functools
 import math
 import random
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_map_only
 
-from .compilers import assert_same_call, significant_strides, watch, without_dynamo
+from .compilers import assert_same_call, in_float64, significant_strides, watch, without_dynamo
 
 SETTINGS = hypothesis.settings(
     deadline=None, database=None, derandomize=False, suppress_health_check=list(hypothesis.HealthCheck)
@@ -97,13 +98,13 @@ class Input:
     layout: str
     seed: int
 
-    def make(self, sizes):
+    def make(self, sizes, *, finite=False):
         rng, generator = random.Random(self.seed), torch.Generator().manual_seed(self.seed)
         shape = [1 if dim is None else sizes[dim] for dim in self.dims]
         stored = {"transposed": shape[::-1], "gaps": [*shape, 2], "expanded": [1, *shape[1:]][: len(shape)]}
         x = torch.randint(-8, 9, stored.get(self.layout, shape), generator=generator)
         x = (x / 4 if self.dtype.is_floating_point else x.where(x != 0, rng.choice([0, 1, 1]))).to(self.dtype)
-        if x.numel() and self.dtype != torch.bool and rng.random() < 0.3:
+        if x.numel() and self.dtype != torch.bool and not finite and rng.random() < 0.3:
             pool = (
                 SPECIAL
                 if self.dtype.is_floating_point
@@ -122,18 +123,20 @@ class Program:
     inputs: list
     calls: list  # the sizes and the scalar of each
     has_exact_zeros: bool
+    route: str = "direct"  # or through Dynamo: "dynamo", or "dynamic" with symbolic sizes from the start
+    has_gradients: bool = False
 
     def function(self):
         namespace = {"torch": torch, "F": torch.nn.functional}
         exec(self.source, namespace)
         return namespace["program"]
 
-    def arguments(self, call):
+    def arguments(self, call, *, finite=False):
         sizes, scalar = call
-        return *(each.make(sizes) for each in self.inputs), scalar
+        return *(each.make(sizes, finite=finite) for each in self.inputs), scalar
 
     def __repr__(self):
-        return f"{self.source}\n{self.inputs}\n{self.calls}"
+        return f"{self.source}\n{self.inputs}\n{self.calls}, {self.route}, gradients: {self.has_gradients}"
 
 
 def _is_exact(value):
@@ -229,6 +232,8 @@ def random_program(rng, unfused=False):
     results = [names[-1], *rng.sample(names, min(len(names), rng.randint(0, 3)))]
     body = "".join(f"    {line}\n" for line in [*lines, f"return {', '.join(results)},"])
     program.source = f"def program({', '.join(names[: len(inputs)])}, scalar):\n{body}"
+    program.route = "dynamic" if chance(20) else "dynamo" if len(calls) > 1 or chance(15) else "direct"
+    program.has_gradients = any(each.dtype.is_floating_point for each in inputs) and chance(50)
     return program
 
 
@@ -246,17 +251,63 @@ def _tracing_finds_the_strides(fn, make_args):
     return [*map(significant_strides, traced)] == [*map(significant_strides, fn(*make_args()))]
 
 
-def check_program(program, backend, *, hurried=False):
-    """Returns how many of our kernels its last call launches. `hurried` skips Dynamo where it can."""
-    eager = program.function()
+def _compiled(program, fn, backend):
     is_mended = re.search(r"(masked_fill|cumsum|scatter|index_add)_\(", program.source)  # in Dynamo's graph
-    if hurried and len(program.calls) == 1 and not is_mended:
-        compiled = without_dynamo(eager, backend)
-    else:
-        torch.compiler.reset()
-        compiled = torch.compile(program.function(), backend=backend)
+    if program.route == "direct" and not is_mended:
+        return without_dynamo(fn, backend)
+    torch.compiler.reset()
+    return torch.compile(fn, backend=backend, dynamic=program.route == "dynamic" or None)
+
+
+def _gradients(fn, args):
+    """Of a weighted sum of the results. The weights are exact in every dtype."""
+    args = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), args)
+    results = [result for result in fn(*args) if result.requires_grad]
+    weights = [(torch.arange(r.numel()) % 5 / 2 - 0.5).to(r.dtype).view(r.shape) for r in results]
+    inputs = [x for x in args[:-1] if x.requires_grad]
+    return torch.autograd.grad(results, inputs, weights, materialize_grads=True) if results else ()
+
+
+def _check_gradients(program, backend):
+    """Returns whether it has any. Autograd refuses updates of leaves, so those work on copies."""
+    body, updates = program.function(), "_(" in program.source
+
+    def fn(*args):
+        return body(*(x.clone() if updates else x for x in args[:-1]), args[-1])
+
+    compiled = _compiled(program, fn, backend)
+    dtypes = [each.dtype for each in program.inputs if each.dtype.is_floating_point]
+    dtypes += [getattr(torch, name) for name in re.findall(r"torch\.(b?float\d+)", program.source)]
+    # Gradients are rounded at each cast, so the coarsest dtype on their way sets their precision.
+    precision = max(max(2 * torch.finfo(dtype).eps, 1e-5) for dtype in dtypes)
+    for call in program.calls:
+        arguments = functools.partial(program.arguments, call, finite=True)
+        try:
+            wanted = _gradients(fn, arguments())
+        except (RuntimeError, NotImplementedError):  # no derivative, or an update spoils a saved tensor
+            return False
+        for number, (got, want) in enumerate(zip(_gradients(compiled, arguments()), wanted, strict=True)):
+            assert (got.dtype, got.shape) == (want.dtype, want.shape)
+            scale = max(
+                [0.5, *want.nan_to_num(0, 0, 0).abs().flatten().topk(min(want.numel(), 1)).values.tolist()]
+            )
+            close = functools.partial(
+                torch.isclose, got.double(), rtol=0, atol=precision * scale, equal_nan=True
+            )
+            if not (right := close(want.double())).all():
+                right |= close(_gradients(fn, in_float64(arguments()))[number].to(got.dtype).double())
+            assert right.all(), f"gradient {number} is {got[~right][:4]}, not {want[~right][:4]}"
+    return bool(wanted)
+
+
+def check_program(program, backend):
+    """Counts what was checked, and whether any of our kernels ran."""
+    eager, compiled = program.function(), _compiled(program, program.function(), backend)
     for call in program.calls:
         arguments = functools.partial(program.arguments, call)
         strides = functools.partial(_tracing_finds_the_strides, eager, arguments)
         assert_same_call(compiled, eager, arguments, zeros=program.has_exact_zeros, strides=strides)
-    return len(watch(compiled, *arguments()).kernels)
+    counts = collections.Counter({"right": 1, program.route: 1})
+    counts["with kernels"] += bool(watch(compiled, *arguments()).kernels)
+    counts["with gradients"] += program.has_gradients and _check_gradients(program, backend)
+    return counts

@@ -1,13 +1,17 @@
 """What makes a backend fast, tested without a clock. A test module imports all, and defines `backend`."""
 
+import functools
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import dvm_fusion
 from dvm_fusion import _vm
 
 from .compilers import watch
-from .model_checks import assert_close_overall
+from .model_checks import assert_each_close
 from .models import build_model, make_batch
 
 
@@ -18,7 +22,7 @@ def event_names(fn, *args):
 
 
 @pytest.mark.parametrize("setting", ["0", "1"])
-def test_own_matrix_products(backend, setting, monkeypatch):
+def test_own_matmul(backend, setting, monkeypatch):
     monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", setting)
 
     def fn(x, weight, bias):
@@ -31,13 +35,13 @@ def test_own_matrix_products(backend, setting, monkeypatch):
         return (y := function(*args)), torch.autograd.grad(y.square().sum(), args)
 
     compiled = torch.compile(fn, backend=backend)
-    assert_close_overall(step(compiled), step(fn))
+    assert_each_close(step(compiled), step(fn))
     names = event_names(step, compiled)
     in_aten = sum(names.count(f"aten::{op}") for op in ("mm", "addmm", "bmm"))
     assert (names.count("dvm::matmul"), in_aten) == ((9, 0) if setting == "1" else (0, 9))
 
 
-def test_product_that_turns_out_thin_goes_to_aten(backend, monkeypatch):
+def test_matmul_that_turns_out_thin_goes_to_aten(backend, monkeypatch):
     monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
     compiled, weight = (
         torch.compile(lambda x, w: (x @ w).relu(), backend=backend, dynamic=True),
@@ -45,7 +49,7 @@ def test_product_that_turns_out_thin_goes_to_aten(backend, monkeypatch):
     )
     for rows, expected in [(50, "dvm::matmul"), (2, "aten::mm")]:
         x = torch.randn(rows, 64)
-        assert_close_overall(compiled(x, weight), (x @ weight).relu())
+        assert_each_close(compiled(x, weight), (x @ weight).relu())
         assert expected in event_names(compiled, x, weight)
 
 
@@ -72,6 +76,18 @@ def test_autograds_wrapper_is_left_out_only_where_it_has_no_job(backend, fn, req
     assert any("AOTDispatcher" in name for name in event_names(compiled, x)) is not is_direct
 
 
+def test_autograds_wrapper_stays_if_its_record_has_an_unknown_entry(backend, monkeypatch):
+    from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
+
+    complete = ViewAndMutationMeta.__post_init__
+    monkeypatch.setattr(
+        ViewAndMutationMeta, "__post_init__", lambda self: complete(self) or setattr(self, "new", [0])
+    )
+    compiled, x = torch.compile(lambda x: x.sin(), backend=backend), torch.ones(4)
+    assert watch(compiled, x).kernels
+    assert any("AOTDispatcher" in name for name in event_names(compiled, x))
+
+
 def test_direct_call_marks_dynamic_results_for_the_next_graph(backend):
     first, second = (
         torch.compile(torch.sin, backend=backend, dynamic=True),
@@ -91,7 +107,7 @@ def test_a_hundred_lengths_build_no_kernel(backend, monkeypatch):
     with torch.compiler.set_stance("fail_on_recompile"):
         for length in range(8, 108):
             logits = compiled(**(batch := make_batch("llama", length=length))).logits
-    assert_close_overall(logits, model(**batch).logits)
+    assert_each_close(logits, model(**batch).logits)
     assert watch(compiled, **batch).kernels
 
 
@@ -114,6 +130,36 @@ def test_training_step_needs_no_more_memory_than_eager(backend, name):
         model.zero_grad()
 
     compiled = torch.compile(model, backend=backend)
+    dvm_fusion.empty_cache()
     step(compiled)
     assert watch(step, compiled).kernels
-    assert 100_000 < peak_bytes(lambda: step(compiled)) <= peak_bytes(lambda: step(model))
+    ours = (
+        peak_bytes(lambda: step(compiled)) + dvm_fusion.arena_bytes()
+    )  # the profiler does not see the arena
+    assert 100_000 < ours <= peak_bytes(lambda: step(model))
+
+
+def python_calls(fn, *args):
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        fn(*args)
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_no_python_runs_between_steps(backend, dynamic):
+    def fn(x, weight, layers):
+        for _ in range(layers):
+            x = (x @ weight.t()).softmax(0).cumsum(1).tanh()
+        return x
+
+    counts, args = [], (torch.randn(6, 5), torch.randn(5, 5))
+    for layers in (1, 6):
+        torch.compiler.reset()
+        compiled = torch.compile(functools.partial(fn, layers=layers), backend=backend, dynamic=dynamic)
+        assert len(watch(compiled, *args).kernels) == 2 * layers
+        counts.append(python_calls(compiled, *args))
+    assert counts[0] == counts[1]

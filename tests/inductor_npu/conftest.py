@@ -29,7 +29,7 @@ def kernels(monkeypatch):
 
     found, initialise = [], TieredKernel.__init__
     monkeypatch.setattr(
-        TieredKernel, "__init__", lambda self, text: initialise(self, text) or found.append(self)
+        TieredKernel, "__init__", lambda self, spec: initialise(self, spec) or found.append(self)
     )
     return found
 

@@ -12,7 +12,7 @@ from torch._inductor import config
 import inductor_npu
 from tests.harness import model_checks
 from tests.harness.backend_suite import *  # noqa: F403
-from tests.harness.compilers import check, watch, without_dynamo
+from tests.harness.compilers import assert_same_call, check, watch
 from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch
 from tests.harness.processes import run_python
 
@@ -119,8 +119,14 @@ print("inductor_npu._runtime" in sys.modules, "torch_npu" in sys.modules)
     assert run_python("-c", script, env={"INDUCTOR_NPU_TIER": "auto"}).stdout == "True False\n"
 
 
-def scheduler_methods():
-    from torch._inductor import scheduler
+PUTS_AND_MATMULS = [
+    getattr(torch.ops.aten, name).default for name in ("index_put", "index_put_", "mm", "sin")
+]
+
+
+def inductors_tables():
+    from torch._inductor import lowering, scheduler
+    from torch._inductor.codegen import common
 
     classes = (
         scheduler.Scheduler,
@@ -128,7 +134,9 @@ def scheduler_methods():
         scheduler.SchedulerNode,
         scheduler.BaseSchedulerNode,
     )
-    return [dict(vars(each)) for each in classes]
+    common.init_backend_registration()
+    tables = common.device_codegens, {op: lowering.lowerings[op] for op in PUTS_AND_MATMULS}
+    return [*(dict(vars(each)) for each in classes), *map(dict, tables)]
 
 
 def test_lives_beside_stock_inductor():
@@ -139,7 +147,7 @@ def test_lives_beside_stock_inductor():
         torch.compiler.reset()
         return torch.compile(fn, backend=backend)
 
-    x, before = torch.randn(9, requires_grad=True), (scheduler_methods(), config.get_config_copy())
+    x, before = torch.randn(9, requires_grad=True), (inductors_tables(), config.get_config_copy())
     counters.clear()
     losses = [(name, compiled(name)(x)) for name in ("inductor", "inductor_npu", "inductor", "inductor_npu")]
     for name, loss in losses:  # each backward is compiled only now
@@ -147,7 +155,69 @@ def test_lives_beside_stock_inductor():
         torch.testing.assert_close(activity.result[0], (x * 3).cos() * 3)
         assert bool(activity.kernels) == (name == "inductor_npu")
     assert (counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"]) == (4, 4)
-    assert (scheduler_methods(), config.get_config_copy()) == before
+    assert (inductors_tables(), config.get_config_copy()) == before
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("NPU_MATMUL", "1"), ("CPU_MATMUL", "1"), ("ISA", "baseline"), ("ARENA_MB", "1"), ("CHECK", "unused")],
+)
+def test_every_setting_is_in_the_graph_caches_key(variable, value, monkeypatch):
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "0")
+    counters.clear()
+    for is_set in (False, False, True):
+        if is_set:
+            monkeypatch.setenv(f"DVM_FUSION_{variable}", value)
+        torch.compiler.reset()
+        assert watch(torch.compile(torch.sin, backend="inductor_npu"), torch.ones(3)).kernels
+    assert (counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"]) == (2, 1)
+
+
+@torch.compiler.nested_compile_region
+def region(x):
+    return x.sin() + 1
+
+
+def with_a_body_and_a_constant(x):
+    return region(region(x * torch.tensor([1.0, -0.0, 3.0])))
+
+
+@pytest.mark.parametrize(
+    "fn", [with_a_body_and_a_constant, lambda x: (x * 2 * 1j).abs() + 1], ids=["all data", "not all data"]
+)
+def test_plan_from_the_graph_cache_gives_the_same_answer(fn):
+    counters.clear()
+    for _ in range(2):
+        torch.compiler.reset()
+        compiled, x = (
+            torch.compile(fn, backend="inductor_npu", fullgraph=True, dynamic=True),
+            torch.rand(5, 3),
+        )
+        torch.testing.assert_close(compiled(x), fn(x))
+        assert watch(compiled, x).kernels
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
+@torch.library.custom_op("inductor_npu_tests::double_", mutates_args=("x",))
+def double_(x: torch.Tensor) -> None:
+    SEEN_AT.append(x.data_ptr())
+    x.mul_(2)
+
+
+SEEN_AT = []
+
+
+def test_mutating_custom_op_works_in_place():
+    def fn(x):
+        before = x + 1
+        double_(x)
+        double_(y := before.sin())
+        return before * x + y
+
+    compiled, x = torch.compile(fn, backend="inductor_npu", fullgraph=True), torch.randn(5)
+    assert_same_call(compiled, fn, lambda: (x.clone(),))
+    assert watch(compiled, x).kernels
+    assert SEEN_AT[-2] == x.data_ptr()
 
 
 def test_changed_float_is_not_replayed_from_a_cache():
@@ -165,9 +235,11 @@ def test_changed_float_is_not_replayed_from_a_cache():
 
 def test_options_reach_inductor_and_a_users_pass_runs_first():
     seen = []
-    options = {"max_fusion_size": 1, "post_grad_custom_post_pass": lambda graph: seen.append(str(graph))}
-    check("inductor_npu", lambda x: (x.sin(), x.cos()), (torch.randn(5),), kernels=2, options=options)
-    assert "aten.sin" in seen[0]
+    options = {"post_grad_custom_post_pass": lambda graph: seen.append((str(graph), config.max_fusion_size))}
+    options["max_fusion_size"] = 7
+    check("inductor_npu", lambda x: (x.sin(), x.cos()), (torch.randn(5),), kernels=1, options=options)
+    ((graph, setting),) = seen
+    assert ("aten.sin" in graph, setting) == (True, 7)
 
 
 @pytest.mark.parametrize(
@@ -175,10 +247,10 @@ def test_options_reach_inductor_and_a_users_pass_runs_first():
     [
         ({"options": {"tier": "fast"}}, "the option 'tier' must be one of auto, vm, native, not 'fast'"),
         ({"options": {"check_layout": "no"}}, "the option 'check_layout' must be True or False"),
-        ({"options": {"teir": "vm"}}, "'teir' is neither an option of inductor_npu"),
+        ({"options": {"teir": "vm"}}, "'teir' is not an option. Did you mean 'tier'?"),
+        ({"options": {"fx_graph_cash": False}}, "Did you mean 'fx_graph_cache'?"),
         ({"options": {"cpp_wrapper": True}}, "needs the setting 'cpp_wrapper' to be False"),
         ({"options": {"debug_log": "/no/such/folder/log"}}, "No such file or directory"),
-        ({"mode": "max-autotune"}, "has no mode 'max-autotune'"),
     ],
 )
 def test_bad_setting(settings, message):
@@ -190,10 +262,3 @@ def test_bad_tier_in_the_environment(monkeypatch):
     monkeypatch.setenv("INDUCTOR_NPU_TIER", "VM ")
     with pytest.raises(Exception, match="INDUCTOR_NPU_TIER must be one of"):
         torch.compile(torch.sin, backend="inductor_npu")(torch.ones(2))
-
-
-def test_graph_called_with_other_strides_than_it_was_compiled_for_raises():
-    compiled, x = without_dynamo(torch.sin, "inductor_npu"), torch.randn(4, 4)
-    assert watch(compiled, x).kernels
-    with pytest.raises(AssertionError, match="stride 1==4 at dim=0"):
-        compiled(x.t())

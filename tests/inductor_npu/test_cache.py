@@ -140,9 +140,11 @@ def test_damaged_tuning_is_done_again(cache, text):
 
 
 def test_key_covers_compiler_flags_cpu_and_version(tmp_path, monkeypatch):
+    isa = ["avx2"]
+
     def fingerprint():
         compiler._find.cache_clear()
-        return compiler.find_compiler().fingerprint
+        return compiler.find_compiler(isa[-1]).fingerprint
 
     def install(version):
         (tmp_path / "cxx").write_text(f"#!/bin/sh\necho {version}\n")
@@ -155,7 +157,7 @@ def test_key_covers_compiler_flags_cpu_and_version(tmp_path, monkeypatch):
     for change in (
         lambda: install(2),
         lambda: monkeypatch.setenv("CXX", f"{tmp_path / 'cxx'} -g"),
-        lambda: monkeypatch.setattr(compiler, "instruction_set", lambda: "other"),
+        lambda: isa.append("other"),
         lambda: monkeypatch.setattr(compiler, "__version__", "9"),
     ):
         change()

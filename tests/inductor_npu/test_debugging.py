@@ -31,18 +31,16 @@ def test_layout_check_names_the_kernel_and_the_line(wrong, kernels):
     with pytest.raises(
         FusedLayoutContractError, match=rf"{LINE}: tensor 0 is .* shape \(3, 4\) and strides \(4, 1\)"
     ):
-        kernels[0].run(wrong, torch.empty(3, 4))
+        kernels[0](wrong, torch.empty(3, 4))
 
 
 def test_accuracy_check_names_the_kernel_and_the_line(monkeypatch):
-    right = _runtime.vm_launch
-
-    def faulty(spec):
-        return lambda x, out: right(spec)(x, out) or out[1, 2].add_(0.01)
-
-    monkeypatch.setattr(_runtime, "vm_launch", faulty)
+    right = _runtime.TieredKernel.on_vm
+    monkeypatch.setattr(
+        _runtime.TieredKernel, "on_vm", lambda self, x, out: right(self, x, out) or out[1, 2].add_(0.01)
+    )
     with pytest.raises(
-        AccuracyError, match=rf"{LINE}: 1 of the 12 elements of tensor 1 are wrong, .* at \(1, 2\)"
+        AccuracyError, match=rf"{LINE}: 1 of the 12 elements of result 0 are wrong, .* at \(1, 2\)"
     ):
         torch.compile(scaled, backend="inductor_npu", options={"check_accuracy": True})(torch.randn(3, 4))
 
@@ -57,6 +55,7 @@ def test_debug_folder(tmp_path):
     run_python(script, env={"TORCH_COMPILE_DEBUG": "1"}, cwd=tmp_path)
     files = {path.name: path for path in (tmp_path / "torch_compile_debug").rglob("inductor_npu_*")}
     assert "Fallback 1x aten.cumsum.default" in files["inductor_npu_summary.txt"].read_text()
+    assert "aten.cumsum.default(%" in files["inductor_npu_plan.txt"].read_text()
     assert "= exp(v0)" in files["inductor_npu_exp_0.ir.txt"].read_text()
     assert "op::exp" in files["inductor_npu_exp_0.cpp"].read_text()
     heading, *timings = run_python(files["inductor_npu_exp_0_benchmark.py"]).stdout.splitlines()

@@ -1,13 +1,16 @@
 """PyTorch's own samples on both tiers. The lowerings are dvm-fusion's, whose tests take more samples."""
 
+import ctypes
+
 import pytest
 import torch
 from torch._inductor import config
 from torch.utils._pytree import tree_leaves
 
 from inductor_npu import NpuInductorAutoTuneKernel
+from inductor_npu._native import library
 from tests.harness import opinfo
-from tests.harness.compilers import copied, without_dynamo
+from tests.harness.compilers import assert_same_bits, copied, without_dynamo
 from tests.harness.operator_checks import (
     DTYPES,
     LEFT_TO_ATEN,
@@ -22,12 +25,37 @@ from tests.harness.operator_checks import (
 ONE_OF_EACH_KIND = """add div.floor_rounding lerp where half bitwise_left_shift isnan nn.functional.gelu
 argmax var logsumexp softmax native_layer_norm nn.functional.cross_entropy cat gather unfold roll""".split()
 ENTRIES_IN_A_KERNEL = 24
+# None of their samples can be given long rows, so even on the native tier the VM runs their tiles.
+SHORT_ROWS_ONLY = """""".split()
 
 
 @pytest.fixture(autouse=True)
 def no_graph_cache():
     with config.patch(fx_graph_cache=False):  # no graph comes twice, and its key is a fifth of the time
         yield
+
+
+@pytest.fixture
+def generated_loops(monkeypatch, kernels):
+    """Gives the share of the loaded kernels' tiles that generated loops ran, and not the VM."""
+    generate = library.generate
+
+    def counting(spec):
+        generated = generate(spec)
+        source = generated.source.replace("return true;", "return ++tiles[0];")
+        source = source.replace("return false;", "return !++tiles[1];")
+        counters = 'extern "C" { __attribute__((visibility("default"))) long tiles[2]; }\n'
+        return generated._replace(source=counters + source)
+
+    def share():
+        paths = {
+            k.compiled._library.cache.folder / "v1" / k.compiled._library.key / "kernel.so" for k in kernels
+        }
+        tiles = [(ctypes.c_long * 2).in_dll(ctypes.CDLL(str(path)), "tiles") for path in paths]
+        return sum(ran for ran, _ in tiles) / sum(map(sum, tiles))
+
+    monkeypatch.setattr(library, "generate", counting)
+    return share
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
@@ -45,7 +73,7 @@ def test_operator_in_every_dtype(name, record_property):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, *DTYPES], ids=str)
-def test_native_code_gives_the_vms_bits(dtype, kernels, monkeypatch):
+def test_native_code_gives_the_vms_bits(dtype, kernels, monkeypatch, generated_loops):
     """Each elementwise entry on extreme values. Those with the same operands share a kernel."""
     names = [name for name in opinfo.ELEMENTWISE if name not in LEFT_TO_ATEN]
     samples = [sample for name in names for sample in extreme_samples(name, dtype)]
@@ -60,23 +88,39 @@ def test_native_code_gives_the_vms_bits(dtype, kernels, monkeypatch):
             return [s.fn(*map(given.get, own)).clone() for s, own in zip(batch, keys, strict=True)]
 
         assert_tiers_agree(fn, list(distinct.values()), kernels, monkeypatch)
+        assert generated_loops() == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n for n in opinfo.ENTRIES if n not in (*opinfo.ELEMENTWISE, *LEFT_TO_ATEN, *UNTRACEABLE)]
 )
-def test_other_entries_on_the_native_tier(name, monkeypatch, kernels):
+def test_other_entries_on_the_native_tier(name, monkeypatch, kernels, generated_loops):
     monkeypatch.setenv("INDUCTOR_NPU_TIER", "native")
     monkeypatch.setattr(NpuInductorAutoTuneKernel, "tune", lambda *args, **kwargs: True)
     samples = [each for each in opinfo.samples(name, main_dtype(name), limit=12) if has_elements(each)]
-    largest = max(samples, key=lambda sample: (sample.tensors[0].shape[-1:], sample.tensors[0].numel()))
+    wide = [each for each in map(with_long_rows, samples) if has_elements(each)]
+    largest = max(
+        wide or samples, key=lambda sample: (sample.tensors[0].shape[-1:], sample.tensors[0].numel())
+    )
     counts = check_samples("inductor_npu", name, [largest])
     assert counts["untraceable"] or {kernel.tier for kernel in kernels} == {"native"}
+    assert counts["untraceable"] or (generated_loops() > 0) is (name not in SHORT_ROWS_ONLY)
+
+
+def with_long_rows(sample):
+    """The generated loops leave rows of fewer than 32 elements to the VM, and PyTorch's samples are small."""
+    last = sample.tensors[0].shape[-1:]
+    times = -(-45 // max(last[0], 1)) if last else 1
+    tensors = [t.repeat([times if (n,) == last else 1 for n in t.shape]) for t in sample.tensors]
+    return sample._replace(tensors=tensors)
 
 
 def has_elements(sample):
-    return any(result.numel() for result in tree_leaves(sample.fn(*copied(sample.tensors))))
+    try:
+        return any(result.numel() for result in tree_leaves(sample.fn(*copied(sample.tensors))))
+    except (RuntimeError, ValueError, IndexError):  # its other arguments name the sizes
+        return False
 
 
 def assert_tiers_agree(fn, tensors, kernels, monkeypatch):
@@ -87,4 +131,4 @@ def assert_tiers_agree(fn, tensors, kernels, monkeypatch):
         monkeypatch.setenv("INDUCTOR_NPU_TIER", tier)
         results.append(without_dynamo(fn, "inductor_npu")(*copied(tensors)))
         assert {kernel.tier for kernel in kernels} == {tier}
-    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    assert_same_bits(*results)

@@ -19,7 +19,8 @@ def test_names():
 
 
 def test_options():
-    assert set(Options._fields) == {"tier", "autotune", "check_layout", "check_accuracy", "debug_log"}
+    shared = "check isa cpu_matmul npu_matmul arena_mb layout_optimization"
+    assert Options.names() == f"{shared} tier autotune check_layout check_accuracy debug_log".split()
 
 
 def test_commands():

@@ -16,7 +16,7 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min, ModularIndexing, Py
 from inductor_npu import NpuInductorAutoTuneKernel, NpuInductorKernel, _runtime
 from inductor_npu._native import background, expressions, library
 from inductor_npu._native.kernels import _CHOICES, Tiling
-from tests.harness.compilers import check, copied, tensors_in
+from tests.harness.compilers import assert_same_bits, check, copied, tensors_in
 from tests.harness.processes import run_python
 
 
@@ -54,14 +54,13 @@ def test_both_tiers_give_the_same_bits_with_every_tiling(name, kernels):
         args = torch.randn(shape).to(dtype), torch.randn(shape).to(dtype)
         expected = tensors_in(on_vm(*(inputs := copied(args))), inputs)
         native(*copied(args))
-        libraries = [kernel.run.__self__ for kernel in kernels if kernel.tier == "native"]
+        libraries = [kernel for kernel in kernels if kernel.tier == "native"]
         assert libraries
         for choice in itertools.product(*_CHOICES.values()):
             for each in libraries:
-                each._tiling = Tiling(**dict(zip(_CHOICES, choice, strict=True)))
-            torch.testing.assert_close(
-                tensors_in(native(*(inputs := copied(args))), inputs), expected, rtol=0, atol=0
-            )
+                each.compiled._tiling = Tiling(**dict(zip(_CHOICES, choice, strict=True)))
+                each.native.use_library(each.compiled._handle)
+            assert_same_bits((native(*(inputs := copied(args))), inputs), expected)
 
 
 def test_the_generated_loop_does_the_work(monkeypatch, empty_cache):
@@ -80,7 +79,7 @@ def test_hot_kernel_is_swapped_in_if_it_is_faster(vm_seconds, tier, monkeypatch,
     monkeypatch.setattr(_runtime, "HOT_SECONDS", 0)
     monkeypatch.setattr(
         "inductor_npu._native.kernels.race",
-        lambda launches, _: [vm_seconds if launch is kernels[0]._on_vm else 1.0 for launch in launches],
+        lambda launches, _: [vm_seconds if launch == kernels[0].on_vm else 1.0 for launch in launches],
     )
     fn, x = compiled(lambda x: x.exp() * 2, tier="auto"), torch.randn(8, 64)
     results = [fn(x) for _ in range(_runtime.HOT_LAUNCHES - 1)]
@@ -91,16 +90,21 @@ def test_hot_kernel_is_swapped_in_if_it_is_faster(vm_seconds, tier, monkeypatch,
         time.sleep(0.05)
     results += [fn(x), fn(x)]
     assert kernels[0].tier == tier
-    assert all(torch.equal(result, results[0]) for result in results)
+    assert_same_bits(results, results[:1] * len(results))
+
+
+def test_max_autotune_compiles_from_the_first_launch(kernels, empty_cache, monkeypatch):
+    monkeypatch.delenv("INDUCTOR_NPU_TIER")
+    fn = torch.compile(lambda x: x.exp() * 3, backend="inductor_npu", mode="max-autotune")
+    fn(torch.ones(3))
+    assert kernels[0]._library.result().generated.kernel_key.startswith("inductor_npu_exp_mul")
 
 
 def test_tuning_leaves_mutated_arguments_alone_and_is_stored(kernels, empty_cache):
     check("inductor_npu", in_place, (torch.randn(9, 64), torch.randn(9, 64)), options={"tier": "native"})
-    assert all(type(kernel.run.__self__) is NpuInductorAutoTuneKernel for kernel in kernels)
+    assert all(type(kernel.compiled) is NpuInductorAutoTuneKernel for kernel in kernels)
     stored = [json.loads(path.read_text()) for path in empty_cache.glob("v1/*/tuning-*.json")]
-    assert sorted(record["tiling"] for record in stored) == sorted(
-        list(k.run.__self__._tiling) for k in kernels
-    )
+    assert sorted(record["tiling"] for record in stored) == sorted(list(k.compiled._tiling) for k in kernels)
 
 
 def test_without_a_compiler_auto_stays_on_the_vm_and_says_so_once(monkeypatch, kernels):
@@ -163,12 +167,13 @@ def test_second_process_compiles_and_tunes_nothing_and_can_profile(empty_cache):
     assert second == ["[]", str([("inductor_npu_exp_add", [[3, 64], [3, 64]], description)])]
 
 
-def test_profiling_flag_is_set_only_on_a_change(kernels, monkeypatch):
+def test_profiling_flag_is_set_only_on_a_change(kernels):
     fn, x = compiled(lambda x: x.cos() - 2, tier="native"), torch.ones(5)
     fn(x)
-    exports, calls = kernels[0].run.__self__._exports, []
-    setter = exports.set_prof_enabled
-    monkeypatch.setattr(exports, "set_prof_enabled", lambda on: calls.append(on) or setter(on))
+    instructions, wrapper, setter, *rest = kernels[0].compiled._handle
+    calls, function = [], ctypes.PYFUNCTYPE(None, ctypes.c_uint8)
+    spy = function(lambda on: calls.append(on) or function(setter)(on))
+    kernels[0].native.use_library((instructions, wrapper, ctypes.cast(spy, ctypes.c_void_p).value, *rest))
     fn(x)
     with torch.profiler.profile() as profile:
         fn(x), fn(x)
@@ -182,7 +187,7 @@ def test_models_that_share_a_library_log_to_their_own_files(tmp_path, kernels):
     models = [compiled(lambda x: x.sqrt() * 3, True, tier="native", debug_log=path) for path in paths]
     for model in models:
         model(torch.ones(2, 7))
-    assert len({id(kernel.run.__self__._exports) for kernel in kernels}) == 1
+    assert len({id(kernel.compiled._exports) for kernel in kernels}) == 1
 
     def work(model, rows):
         for _ in range(50):
@@ -205,13 +210,13 @@ def test_models_that_share_a_library_log_to_their_own_files(tmp_path, kernels):
 def test_library_has_a_c_interface_and_needs_no_torch(kernels, empty_cache):
     fn = compiled(lambda x: x.log() + 4, tier="native", autotune=False)
     fn(torch.ones(3))
-    kernel, (path,) = kernels[0].run.__self__, empty_cache.glob("v1/*/kernel.so")
+    kernel, (path,) = kernels[0].compiled, empty_cache.glob("v1/*/kernel.so")
     assert type(kernel) is NpuInductorKernel
     symbols = subprocess.run(["nm", "-D", path], capture_output=True, text=True, check=True).stdout
     exported = {line.split()[-1] for line in symbols.splitlines() if " T " in line}
     assert exported == {"init", "wrapper", "release", "set_prof_enabled", "set_debug_log_path"}
     assert not any(word in symbols for word in ("torch", "c10", "Py"))
-    loaded, key = ctypes.CDLL(str(path)), kernel._handle[1]
+    loaded, key = ctypes.CDLL(str(path)), kernel._key
     assert loaded.init(ctypes.c_int64(library.INTERFACE + 1), key) == 1
     assert loaded.init(ctypes.c_int64(library.INTERFACE), b"another kernel") == 1
     assert loaded.release(key) == 0

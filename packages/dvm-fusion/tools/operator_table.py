@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from dvm_fusion import DVM_OP_REGISTRY
-from dvm_fusion._aten.foreach import foreach_decompositions
-from dvm_fusion._aten.registry import functional_overloads
+from dvm_fusion._lowering.foreach import foreach_decompositions
+from dvm_fusion._lowering.registry import functional_overloads
 from dvm_fusion._torch import OpOverload
 
 # By the module that defines an operator's lowering.
@@ -15,7 +15,7 @@ KINDS = {
     "losses": "Losses",
     "shapes": "Views, data movement and creation",
     "indexing": "Indexing",
-    "matmul": "Matrix products, on Ascend alone",
+    "matmul": "Matmul, on Ascend alone",
     "foreach": "Foreach, as one kernel for each tensor",
 }
 SAME_KIND = {"pointwise": "promotion", "activations": "promotion"}

@@ -1,13 +1,14 @@
 """Operator fusion into bytecode kernels. `torch.compile(backend="dvm")` needs no import."""
 
-from ._aten.registry import DVM_OP_REGISTRY, register_dvm_op
-from ._builder.decorator import FusedKernel, kernel
-from ._builder.recorder import DataType, Kernel, bfloat16, bool_, float16, float32, int32, int64
 from ._checking.checker import AccuracyError
-from ._explain import Explanation, explain
-from ._fx.symbols import is_fx_dynamic
-from ._inductor.patch import DvmGraphFusionPatch
+from ._entry.builder.decorator import FusedKernel, kernel
+from ._entry.builder.recorder import DataType, Kernel, bfloat16, bool_, float16, float32, int32, int64
+from ._entry.explain import Explanation, explain
+from ._entry.patch.patch import DvmGraphFusionPatch
+from ._lowering.registry import DVM_OP_REGISTRY, register_dvm_op
+from ._planning.symbols import is_fx_dynamic
 from ._version import __version__
+from ._vm import arena_bytes, empty_cache
 
 __all__ = [
     "DVM_OP_REGISTRY",
@@ -18,8 +19,10 @@ __all__ = [
     "FusedKernel",
     "Kernel",
     "__version__",
+    "arena_bytes",
     "bfloat16",
     "bool_",
+    "empty_cache",
     "explain",
     "float16",
     "float32",

@@ -6,30 +6,27 @@ from typing import Any, TypeGuard
 import sympy
 import torch
 import torch._inductor.inductor_prims  # defines prims.fma, to which Dynamo traces addcmul_
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "OperatorBase",
     "PythonPrinter",
     "TorchDispatchMode",
-    "empty_strided_cpu",
-    "reinterpret_tensor",
+    "outside_tracing",
     "size_functions",
     "statically_known_true",
     "tree_leaves",
     "tree_map",
 ]
-
-# Half the cost of torch.empty_strided and as_strided, which go through the dispatcher.
-_fast_paths: Any = torch._C._dynamo.guards
-empty_strided_cpu = _fast_paths._empty_strided_cpu
-reinterpret_tensor = _fast_paths._reinterpret_tensor
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -84,7 +81,12 @@ def compiling_backward_at_once() -> Any:
 
 
 def trace_to_aten(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, decompositions: Any
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    inference: Any,
+    forward: Any,
+    backward: Any,
+    decompositions: Any,
 ) -> Callable[..., Any]:
     """AOTAutograd, without Dynamo's `aot_autograd` helper, which imports Inductor's compiler."""
     from torch._dynamo.utils import counters, flatten_graph_inputs
@@ -106,7 +108,7 @@ def trace_to_aten(
             flat_inputs,
             fw_compiler=forward,
             bw_compiler=backward,
-            inference_compiler=forward,
+            inference_compiler=inference,
             partition_fn=partition,
             decompositions=decompositions,
             keep_inference_input_mutations=True,

@@ -1,3 +1,5 @@
+from typing import Any, TypeAlias
+
 import torch
 
 INSTRUCTION_SETS: tuple[str, ...]
@@ -7,30 +9,40 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 DTYPES: tuple[str, ...]
 MAX_AXES: int
 IS_AMD: bool
-SMALLEST_PRODUCT: tuple[int, int, int]
-"""The rows, depth and columns below which `multiply` declines."""
+MATMUL_NAME: str
+SMALLEST_MATMUL: tuple[int, int, int]
+"""The rows, depth and columns below which our matmul declines."""
 
-def multiply(instruction_set: str, out: torch.Tensor, /, *operands: torch.Tensor) -> bool:
+_Library: TypeAlias = tuple[Kernel, int, int, bytes, tuple[int, int, int]]
+"""The kernel it was generated from, the addresses of `wrapper` and `set_prof_enabled`, its key, a tiling."""
+
+def arena_bytes() -> int: ...
+def empty_cache() -> None: ...
+def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
+def matmul(instruction_set: str, /, *operands_then_out: torch.Tensor) -> bool:
     """mm, addmm or bmm of float32 tensors. False if their shapes or strides are better left to ATen."""
 
 class Kernel:
-    plans_made: int
-    launches: int
     def __init__(self, name: str, bytecode: bytes, instruction_set: str, /) -> None: ...
     def launch(self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor) -> None:
-        """Check the arguments, plan if their sizes or strides are new, and run without the GIL."""
+        """Check the arguments, tile them if their sizes or strides are new, and run on the VM."""
 
-    def launch_through(
-        self,
-        library: tuple[int, bytes],
-        tiling: tuple[int, int, int],
-        symbols: tuple[float, ...],
-        /,
-        *tensors: torch.Tensor,
-    ) -> None:
-        """Launch by way of a library's `wrapper`, given its address and kernel key. See library.h."""
-
-    def plan(
+    def tiling(
         self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor
     ) -> dict[str, int]:
-        """Make the plan that `launch` would. The tensors may be meta tensors."""
+        """How `launch` would divide the work."""
+
+    def use_library(self, library: _Library, /) -> None:
+        """From now on, plans launch this in the VM's place."""
+
+    def divert_after(self, seconds: float, launches: int, /) -> None:
+        """Once plans have launched it for this long and this often, they leave its launches to Python."""
+
+class Runner:
+    """A loaded plan. runner/plan.h describes the arguments."""
+
+    def __init__(self, *description: Any) -> None: ...
+    def __call__(self, inputs: list[Any], /) -> Any:
+        """Empties the list, so that each input is freed after its last use."""
+
+    def run(self, /, *inputs: Any) -> Any: ...

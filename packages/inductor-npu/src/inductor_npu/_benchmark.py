@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from ._checks import checking_accuracy, layouts_function
+from dvm_fusion._extension import Launcher, evaluate
+
+from ._checks import Launch, launch_and_check
 from ._native.compiler import CannotCompile
 from ._native.kernels import NpuInductorAutoTuneKernel, race
 from ._native.library import load_library
-from ._runtime import vm_launch
 from ._spec import KernelSpec
 
 
-def _example(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def _example(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> torch.Tensor:
+    strides = strides or torch.empty(shape, device="meta").stride()
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     # One is a valid divisor, and an index into anything with more than one row.
     memory = torch.rand(span) + 0.5 if dtype.is_floating_point else torch.ones(span)
@@ -21,9 +23,11 @@ def _example(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
 
 def benchmark(text: str, symbols: Sequence[float]) -> None:
     spec = KernelSpec.from_json(text)
-    layouts = zip(layouts_function(spec)(*symbols), spec.kernel.tensors, strict=True)
-    args = [*(_example(*layout, tensor.dtype) for layout, tensor in layouts), *symbols]
-    tiers = {"vm": vm_launch(spec)}
+    layouts = tuple(
+        layout or tensor for layout, tensor in zip(spec.layouts, spec.kernel.tensors, strict=True)
+    )
+    args = [*(_example(*layout) for layout in evaluate.evaluator(layouts, spec.symbols)(symbols)), *symbols]
+    tiers: dict[str, Launch] = {"vm": Launcher(spec.name, spec.kernel, spec.options.isa, spec.symbols)}
     print(spec)
     try:
         native = NpuInductorAutoTuneKernel(spec, load_library(spec))
@@ -32,6 +36,6 @@ def benchmark(text: str, symbols: Sequence[float]) -> None:
     except CannotCompile as problem:
         print(f"no native tier: {problem}")
     for launch in tiers.values():
-        checking_accuracy(spec, launch)(*args)
+        launch_and_check(spec, launch, args)
     for tier, seconds in zip(tiers, race(list(tiers.values()), args), strict=True):
         print(f"{tier:8}{seconds * 1e6:10.1f} us, matches the reference")

@@ -8,7 +8,6 @@ An entry is built under its lock, in the staging folder, and appears by one rena
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -18,19 +17,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
+
 FORMAT = "v1"
 DEFAULT_MEGABYTES = 512
 SOURCE, LIBRARY, _DIGEST = "kernel.cpp", "kernel.so", "kernel.sha256"
-
-_held_locks: set[int] = set()
-
-
-def _drop_parents_locks() -> None:
-    while _held_locks:
-        os.close(_held_locks.pop())
-
-
-os.register_at_fork(after_in_child=_drop_parents_locks)
 
 
 class UnsafeCache(OSError):
@@ -70,7 +61,9 @@ def _write_private(path: Path, text: str) -> None:
 
 
 class Cache:
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, give_up: Callable[[], bool] | None = None) -> None:
+        """`give_up` is asked while it waits for another process."""
+        self._give_up = give_up
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inductor-npu")
         self.folder = (
             Path(folder or os.environ.get("INDUCTOR_NPU_CACHE_DIR") or default).expanduser().resolve()
@@ -91,20 +84,9 @@ class Cache:
                 folder.mkdir(mode=0o700, exist_ok=True)
             _check_trusted(folder, may_be_shared=folder in self.folder.parents)
 
-    @contextlib.contextmanager
-    def _locked(self, key: str, *, wait: bool = True) -> Iterator[bool]:
-        lock = os.open(self.folder / "locks" / key[:2], os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        _held_locks.add(lock)
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                taken = True
-            except BlockingIOError:
-                taken = False
-            yield taken
-        finally:
-            _held_locks.discard(lock)
-            os.close(lock)
+    def _locked(self, key: str, *, wait: bool = True) -> contextlib.AbstractContextManager[Any]:
+        lock = filelock.FileLock(self.folder / "locks" / key[:2], mode=0o600)
+        return lock.acquire(blocking=wait, cancel_check=self._give_up)
 
     def _is_sound(self, entry: Path) -> bool:
         try:
@@ -167,7 +149,6 @@ class Cache:
         total = sum(size for _, size, _ in found)
         for _, size, entry in found:
             if total > limit or entry.suffix:
-                with self._locked(entry.name, wait=False) as taken:
-                    if taken:
-                        _remove(entry)
-                        total -= size
+                with contextlib.suppress(filelock.Timeout), self._locked(entry.name, wait=False):
+                    _remove(entry)
+                    total -= size

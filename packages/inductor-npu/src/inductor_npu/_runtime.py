@@ -1,21 +1,22 @@
-"""What Inductor's generated code calls: a kernel that starts on the VM and may move to native code."""
+"""A kernel that starts on the VM and may move to native code."""
 
 import functools
 import logging
+import math
 import time
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import torch
+from dvm_fusion._extension import Launcher, LoadedPlan, plan
 
-from dvm_fusion._extension import Launcher, Source
-
-from ._checks import Launch, checking_accuracy, checking_layout
+from ._checks import check_layout, launch_and_check
 from ._native import background
 from ._native.compiler import CannotCompile
 from ._native.kernels import NpuInductorAutoTuneKernel, NpuInductorKernel
 from ._native.library import Library, load_library
+from ._options import Options
 from ._spec import KernelSpec
 
 HOT_SECONDS = 0.02  # on the VM in all, before a kernel is worth a second of compiling
@@ -24,81 +25,79 @@ HOT_LAUNCHES = 3
 log = logging.getLogger("inductor_npu")
 
 
-def assert_size_stride(tensor: torch.Tensor, size: Any, stride: Any, *origin: str) -> None:
-    """Inductor's own, which also excuses strides that do not matter, costs as much as a small kernel."""
-    if tensor.stride() != stride or tensor.shape != size:
-        torch._C._dynamo.guards.assert_size_stride(tensor, size, stride, *origin)
-
-
-def vm_launch(spec: KernelSpec) -> Launch:
-    launcher = Launcher(spec.name, spec.kernel)
-    tensors = [f"tensor{position}" for position in range(len(spec.operands))]
-    source = Source("on_vm", [*tensors, *map(str, spec.symbols)])
-    arguments = [source.values(launcher.bytecode.sizes, launcher.bytecode.scalars), *tensors]
-    source.line(f"{source.constant(launcher.native.launch)}({', '.join(arguments)})")
-    return source.function()
-
-
 @functools.cache
 def _say_once(message: str) -> None:
     warnings.warn(f"inductor_npu stays on the VM: {message}", RuntimeWarning, stacklevel=1)
 
 
-class TieredKernel:
-    """`run(*tensors, *symbol_values)` launches it. Each step up replaces that attribute."""
+class TieredKernel(Launcher):
+    """The runner launches it natively, and calls this object only to have something decided or checked."""
 
-    run: Launch
-
-    def __init__(self, text: str) -> None:
-        self.spec = KernelSpec.from_json(text)
-        self.tier = "vm"  # the one it runs on now
-        self._wanted = self.spec.options.chosen_tier()
-        self._on_vm = vm_launch(self.spec)
-        self._seconds, self._launches = 0.0, 0
+    def __init__(self, spec: KernelSpec) -> None:
+        super().__init__(spec.name, spec.kernel, spec.options.isa, spec.symbols)
+        self.spec, self._options = spec, spec.options
+        self.compiled: NpuInductorKernel | None = None
         self._library: Future[Library] | None = None
-        if self._wanted == "native":
-            self._library = background.submit(load_library, self.spec, urgent=True)
-        self._use({"vm": self._on_vm, "auto": self._warm_up, "native": self._go_native}[self._wanted])
+        self._is_settled = spec.options.tier == "vm"
+        self._is_watched = bool(
+            spec.options.check_accuracy or spec.options.check_layout or spec.options.debug_log
+        )
+        if spec.options.tier == "native":
+            self._library = background.submit(load_library, spec, urgent=True)
+        is_urgent = spec.options.tier == "native" or spec.options.mode.startswith("max-autotune")
+        self._call_back_after(*((0, 0) if is_urgent else (HOT_SECONDS, HOT_LAUNCHES - 1)))
 
-    def _use(self, launch: Launch) -> None:
-        if self.spec.options.check_accuracy:
-            launch = checking_accuracy(self.spec, launch)
-        self.run = checking_layout(self.spec, launch) if self.spec.options.check_layout else launch
+    @property
+    def tier(self) -> str:
+        return "native" if self.compiled else "vm"
 
-    def _warm_up(self, *args: Any) -> None:
-        start = time.perf_counter()
-        self._on_vm(*args)
-        self._seconds += time.perf_counter() - start
-        self._launches += 1
-        if self._seconds >= HOT_SECONDS and self._launches >= HOT_LAUNCHES:
+    def _call_back_after(self, seconds: float, launches: int = 0) -> None:
+        self._due = time.monotonic() + seconds
+        self.native.divert_after(
+            *((0, 0) if self._is_watched else (math.inf if self._is_settled else seconds, launches))
+        )
+
+    def on_vm(self, *args: Any) -> None:
+        super().__call__(*args)
+
+    def __call__(self, *args: Any) -> None:
+        if self._options.check_layout:
+            check_layout(self.spec, args)
+        if not self._is_settled and (not self._is_watched or time.monotonic() >= self._due):
+            self._step_up(args)
+        launch = self.compiled.run if self.compiled else self.on_vm
+        launch_and_check(self.spec, launch, args) if self._options.check_accuracy else launch(*args)
+
+    def _step_up(self, args: Sequence[Any]) -> None:
+        if self._library is None:
             self._library = background.submit(load_library, self.spec)
-            self._use(self._await_library)
-
-    def _await_library(self, *args: Any) -> None:
         # Timings taken beside a running compiler would mislead.
-        if background.is_idle():
-            self._go_native(*args)
-        else:
-            self._on_vm(*args)
+        elif self._options.tier == "native" or background.is_idle():
+            self.compiled = self._tuned(self._library, args)
+            self._is_settled = True
+            if self.compiled:
+                self.native.use_library(self.compiled._handle)
+        self._call_back_after(HOT_SECONDS / 10)
 
-    def _go_native(self, *args: Any) -> None:
-        assert self._library is not None
+    def _tuned(self, future: "Future[Library]", args: Sequence[Any]) -> NpuInductorKernel | None:
         try:
-            library = background.result(self._library, load_library, self.spec)
+            library = background.result(future, load_library, self.spec)
         except CannotCompile as problem:
-            if self._wanted == "native":
+            if self._options.tier == "native":
                 raise
             _say_once(str(problem))
-            self._use(self._on_vm)
-            return self._on_vm(*args)
-        kernel = NpuInductorKernel(self.spec, library)
-        if self.spec.options.autotune:
-            kernel = NpuInductorAutoTuneKernel(self.spec, library)
-            if not kernel.tune(args, rival=self._on_vm) and self._wanted == "auto":
-                log.debug("%s is faster on the VM", self.spec)
-                self._use(self._on_vm)
-                return self._on_vm(*args)
+            return None
+        kernel = (NpuInductorAutoTuneKernel if self._options.autotune else NpuInductorKernel)(
+            self.spec, library
+        )
+        is_slower = isinstance(kernel, NpuInductorAutoTuneKernel) and not kernel.tune(args, rival=self.on_vm)
+        if is_slower and self._options.tier == "auto":
+            log.debug("%s is faster on the VM", self.spec)
+            return None
         log.debug("%s now runs native code", self.spec)
-        self.tier = "native"
-        self._use(kernel.run)
-        return kernel.run(*args)
+        return kernel
+
+
+def load(made: plan.Plan, options: Options) -> LoadedPlan:
+    kernel_for = functools.cache(TieredKernel)  # layers repeat, and then get hot together
+    return LoadedPlan(made, options, lambda step, layouts: kernel_for(KernelSpec.of(step, layouts, options)))

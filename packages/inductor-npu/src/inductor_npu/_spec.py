@@ -1,20 +1,14 @@
-"""All there is to know of one kernel. It travels as JSON inside Inductor's generated and cached code."""
+"""All there is to know of one kernel."""
 
-import json
+import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import sympy
 
-from dvm_fusion._extension import loop, serialize, sizes
+from dvm_fusion._extension import evaluate, loop, plan, serialize
 
 from ._options import Options
-
-FORMAT = 1
-
-
-class Operand(NamedTuple):
-    shape: sizes.Shape
-    strides: sizes.Shape
 
 
 class KernelSpec(NamedTuple):
@@ -22,10 +16,19 @@ class KernelSpec(NamedTuple):
 
     name: str
     kernel: loop.Kernel
-    operands: tuple[Operand, ...]  # the layouts that it was compiled for
+    layouts: tuple[plan.Layout | None, ...]  # those it was planned for; None where only torch knows
     symbols: tuple[sympy.Symbol, ...]
     sources: tuple[str, ...]  # the user's lines, as "file:line"
     options: Options
+
+    @staticmethod
+    def of(step: plan.Launch, layouts: Sequence[plan.Layout | None], options: Options) -> "KernelSpec":
+        kernel = step.kernel
+        numbers = [
+            getattr(value, "access", None) or getattr(value, "expression", None) for value in kernel.values
+        ]
+        symbols = evaluate.symbols_in((kernel.axes, kernel.tensors, kernel.stores, numbers, layouts))
+        return KernelSpec(step.origin.name, kernel, tuple(layouts), symbols, step.origin.sources, options)
 
     @property
     def written(self) -> list[int]:
@@ -35,14 +38,9 @@ class KernelSpec(NamedTuple):
         return f"{self.name} (from {', '.join(self.sources) or 'no line of yours'})"
 
     def to_json(self) -> str:
-        return json.dumps(serialize.encode((FORMAT, *self)), separators=(",", ":"))
+        return serialize.to_json((*self[:-1], dataclasses.asdict(self.options)))
 
     @staticmethod
     def from_json(text: str) -> "KernelSpec":
-        version, *contents = json.loads(text)
-        if version != FORMAT:
-            raise ValueError(f"a kernel has format {version}, not {FORMAT}: clear Inductor's cache")
-        name, kernel, operands, symbols, sources, options = serialize.decode(contents)
-        return KernelSpec(
-            name, kernel, tuple(Operand(*o) for o in operands), symbols, sources, Options(*options)
-        )
+        name, kernel, layouts, symbols, sources, options = serialize.from_json(text)
+        return KernelSpec(name, kernel, layouts, symbols, sources, Options(**options))

@@ -1,1 +1,1 @@
-"""DVM_FUSION_CHECK: each fused group is held to its unfused graph, and a bad one is written out as a test."""
+"""DVM_FUSION_CHECK: each kernel is held to ATen, and a wrong one is written out as a test."""

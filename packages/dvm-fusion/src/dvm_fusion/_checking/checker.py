@@ -1,71 +1,49 @@
-"""Comparing one call of a group."""
+"""Adding to a plan, around each region, the calls that compare it with its reference."""
 
-import functools
-import math
-import os
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .._fx.partition import Group, LoweredGroup, label
-from .._fx.support import source_line
-from .._programs import kernel_name
-from .judge import copies, first_difference, outcome
+from .._ir.plan import Call, External, Plan, Ref, Step
+from .._loader import LoadedPlan
+from .._options import Options
+from .judge import copies, first_difference
 from .reproducer import write_test
-from .unfused import unfused_source
-
-SWITCH = "DVM_FUSION_CHECK"
 
 
 class AccuracyError(RuntimeError):
     """A kernel's result differs from its reference's."""
 
 
-def is_checking() -> bool:
-    return bool(os.environ.get(SWITCH))
+def check(got: Sequence[torch.Tensor], reference: LoadedPlan, args: Sequence[Any], *place: Any) -> None:
+    with torch.no_grad(), torch.autocast(got[0].device.type, enabled=False):
+        problem = first_difference(got, reference, args)
+    if problem is None:
+        return
+    name, sources, folder, backend, options = place
+    try:
+        sequel = f"To repeat it, run {write_test(Path(folder), name, reference.plan, args, backend, options)}"
+    except OSError as error:
+        sequel = f"No test could be written to DVM_FUSION_CHECK's folder: {error}"
+    raise AccuracyError(f"{name} (from {', '.join(sources) or 'no line of yours'}): {problem}. {sequel}")
 
 
-@functools.lru_cache(maxsize=1024)
-def _defined(source: str) -> Callable[..., Any]:
-    namespace: dict[str, Any] = {"torch": torch, "math": math}
-    exec(source, namespace)
-    function: Callable[..., Any] = namespace["unfused"]
-    return function
-
-
-class Checker(NamedTuple):
-    """All its fields are text, so that it can travel through Inductor's cache."""
-
-    backend: str
-    name: str
-    lines: str  # the user's
-    unfused: str
-
-    @staticmethod
-    def of(backend: str, group: Group, lowered: LoweredGroup) -> "Checker":
-        lines = ", ".join(dict.fromkeys(filter(None, map(source_line, group.nodes)))) or "no line of yours"
-        name = kernel_name(backend, map(label, group.nodes))
-        return Checker(backend, name, lines, unfused_source(group, lowered))
-
-    def check(self, got: Sequence[torch.Tensor], args: Sequence[Any]) -> None:
-        with torch.no_grad(), torch.autocast(got[0].device.type, enabled=False):
-            problem = first_difference(got, _defined(self.unfused), args)
-        if problem is None:
-            return
-        try:
-            folder = Path(os.environ.get(SWITCH, "")).expanduser().absolute()
-            sequel = f"To repeat it, run {write_test(folder, self.name, self.backend, self.unfused, args)}"
-        except OSError as error:
-            sequel = f"No test could be written to {SWITCH}'s folder: {error}"
-        raise AccuracyError(f"{self.name} (from {self.lines}): {problem}. {sequel}")
-
-    def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def checked(*args: Any) -> Any:
-            before, got = copies(args), outcome(run, args)
-            if got:
-                self.check(got, before)
-            return got[: len(got) - sum(isinstance(arg, torch.Tensor) for arg in args)]
-
-        return checked
+def with_checks(plan: Plan, options: Options) -> Plan:
+    """The calls only borrow, so that memory is shared just as it is without them."""
+    chosen = {"isa": options.isa, "cpu_matmul": options.uses_own_matmul, "npu_matmul": options.npu_matmul}
+    values = list(plan.values)
+    before: dict[int, list[Step]] = defaultdict(list)
+    for start, end, inputs, outputs, reference, origin in plan.regions:
+        if outputs:
+            values += [External(), External()]
+            saved, place = len(values) - 2, (origin.name, origin.sources, options.check, options.backend)
+            arguments = outputs, reference, Ref(saved), *place, chosen
+            before[start].append(Call(copies, (inputs,), {}, saved, borrows=True))
+            before[end].append(Call(check, arguments, {}, saved + 1, borrows=True))
+    steps = [each for position, step in enumerate(plan.steps) for each in (*before[position], step)]
+    steps += before[len(plan.steps)]
+    return dataclasses.replace(plan, values=tuple(values), steps=tuple(steps), regions=())

@@ -1,13 +1,18 @@
-"""Writing a group and its arguments as a test that needs only torch and the backend."""
+"""Writing a reference plan and its arguments as a test that needs only torch and the backend."""
 
+import math
+import operator
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 
+from .._ir.plan import Call, Plan, Ref
 from .._ir.reference import memory_of
+from .._torch import PythonPrinter
 
 _TEST = """
 import math
@@ -30,17 +35,61 @@ def test_compiled_gives_eagers_answer():
     for options in {options!r}:
         torch.compiler.reset()
         compiled = torch.compile(unfused, backend={backend!r}, options=options, dynamic={dynamic})
-        problem = first_difference(outcome(compiled, copies(args)), unfused, args)
+        problem = first_difference(compiled(*copies(args)), unfused, args)
         assert problem is None, (options, problem)
 
 
 if __name__ == "__main__":
     test_compiled_gives_eagers_answer()
 """
-_OPTIONS = {"dvm": [None], "inductor_npu": [{"tier": "vm"}, {"tier": "native"}]}
+_TIERS: dict[str, list[dict[str, str]]] = {"dvm": [{}], "inductor_npu": [{"tier": "vm"}, {"tier": "native"}]}
 
 
-def write_test(folder: Path, name: str, backend: str, unfused: str, args: Sequence[Any]) -> Path:
+class _Printer(PythonPrinter):
+    def _print_Float(self, expr: sympy.Expr) -> str:
+        return repr(float(expr))
+
+    # sympy gives these a function's precedence, so that -Mod(2, n) would come out as -2 % n.
+    def _print_Mod(self, expr: sympy.Expr) -> str:
+        return f"(({self._print(expr.args[0])}) % ({self._print(expr.args[1])}))"
+
+    def _print_FloorDiv(self, expr: sympy.Expr) -> str:
+        return f"(({self._print(expr.args[0])}) // ({self._print(expr.args[1])}))"
+
+    _print_PythonMod, _print_CleanDiv = _print_Mod, _print_FloorDiv
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Ref):
+        return f"v{value.value}"
+    if isinstance(value, sympy.Basic):
+        return str(_Printer().doprint(value))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else repr(value)
+
+
+def _as_python(plan: Plan) -> str:
+    """Defines `unfused`, for a plan that only calls operators."""
+    names = {binding.value: str(binding.symbol) for binding in plan.bindings}
+    lines = [f"def unfused({', '.join(names.get(value, f'v{value}') for value in range(plan.inputs))}):"]
+    for step in plan.steps:
+        assert isinstance(step, Call)
+        arguments = [
+            *map(_literal, step.args),
+            *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
+        ]
+        is_item = step.target is operator.getitem
+        call = "{}[{}]".format(*arguments) if is_item else f"torch.ops.{step.target}({', '.join(arguments)})"
+        lines.append(f"    v{step.result} = {call}")
+    return "\n".join([*lines, f"    return {_literal(plan.outputs)}"])
+
+
+def write_test(
+    folder: Path, name: str, reference: Plan, args: Sequence[Any], backend: str, options: dict[str, Any]
+) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     own = Path(tempfile.mkdtemp(prefix=f"{name}_", dir=folder))  # several ranks may fail at once
     lines = []
@@ -55,11 +104,11 @@ def write_test(folder: Path, name: str, backend: str, unfused: str, args: Sequen
                 f"tensor({file!r}, {arg.dtype}, {tuple(arg.shape)}, {arg.stride()}, {str(arg.device)!r})"
             )
         else:
-            lines.append(f"float('{arg}')" if isinstance(arg, float) else repr(arg))
+            lines.append(_literal(arg))
     test = _TEST.format(
-        unfused=unfused,
+        unfused=_as_python(reference),
         arguments="\n".join(f"        {line}," for line in lines),
-        options=_OPTIONS[backend],
+        options=[options | tier for tier in _TIERS[backend]],
         backend=backend,
         dynamic=not all(isinstance(arg, torch.Tensor) for arg in args),
     )

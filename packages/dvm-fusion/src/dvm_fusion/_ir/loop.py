@@ -1,20 +1,5 @@
 """Loop kernels: straight-line SSA over one iteration space of parallel and reduced axes.
 
-| op | operands | attribute |
-|---|---|---|
-| constant | | the number |
-| scalar | | an expression, evaluated for each launch |
-| index | | an `Access`, whose offset in elements is the result |
-| is_negative | | an `Access`; the result is whether that offset is below zero |
-| load | | an `Access` |
-| gather | a further offset in elements | an `Access` |
-| check_index | index, size, lowest allowed | (fails the launch, or gives the index from the start) |
-| check_divisor | an integer | (fails the launch on zero) |
-| to_<dtype> | a number | (converts between the four number types) |
-| as_<dtype> | a number | (rounds or wraps it as that narrower dtype would) |
-| an elementwise primitive | | |
-| sum, prod, max, min | a number | (over all reduced axes; usable again along them) |
-
 `reference.py` defines what a kernel computes.
 """
 
@@ -23,14 +8,14 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from .primitives import COMPUTE_DTYPE, HALVES, REDUCTIONS, dtype_name, result_dtype
-from .sizes import ZERO, Affine, Index, Shape, Size
-
-CHECKS = ("check_index", "check_divisor")  # these run even if nothing uses their result
+from .sizes import ZERO, Affine, Shape, Size
+from .sizes import Index as Position
 
 
 class Axis(NamedTuple):
@@ -40,12 +25,12 @@ class Axis(NamedTuple):
 
 class Argument(NamedTuple):
     dtype: torch.dtype
-    shape: Shape | None  # None: any shape, addressed by its offsets in memory
+    shape: Shape
 
 
 class Access(NamedTuple):
     tensor: int | None  # None: a plain index, of one dimension
-    position: Index  # affine in the axes
+    position: Position  # affine in the axes
     clipped: bool = False  # it may leave the tensor, and then reads an arbitrary value
 
     def axes(self) -> set[int]:
@@ -56,11 +41,59 @@ class Access(NamedTuple):
         return f"{name}[{', '.join(map(str, self.position))}]{'?' * self.clipped}"
 
 
-class Value(NamedTuple):
-    op: str
+@dataclass(frozen=True, slots=True)
+class Value:
+    op: str  # its instruction's name
     dtype: torch.dtype
-    args: tuple[int, ...] = ()
-    attribute: Any = None
+    args: tuple[int, ...]  # the positions of earlier values
+
+
+@dataclass(frozen=True, slots=True)
+class Constant(Value):
+    number: int | float = field(compare=False)
+    text: str  # compared in the number's place, because Python equates 0.0 with -0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar(Value):
+    expression: Any  # evaluated for each launch
+
+
+@dataclass(frozen=True, slots=True)
+class Index(Value):
+    """The access's offset in elements (`index`), or whether that is below zero (`is_negative`)."""
+
+    access: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Load(Value):
+    """An element (`load`), or the one a computed offset further (`gather`)."""
+
+    access: Access
+
+
+class Apply(Value):
+    """An elementwise primitive."""
+
+
+class Reduce(Value):
+    """A reduction over all reduced axes. Its result can be used along them again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Convert(Value):
+    """Converts between the four number types (`to_<dtype>`), or rounds as a narrower one (`as_<dtype>`)."""
+
+    through: torch.dtype
+
+
+class Check(Value):
+    """Fails the launch on a bad operand, even if nothing uses its result.
+
+    `check_index` takes an index, the size and the lowest index allowed, and gives the index from the start.
+    `check_divisor` takes an integer, and gives it back unless it is zero.
+    """
 
 
 class Store(NamedTuple):
@@ -97,24 +130,26 @@ class Kernel(NamedTuple):
         """For each value, how often it changes, and how many reductions in a row precede it."""
         scopes: list[Scope] = []
         phases: list[int] = []
-        for op, _, args, attribute in self.values:
-            scope = self.access_scope(attribute) if isinstance(attribute, Access) else Scope.UNIFORM
+        for value in self.values:
+            scope = self.access_scope(value.access) if isinstance(value, Index | Load) else Scope.UNIFORM
             phase = 0
-            for arg in args:
+            for arg in value.args:
                 if scopes[arg] > scope:
                     scope = scopes[arg]
                 if phases[arg] > phase:
                     phase = phases[arg]
-            scopes.append(Scope.ROW if op in REDUCTIONS else scope)
-            phases.append(phase + (op in REDUCTIONS))
+            reduces = isinstance(value, Reduce)
+            scopes.append(Scope.ROW if reduces else scope)
+            phases.append(phase + reduces)
         return scopes, phases
 
     def __str__(self) -> str:
         axes = ", ".join(f"{'reduce ' * r}i{a} < {size}" for a, (size, r) in enumerate(self.axes))
         lines = [f"for {axes or 'once'}:"]
-        for number, (op, dtype, args, attribute) in enumerate(self.values):
-            words = [f"v{arg}" for arg in args] + [str(attribute)] * (attribute is not None)
-            lines.append(f"  v{number}: {dtype_name(dtype)} = {op}({', '.join(words)})")
+        for number, value in enumerate(self.values):
+            own = (getattr(value, name) for name in ("text", "expression", "access") if hasattr(value, name))
+            words = [*(f"v{arg}" for arg in value.args), *map(str, own)]
+            lines.append(f"  v{number}: {dtype_name(value.dtype)} = {value.op}({', '.join(words)})")
         lines += [f"  {access} = v{value}" for access, value in self.stores]
         return "\n".join(lines)
 
@@ -130,13 +165,10 @@ class Builder:
         self.tensors: list[Argument] = []
         self.values: list[Value] = []
         self._stores: list[Store] = []
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[Value, int] = {}
 
-    def _add(self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attribute: Any = None) -> int:
-        value = Value(op, dtype, args, attribute)
-        # Python equates 0.0 with -0.0.
-        key = (dtype, attribute.hex()) if type(attribute) is float else value
-        number = self._numbers.setdefault(key, len(self.values))
+    def _add(self, value: Value) -> int:
+        number = self._numbers.setdefault(value, len(self.values))
         if number == len(self.values):
             self.values.append(value)
         return number
@@ -144,18 +176,20 @@ class Builder:
     def dtype(self, value: int) -> torch.dtype:
         return self.values[value].dtype
 
-    def tensor(self, dtype: torch.dtype, shape: Shape | None) -> int:
+    def tensor(self, dtype: torch.dtype, shape: Shape) -> int:
         self.tensors.append(Argument(dtype, shape))
         return len(self.tensors) - 1
 
     def scalar(self, value: Any, dtype: torch.dtype) -> int:
         if not isinstance(value, int | float):
             wide = torch.int64 if value.is_integer else torch.float64
-            return self.rounded(self.convert(self._add("scalar", wide, (), value), dtype), dtype)
+            return self.rounded(self.convert(self._add(Scalar("scalar", wide, (), value)), dtype), dtype)
         number = float(value) if dtype.is_floating_point else int(value)
-        return self.rounded(self._add("constant", COMPUTE_DTYPE[dtype], (), number), dtype)
+        return self.rounded(
+            self._add(Constant("constant", COMPUTE_DTYPE[dtype], (), number, repr(number))), dtype
+        )
 
-    def _computed_offset(self, tensor: int | None, position: Index) -> tuple[Index, int | None]:
+    def _computed_offset(self, tensor: int | None, position: Position) -> tuple[Position, int | None]:
         """Separate an index into the part that is affine in the axes and a value for the rest."""
         if all(not affine.terms or affine.terms[0][0] >= 0 for affine in position):
             return position, None
@@ -166,7 +200,7 @@ class Builder:
                 if variable < 0:
                     step = tuple(Affine((), coefficient) if d == dim else ZERO for d in range(len(position)))
                     term = self.apply(
-                        "mul", ~variable, self._add("index", torch.int64, (), Access(tensor, step))
+                        "mul", ~variable, self._add(Index("index", torch.int64, (), Access(tensor, step)))
                     )
                     offset = term if offset is None else self.apply("add", offset, term)
             affine_part.append(Affine(tuple(term for term in affine.terms if term[0] >= 0), affine.offset))
@@ -174,22 +208,22 @@ class Builder:
 
     def index(self, affine: Affine) -> int:
         position, offset = self._computed_offset(None, (affine,))
-        value = self._add("index", torch.int64, (), Access(None, position))
+        value = self._add(Index("index", torch.int64, (), Access(None, position)))
         return value if offset is None else self.apply("add", value, offset)
 
     def is_negative(self, affine: Affine) -> int:
         if any(variable < 0 for variable, _ in affine.terms):
             return self.apply("lt", self.index(affine), self.scalar(0, torch.int64))
-        return self._add("is_negative", torch.bool, (), Access(None, (affine,)))
+        return self._add(Index("is_negative", torch.bool, (), Access(None, (affine,))))
 
-    def load(self, tensor: int, position: Index, *, clipped: bool = False) -> int:
+    def load(self, tensor: int, position: Position, *, clipped: bool = False) -> int:
         position, offset = self._computed_offset(tensor, position)
         dtype = COMPUTE_DTYPE[self.tensors[tensor].dtype]
         if offset is None:
-            return self._add("load", dtype, (), Access(tensor, position, clipped))
-        return self._add("gather", dtype, (offset,), Access(tensor, position, clipped=True))
+            return self._add(Load("load", dtype, (), Access(tensor, position, clipped)))
+        return self._add(Load("gather", dtype, (offset,), Access(tensor, position, clipped=True)))
 
-    def store(self, tensor: int, position: Index, value: int) -> None:
+    def store(self, tensor: int, position: Position, value: int) -> None:
         dtype = self.tensors[tensor].dtype
         if self.dtype(value) != COMPUTE_DTYPE[dtype]:
             raise TypeError(f"cannot store {self.dtype(value)} in a {dtype} tensor")
@@ -199,18 +233,18 @@ class Builder:
 
     def apply(self, op: str, *args: int) -> int:
         dtype = result_dtype(op, [self.values[arg].dtype for arg in args])
-        if op in ("mul", "div") and self.values[args[1]].op == "constant":
-            number = self.values[args[1]].attribute
+        if op in ("mul", "div") and isinstance(factor := self.values[args[1]], Constant):
+            number = factor.number
             if number == 1:
                 return args[0]
             if op == "div" and math.frexp(abs(number))[0] == 0.5 and 2**-100 < abs(number) < 2**100:
                 return self.apply("mul", args[0], self.scalar(1 / number, dtype))
-        return self._add(op, dtype, args)
+        return self._add(Apply(op, dtype, args))
 
     def reduce(self, op: str, value: int) -> int:
         if op not in REDUCTIONS or self.dtype(value) == torch.bool or not any(a.reduced for a in self.axes):
             raise TypeError(f"cannot reduce {self.dtype(value)} with {op} over {self.axes}")
-        return self._add(op, self.dtype(value), (value,))
+        return self._add(Reduce(op, self.dtype(value), (value,)))
 
     def _where_active(self, value: int, active: int | None, harmless: int) -> int:
         if active is None:
@@ -220,12 +254,12 @@ class Builder:
     def check_index(self, value: int, size: Size, *, wraps: bool, active: int | None = None) -> int:
         """`active` is a mask. Where it is false, the result goes unused and nothing may fail."""
         bounds = self.scalar(size, torch.int64), self.scalar(-size if wraps else 0, torch.int64)
-        return self._add("check_index", torch.int64, (self._where_active(value, active, 0), *bounds))
+        return self._add(Check("check_index", torch.int64, (self._where_active(value, active, 0), *bounds)))
 
     def check_divisor(self, value: int, *, active: int | None = None) -> int:
-        if self.values[value].op == "constant" and self.values[value].attribute != 0:
+        if isinstance(divisor := self.values[value], Constant) and divisor.number != 0:
             return value
-        return self._add("check_divisor", self.dtype(value), (self._where_active(value, active, 1),))
+        return self._add(Check("check_divisor", self.dtype(value), (self._where_active(value, active, 1),)))
 
     def convert(self, value: int, dtype: torch.dtype) -> int:
         """Narrow integers wrap. Half precision is left to `rounded`."""
@@ -237,7 +271,7 @@ class Builder:
                 return self.apply("where", value, self.scalar(1, target), self.scalar(0, target))
             if dtype == torch.uint8 and source.is_floating_point:  # as eager goes
                 value = self.convert(value, torch.int64)
-            value = self._add(f"to_{dtype_name(target)}", target, (value,))
+            value = self._add(Convert(f"to_{dtype_name(target)}", target, (value,), target))
         return value if dtype in HALVES else self._narrowed(value, dtype)
 
     def rounded(self, value: int, dtype: torch.dtype) -> int:
@@ -245,12 +279,10 @@ class Builder:
 
     def _narrowed(self, value: int, dtype: torch.dtype) -> int:
         op, source = f"as_{dtype_name(dtype)}", self.values[value]
-        was_stored_so = (
-            source.op in ("load", "gather") and self.tensors[source.attribute.tensor].dtype == dtype
-        )
+        was_stored_so = isinstance(source, Load) and self.tensors[source.access.tensor or 0].dtype == dtype
         if dtype == source.dtype or source.op == op or was_stored_so:
             return value
-        return self._add(op, source.dtype, (value,))
+        return self._add(Convert(op, source.dtype, (value,), dtype))
 
     def finish(self) -> Kernel:
         kernel = Kernel(self.axes, tuple(self.tensors), tuple(self.values), tuple(self._stores))
@@ -260,13 +292,13 @@ class Builder:
 def without_dead_values(kernel: Kernel) -> Kernel:
     live = {store.value for store in kernel.stores}
     for number in reversed(range(len(kernel.values))):
-        if number in live or kernel.values[number].op in CHECKS:
+        if number in live or isinstance(kernel.values[number], Check):
             live.update((number, *kernel.values[number].args))
     if len(live) == len(kernel.values):
         return kernel
     new = {old: number for number, old in enumerate(sorted(live))}
     values = tuple(
-        Value(op, dtype, tuple(new[arg] for arg in args), attribute)
-        for op, dtype, args, attribute in (kernel.values[old] for old in new)
+        replace(value, args=args) if (args := tuple(new[arg] for arg in value.args)) != value.args else value
+        for value in map(kernel.values.__getitem__, new)
     )
     return kernel._replace(values=values, stores=tuple(Store(a, new[value]) for a, value in kernel.stores))

@@ -7,6 +7,7 @@ import sympy
 import torch
 
 from . import loop
+from .evaluate import evaluated
 from .primitives import ELEMENTWISE, REDUCTIONS
 from .sizes import Size
 
@@ -22,16 +23,16 @@ class _Interpreter:
         self, kernel: loop.Kernel, tensors: Sequence[torch.Tensor], symbols: Mapping[sympy.Symbol, Any]
     ) -> None:
         self.kernel, self.tensors, self.symbols = kernel, tensors, symbols
+        self.is_wide = any(
+            t.dtype != declared.dtype for t, declared in zip(tensors, kernel.tensors, strict=True)
+        )
         self.space = [self.number(axis.size) for axis in kernel.axes]
 
     def number(self, size: Size) -> Any:
-        if isinstance(size, int | float):
-            return size
-        return (int if size.is_integer else float)(size.subs(self.symbols))
+        return evaluated(size, self.symbols)
 
     def offsets(self, access: loop.Access) -> torch.Tensor:
-        strided = access.tensor is not None and self.kernel.tensors[access.tensor].shape is not None
-        strides = self.tensors[access.tensor or 0].stride() if strided else (1,)
+        strides = (1,) if access.tensor is None else self.tensors[access.tensor].stride()
         total = torch.zeros([1] * len(self.space), dtype=torch.int64)
         for affine, stride in zip(access.position, strides, strict=True):
             total = total + self.number(affine.offset) * stride
@@ -56,35 +57,37 @@ class _Interpreter:
         return total.reshape([1 if a in reduced else size for a, size in enumerate(self.space)])
 
     def evaluate(self, value: loop.Value, args: list[torch.Tensor]) -> torch.Tensor:
-        op, attribute = value.op, value.attribute
-        if op in ELEMENTWISE:
-            return ELEMENTWISE[op].meaning(*args)
-        if op in REDUCTIONS:
-            return self.reduce(op, args[0])
-        if op in ("constant", "scalar"):
-            wide = torch.float64 if value.dtype.is_floating_point else torch.int64
-            return torch.tensor(self.number(attribute), dtype=wide)
-        if op in ("index", "is_negative"):
-            return self.offsets(attribute) if op == "index" else self.offsets(attribute) < 0
-        if op in ("load", "gather"):
-            offsets = self.offsets(attribute) + sum(args)
-            memory, inside = self.memory(attribute, offsets)
-            return torch.cat([memory, memory.new_zeros(1)])[offsets.where(inside, -1)]
+        op = value.op
+        match value:
+            case loop.Apply():
+                return ELEMENTWISE[op].meaning(*args)
+            case loop.Reduce():
+                return self.reduce(op, args[0])
+            case loop.Convert(through=dtype):
+                return args[0].to(dtype)
+            case loop.Constant(number=number) | loop.Scalar(expression=number):
+                wide = torch.float64 if value.dtype.is_floating_point else torch.int64
+                return torch.tensor(self.number(number), dtype=wide)
+            case loop.Index(access=access):
+                return self.offsets(access) if op == "index" else self.offsets(access) < 0
+            case loop.Load(access=access):
+                offsets = self.offsets(access) + sum(args)
+                memory, inside = self.memory(access, offsets)
+                return torch.cat([memory, memory.new_zeros(1)])[offsets.where(inside, -1)]
         if op == "check_index":
             index, size, lowest = args
             if ((index < lowest) | (index >= size)).any():
                 raise IndexError(f"an index is out of range for a dimension of size {int(size)}")
             return index.where(index >= 0, index + size)
-        if op == "check_divisor":
-            if not args[0].all():
-                raise RuntimeError("ZeroDivisionError")
-            return args[0]
-        return args[0].to(getattr(torch, op[3:]))  # to_<dtype> and as_<dtype>
+        if not args[0].all():
+            raise RuntimeError("ZeroDivisionError")
+        return args[0]
 
     def run(self) -> None:
         values: list[torch.Tensor] = []
         for value in self.kernel.values:
-            values.append(self.evaluate(value, [values[arg] for arg in value.args]).to(value.dtype))
+            dtype = torch.float64 if self.is_wide and value.dtype.is_floating_point else value.dtype
+            values.append(self.evaluate(value, [values[arg] for arg in value.args]).to(dtype))
         for access, number in self.kernel.stores:
             offsets = self.offsets(access)
             memory, _ = self.memory(access, offsets)
@@ -94,4 +97,5 @@ class _Interpreter:
 def interpret(
     kernel: loop.Kernel, tensors: Sequence[torch.Tensor], symbols: Mapping[sympy.Symbol, Any] | None = None
 ) -> None:
+    """Given float64 tensors in place of narrower ones, it computes in float64."""
     _Interpreter(kernel, tensors, symbols or {}).run()

@@ -1,93 +1,155 @@
-"""The IRs as JSON, so that they can travel inside Inductor's generated and cached code."""
+"""The IRs as JSON, so that they can travel through Inductor's cache."""
 
+import base64
+import dataclasses
+import importlib
 import json
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 
-from .._torch import size_functions
-from . import loop
-from .primitives import dtype_name
-from .sizes import Affine
-from .tensor import Gather, Graph, Node, Output
+from .._torch import OperatorBase, is_dense, outside_tracing, size_functions
+from . import loop, plan, sizes, tensor
 
-VERSION = 1
+VERSION = 2
+_LARGEST_CONSTANT = 1 << 16  # elements
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_FUNCTION_HOMES = ("_operator", "builtins", "math", "torch", "dvm_fusion")
 _RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (Affine, Gather, loop.Axis, loop.Argument, loop.Access, loop.Value, loop.Store, loop.Kernel)
+    f"{module.__name__.rpartition('.')[2]}.{name}": kind
+    for module in (loop, plan, sizes, tensor)
+    for name, kind in vars(module).items()
+    if getattr(kind, "__module__", "") == module.__name__
+    and (hasattr(kind, "_fields") or dataclasses.is_dataclass(kind))
 }
+_NAMES = {kind: name for name, kind in _RECORDS.items()}
 
 
-def encode(value: Any) -> Any:
-    if isinstance(value, sympy.Symbol):
-        facts = [
-            fact for fact in ("integer", "real", "positive", "nonnegative") if value.assumptions0.get(fact)
-        ]
-        return {"symbol": [value.name, *facts]}
-    if isinstance(value, sympy.Rational | sympy.Float):
-        return {"Float": [float(value)]} if value.is_Float else {"Rational": [value.p, value.q]}
-    if isinstance(value, sympy.Basic):
-        return {type(value).__name__: [encode(arg) for arg in value.args]}
-    if isinstance(value, torch.dtype):
-        return {"dtype": [dtype_name(value)]}
-    if isinstance(value, tuple):
-        items = [encode(item) for item in value]
-        return {type(value).__name__: items} if type(value).__name__ in _RECORDS else items
-    return value
+class MissingObject(ValueError):
+    """The text refers to an object that is no data, and so stayed in the process that wrote it."""
 
 
-def decode(data: Any) -> Any:
-    if isinstance(data, list):
-        return tuple(map(decode, data))
-    if not isinstance(data, dict):
-        return data
-    ((kind, items),) = data.items()
-    if kind == "dtype":
-        return getattr(torch, items[0])
-    if kind in _RECORDS:
-        return _RECORDS[kind](*map(decode, items))
-    if kind == "symbol" and items[0].isidentifier():
-        return sympy.Symbol(items[0], **dict.fromkeys(items[1:], True))
-    maker = getattr(size_functions, kind, None) or getattr(sympy, kind, None)
-    # sympy evaluates strings as code.
-    if not isinstance(maker, type) or any(isinstance(item, str) for item in items):
-        raise ValueError(f"a fused graph holds the unknown expression {kind}")
-    return maker(*map(decode, items))
+def _function(module: str, name: str) -> Any:
+    if module == "torch.ops":
+        return operator.attrgetter(name)(torch.ops)
+    is_known = module.partition(".")[0] in _FUNCTION_HOMES
+    return getattr(importlib.import_module(module), name, None) if is_known else None
 
 
-def to_json(graph: Graph) -> str:
-    numbers = {node: number for number, node in enumerate(graph.nodes())}
-    nodes = tuple(
-        (
-            *(
-                node.op,
-                tuple(numbers[arg] for arg in node.args),
-                node.shape,
-                node.dtype,
-                node.attribute,
-            ),
-            *(graph.origins.get(node), graph.layouts.get(node)),
+class _Encoder:
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+        self.table: list[Any] = []  # what several places may share: nodes, kernels and plans
+        self.positions: dict[Any, int] = {}
+
+    def encode(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, tensor.Node | loop.Kernel | plan.Plan):
+            if (position := self.positions.get(value)) is None:
+                self.table.append(self.record(value))
+                position = self.positions[value] = len(self.table) - 1
+            return {"shared": [position]}
+        if isinstance(value, tensor.Graph):
+            self.encode(tuple(value.nodes()))  # in order, so that a long chain needs no deep recursion
+        if type(value) in _NAMES:
+            return self.record(value)
+        if isinstance(value, tuple):
+            return [self.encode(item) for item in value]
+        kind, *items = self.describe(value)
+        return {kind: self.encode(tuple(items))}
+
+    def record(self, value: Any) -> Any:
+        items = (
+            value if isinstance(value, tuple) else (getattr(value, f.name) for f in dataclasses.fields(value))
         )
-        for node in numbers
-    )
-    outputs = tuple((numbers[node], strides, into) for node, strides, into in graph.outputs)
-    contents = VERSION, len(graph.inputs), graph.symbols, graph.labels, graph.device, nodes, outputs
-    return json.dumps(encode(contents), separators=(",", ":"))
+        return {_NAMES[type(value)]: self.encode(tuple(items))}
+
+    def describe(self, value: Any) -> Sequence[Any]:
+        if isinstance(value, list | dict):
+            return ("list", *value) if isinstance(value, list) else ("dict", *value.items())
+        if isinstance(value, sympy.Symbol):
+            facts = ("integer", "real", "positive", "nonnegative")
+            return "symbol", value.name, *(fact for fact in facts if value.assumptions0.get(fact))
+        if isinstance(value, sympy.Rational | sympy.Float):
+            return ("Float", float(value)) if value.is_Float else ("Rational", value.p, value.q)
+        if isinstance(value, sympy.Basic) and value.args:
+            return type(value).__name__, *value.args
+        if isinstance(value, _TORCH_CONSTANTS):
+            return "torch", str(value).removeprefix("torch.")
+        if isinstance(value, torch.device):
+            return "device", str(value)
+        if isinstance(value, OperatorBase):
+            return "function", "torch.ops", f"{value.namespace}.{value.__name__}"  # type: ignore[attr-defined]
+        home = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+        if callable(value) and _function(*home) is value:
+            return "function", *home
+        is_plain = type(value) is torch.Tensor and is_dense(value) and value.is_cpu and not value.is_quantized
+        if is_plain and value.is_contiguous() and 0 < value.numel() <= _LARGEST_CONSTANT:
+            with outside_tracing():
+                data = bytes(value.detach().flatten().clone().view(torch.uint8).tolist())
+            return "constant", value.dtype, tuple(value.shape), base64.b64encode(data).decode()
+        self.objects.append(value)
+        return "object", len(self.objects) - 1
 
 
-def from_json(text: str) -> Graph:
+class _Decoder:
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self.objects = objects
+        self.table: list[Any] = []
+
+    def decode(self, data: Any) -> Any:
+        if type(data) is list:
+            return tuple(map(self.decode, data))
+        if type(data) is not dict:
+            return data
+        ((kind, encoded),) = data.items()
+        items = self.decode(encoded)
+        if kind in _RECORDS:
+            return _RECORDS[kind](*items)
+        match kind, *items:
+            case "shared", position:
+                return self.table[position]
+            case (("list" | "dict"), *_):
+                return list(items) if kind == "list" else dict(items)
+            case "symbol", name, *facts if name.isidentifier():
+                return sympy.Symbol(name, **dict.fromkeys(facts, True))
+            case "torch", name if isinstance(constant := getattr(torch, name, None), _TORCH_CONSTANTS):
+                return constant
+            case "device", name:
+                return torch.device(name)
+            case "function", module, name if function := _function(module, name):
+                return function
+            case "constant", dtype, shape, text:
+                with outside_tracing():
+                    memory = torch.frombuffer(bytearray(base64.b64decode(text)), dtype=dtype)
+                    return memory.view(shape).clone()
+            case "object", position:
+                if position >= len(self.objects):
+                    raise MissingObject("a stored plan refers to an object that was not stored with it")
+                return self.objects[position]
+        maker = getattr(size_functions, kind, None) or getattr(sympy, kind, None)
+        # sympy evaluates strings as code.
+        if not isinstance(maker, type) or any(isinstance(item, str) for item in items):
+            raise ValueError(f"a stored plan holds the unknown item {kind}")
+        return maker(*items)
+
+
+def to_json(value: Any, objects: list[Any] | None = None) -> str:
+    """Whatever is no data, such as a module or a large tensor, is added to `objects`."""
+    encoder = _Encoder([] if objects is None else objects)
+    root = encoder.encode(value)
+    return json.dumps([VERSION, encoder.table, root], separators=(",", ":"))
+
+
+def from_json(text: str, objects: Sequence[Any] = ()) -> Any:
     version, *contents = json.loads(text)
     if version != VERSION:
-        raise ValueError(f"a fused graph has format {version}, not {VERSION}: clear Inductor's cache")
-    inputs, symbols, labels, device, records, outputs = decode(contents)
-    nodes: list[Node] = []
-    origins, layouts = {}, {}
-    for op, args, shape, dtype, attribute, origin, layout in records:
-        nodes.append(node := Node(op, tuple(nodes[arg] for arg in args), shape, dtype, attribute))
-        if origin is not None:
-            origins[node] = origin
-        if layout is not None:
-            layouts[node] = layout
-    results = tuple(Output(nodes[number], strides, into) for number, strides, into in outputs)
-    return Graph(tuple(nodes[:inputs]), symbols, results, origins, labels, layouts, device)
+        raise ValueError(f"a stored plan has format {version}, not {VERSION}: clear Inductor's cache")
+    decoder, (table, root) = _Decoder(objects), contents
+    for entry in table:
+        decoder.table.append(decoder.decode(entry))
+    return decoder.decode(root)

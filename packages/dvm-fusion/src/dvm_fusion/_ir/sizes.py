@@ -51,10 +51,6 @@ def surely_nonnegative(size: Size) -> bool:
     return size >= 0 if isinstance(size, int) else bool(size.is_nonnegative)
 
 
-def evaluated(size: Size, symbols: Mapping[Any, Any]) -> int:
-    return size if type(size) is int else int(size.subs(symbols))
-
-
 def contiguous_strides(shape: Sequence[Size]) -> Shape:
     return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
 

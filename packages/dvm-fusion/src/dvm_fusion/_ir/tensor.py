@@ -1,26 +1,10 @@
-"""The tensor graph: operations on whole tensors, with no loops or memory yet.
-
-| op | attribute |
-|---|---|
-| input | its position |
-| scalar | a number, or an expression in the graph's symbols |
-| iota | |
-| an elementwise primitive | (its operands broadcast) |
-| convert | (changes the dtype, and may keep more than half precision) |
-| cast | (changes the dtype, and rounds before and after as eager would) |
-| view | the source's index, affine in the result's |
-| reshape | |
-| sum, prod, max, min | the dimensions, which stay with size 1 |
-| cat | the dimension |
-| gather | a `Gather` |
-| matmul | for each operand, whether its last two dimensions are swapped first |
-"""
+"""The tensor graph: operations on whole tensors, with no loops or memory yet."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
@@ -42,11 +26,9 @@ def _operator(op: str, *, swapped: bool = False) -> Callable[[Node, Operand], No
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Node:
-    op: str
     args: tuple[Node, ...]
     shape: Shape
     dtype: torch.dtype
-    attribute: Any = None
 
     __add__ = _operator("add")
     __radd__ = _operator("add", swapped=True)
@@ -77,18 +59,68 @@ class Node:
         raise TypeError("a tensor's value is not known while its graph is built")
 
     def __repr__(self) -> str:
-        return f"<{self.op} {type_text(self.dtype, self.shape)}>"
+        return f"<{type(self).__name__} {type_text(self.dtype, self.shape)}>"
 
     @property
     def rank(self) -> int:
         return len(self.shape)
 
 
-class Gather(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Input(Node):
+    position: int
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Scalar(Node):
+    value: Any  # a number, or an expression in the graph's symbols
+
+
+class Iota(Node):
+    """The integers from 0."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Apply(Node):
+    op: str  # one of ELEMENTWISE; its operands broadcast
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Convert(Node):
+    rounds: bool  # before and after, as eager would; otherwise it may keep more than half precision
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class View(Node):
+    index: Index  # the source's, affine in the result's
+
+
+class Reshape(Node):
+    """The same elements in row-major order."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Reduce(Node):
+    op: str  # one of REDUCTIONS
+    dims: tuple[int, ...]  # they stay, with size 1
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Cat(Node):
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Gather(Node):
     # For each dimension of the source: the result's dimension that runs along it, or None for the
     # next index operand. The index operands broadcast to the result's shape.
     dims: tuple[int | None, ...]
     wraps: bool  # negative indices count from the end
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Matmul(Node):
+    swapped: tuple[bool, bool]  # for each operand, whether its last two dimensions are swapped first
 
 
 class Output(NamedTuple):
@@ -99,7 +131,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    inputs: tuple[Node, ...]
+    inputs: tuple[Input, ...]
     symbols: tuple[sympy.Symbol, ...]  # their values follow the tensors in a call
     outputs: tuple[Output, ...]
     origins: dict[Node, int] = field(default_factory=dict)  # which of `labels` a node came from
@@ -115,10 +147,12 @@ class Graph:
         lines = []
         for node, name in names.items():
             words = [names[arg] for arg in node.args]
-            if node.attribute is not None:
-                view = node.op == "view"
-                words.append(f"[{', '.join(map(str, node.attribute))}]" if view else str(node.attribute))
-            lines.append(f"{name}: {type_text(node.dtype, node.shape)} = {node.op}({', '.join(words)})")
+            own = [getattr(node, each.name) for each in fields(node)[len(fields(Node)) :]]
+            words += [f"[{', '.join(map(str, node.index))}]"] if isinstance(node, View) else map(str, own)
+            name_of_op = (
+                words.pop(len(node.args)) if isinstance(node, Apply | Reduce) else type(node).__name__.lower()
+            )
+            lines.append(f"{name}: {type_text(node.dtype, node.shape)} = {name_of_op}({', '.join(words)})")
         for node, _, into in self.outputs:
             lines.append(f"output {names[node]}" + ("" if into is None else f" into input {into}"))
         return "\n".join(lines)
@@ -142,23 +176,22 @@ def in_order(roots: Iterable[Node], known: Any = ()) -> list[Node]:
     return list(done)
 
 
-def _node(op: str, args: tuple[Node, ...], shape: Shape, dtype: torch.dtype, attribute: Any = None) -> Node:
-    if 0 in shape:  # nothing to compute, and no later pass has to index into nothing
-        return Node("view", (scalar(0, dtype),), shape, dtype, ())
-    return Node(op, args, shape, dtype, attribute)
+def _unless_empty(node: Node) -> Node:
+    """An empty tensor becomes a view of a number, so that no later pass has to index into nothing."""
+    return View((scalar(0, node.dtype),), node.shape, node.dtype, ()) if 0 in node.shape else node
 
 
-def placeholder(position: int, shape: Shape, dtype: torch.dtype) -> Node:
+def placeholder(position: int, shape: Shape, dtype: torch.dtype) -> Input:
     if dtype not in COMPUTE_DTYPE:
         raise Unsupported(f"dtype {dtype_name(dtype)}")
-    return Node("input", (), shape, dtype, position)
+    return Input((), shape, dtype, position)
 
 
 def scalar(value: Any, dtype: torch.dtype) -> Node:
     if isinstance(value, sympy.Basic) and value.is_number:
         value = int(value) if value.is_Integer else float(value)
     if isinstance(value, sympy.Basic):
-        return cast(Node("scalar", (), (), torch.int64 if value.is_integer else torch.float64, value), dtype)
+        return cast(Scalar((), (), torch.int64 if value.is_integer else torch.float64, value), dtype)
     if not isinstance(value, int | float):
         raise Unsupported(f"a {type(value).__name__} scalar")
     if dtype.is_floating_point:
@@ -170,11 +203,11 @@ def scalar(value: Any, dtype: torch.dtype) -> Node:
     else:
         limits = torch.iinfo(dtype)
         value = (int(value) - limits.min) % 2**limits.bits + limits.min
-    return Node("scalar", (), (), dtype, value)
+    return Scalar((), (), dtype, value)
 
 
 def iota(size: Size) -> Node:
-    return _node("iota", (), (size,), torch.int64)
+    return _unless_empty(Iota((), (size,), torch.int64))
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
@@ -195,7 +228,8 @@ def apply(op: str, *operands: Operand) -> Node:
     """An elementwise primitive. Numbers take the dtype of the tensors beside them."""
     dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Node))
     args = tuple(x if isinstance(x, Node) else scalar(x, dtype) for x in operands)
-    return _node(op, args, broadcast_shapes(x.shape for x in args), result_dtype(op, [x.dtype for x in args]))
+    shape = broadcast_shapes(x.shape for x in args)
+    return _unless_empty(Apply(args, shape, result_dtype(op, [x.dtype for x in args]), op))
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
@@ -203,13 +237,13 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
 
 
 def convert(x: Node, dtype: torch.dtype) -> Node:
-    return x if x.dtype == dtype else _node("convert", (x,), x.shape, dtype)
+    return x if x.dtype == dtype else _unless_empty(Convert((x,), x.shape, dtype, rounds=False))
 
 
 def cast(x: Node, dtype: torch.dtype) -> Node:
     if x.dtype not in HALVES and dtype not in HALVES:
         return convert(x, dtype)
-    return _node("cast", (x,), x.shape, dtype)
+    return _unless_empty(Convert((x,), x.shape, dtype, rounds=True))
 
 
 def identity_index(shape: Shape) -> list[Affine]:
@@ -223,9 +257,10 @@ def view(x: Node, shape: Sequence[Size], index: Sequence[Affine]) -> Node:
     used: Index = tuple(Affine(tuple(t for t in i.terms if shape[t[0]] != 1), i.offset) for i in index)
     if shape == x.shape and list(used) == identity_index(shape):
         return x
-    if x.op == "view":
-        x, used = x.args[0], tuple(inner.substitute(used) for inner in x.attribute)
-    return _node("view", (x,), shape, x.dtype, used)
+    if isinstance(x, View):
+        used = tuple(inner.substitute(used) for inner in x.index)
+        x = x.args[0]
+    return _unless_empty(View((x,), shape, x.dtype, used))
 
 
 def expand(x: Node, shape: Sequence[Size]) -> Node:
@@ -269,7 +304,9 @@ def reshape(x: Node, shape: Sequence[Size]) -> Node:
     before, after = product(x.shape), product(shape)
     if type(before) is int and type(after) is int and before != after:
         raise ValueError(f"shape {list(x.shape)} cannot be reshaped to {list(shape)}")
-    return reshape(x.args[0], shape) if x.op == "reshape" else _node("reshape", (x,), shape, x.dtype)
+    return (
+        reshape(x.args[0], shape) if isinstance(x, Reshape) else _unless_empty(Reshape((x,), shape, x.dtype))
+    )
 
 
 def reduce(op: str, x: Node, dims: Iterable[int]) -> Node:
@@ -283,7 +320,7 @@ def reduce(op: str, x: Node, dims: Iterable[int]) -> Node:
         return full(shape, int(op == "prod"), x.dtype)
     if not dims:
         return x + 0 if op == "sum" else x  # a sum starts from +0
-    return _node(op, (x,), shape, x.dtype, dims)
+    return Reduce((x,), shape, x.dtype, op, dims)
 
 
 def cat(parts: Sequence[Node], dim: int) -> Node:
@@ -293,17 +330,18 @@ def cat(parts: Sequence[Node], dim: int) -> Node:
             raise ValueError(f"cannot concatenate {first} and {part}")
     filled = tuple(part for part in parts if part.shape[dim] != 0) or (first,)
     shape = with_size(first.shape, dim, canonical(sum(part.shape[dim] for part in filled)))
-    return filled[0] if len(filled) == 1 else _node("cat", filled, shape, first.dtype, dim)
+    return filled[0] if len(filled) == 1 else _unless_empty(Cat(filled, shape, first.dtype, dim))
 
 
-def gather(x: Node, indices: Sequence[Node], shape: Sequence[Size], how: Gather) -> Node:
+def gather(
+    x: Node, indices: Sequence[Node], shape: Sequence[Size], dims: tuple[int | None, ...], *, wraps: bool
+) -> Node:
     if 0 in x.shape and 0 not in shape:
         raise Unsupported("indexing into an empty tensor")
-    return _node("gather", (x, *indices), tuple(shape), x.dtype, how)
+    return _unless_empty(Gather((x, *indices), tuple(shape), x.dtype, dims, wraps))
 
 
 def matmul(a: Node, b: Node, swapped: tuple[bool, bool]) -> Node:
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
-    return _node(
-        "matmul", (a, b), (*batch, a.shape[swapped[0] - 2], b.shape[-1 - swapped[1]]), a.dtype, swapped
-    )
+    shape = (*batch, a.shape[swapped[0] - 2], b.shape[-1 - swapped[1]])
+    return _unless_empty(Matmul((a, b), shape, a.dtype, swapped))

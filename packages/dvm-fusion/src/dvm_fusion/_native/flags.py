@@ -1,5 +1,8 @@
 """Compiler flags that bear on results. The VM and code that must match it are both built with them."""
 
+from pathlib import Path
+
+HEADERS = Path(__file__).parent
 FLAGS = [
     "-std=c++17",
     "-O3",

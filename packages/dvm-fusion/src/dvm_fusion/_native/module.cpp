@@ -1,90 +1,237 @@
-// dvm_fusion._vm: the Python face of the virtual machine. _vm.pyi describes it.
-#include "launch.h"
-#include "matmul.h"
-
+// dvm_fusion._vm: the Python face of the native core. _vm.pyi describes it.
 #include <cstring>
+
+#include "matmul/blocks.h"
+#include "runner/runner.h"
 
 namespace dvm {
 namespace {
 
-struct KernelObject {
-  PyObject_HEAD Kernel* kernel;
+// A Python object that shares a C++ one.
+template <class T>
+struct Holder {
+  PyObject_HEAD std::shared_ptr<T> held;
+
+  static inline PyTypeObject* type;
+
+  static std::shared_ptr<T>& of(PyObject* self) { return reinterpret_cast<Holder*>(self)->held; }
+
+  static PyObject* make(std::shared_ptr<T> held) {
+    PyObject* self = own(PyType_GenericAlloc(type, 0)).release();
+    new (&of(self)) std::shared_ptr<T>(std::move(held));
+    return self;
+  }
+
+  static void free(PyObject* self) {
+    of(self).~shared_ptr();
+    PyObject_Free(self);
+    Py_DECREF(type);
+  }
+
+  static Owned define(const char* name, PyType_Slot* slots) {
+    PyType_Spec spec{name, sizeof(Holder), 0, Py_TPFLAGS_DEFAULT, slots};
+    type = reinterpret_cast<PyTypeObject*>(own(PyType_FromSpec(&spec)).release());
+    return share(reinterpret_cast<PyObject*>(type));
+  }
 };
 
-Kernel& unwrap(PyObject* self) { return *reinterpret_cast<KernelObject*>(self)->kernel; }
+using FastCall = PyObject* (*)(PyObject* self, PyObject* const* args, Py_ssize_t count);
 
-PyObject* new_kernel(PyTypeObject* type, PyObject* args, PyObject*) {
+PyMethodDef fast(const char* name, FastCall function) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
+}
+
+void expect(bool holds, const std::string& what) {
+  if (!holds) throw Error{Error::kTypeError, "expected " + what};
+}
+
+// ---- Kernel
+
+std::shared_ptr<Kernel> kernel_of(PyObject* object) {
+  expect(Py_TYPE(object) == Holder<Kernel>::type, "a Kernel");
+  return Holder<Kernel>::of(object);
+}
+
+PyObject* new_kernel(PyTypeObject*, PyObject* args, PyObject*) {
   PyObject *name, *bytecode;
-  const char* wanted;
-  if (!PyArg_ParseTuple(args, "USs", &name, &bytecode, &wanted)) return nullptr;
+  const char* set;
+  if (!PyArg_ParseTuple(args, "USs", &name, &bytecode, &set)) return nullptr;
   return translating_errors(name, [&] {
     const size_t bytes = PyBytes_Size(bytecode);
     if (!bytes || bytes % sizeof(int64_t)) throw Error{Error::kValueError, "invalid bytecode: cut short"};
     std::vector<int64_t> words(bytes / sizeof(int64_t));
     std::memcpy(words.data(), PyBytes_AsString(bytecode), bytes);
-    auto kernel = std::make_unique<Kernel>();
-    kernel->program = decode(instruction_set_named(wanted).table, words.data(), words.size());
-    kernel->name = own(Py_NewRef(name));
-    Owned self = own(PyType_GenericAlloc(type, 0));
-    reinterpret_cast<KernelObject*>(self.get())->kernel = kernel.release();
-    return self.release();
+    Kernel kernel{decode(instruction_set_named(set).table, words.data(), words.size()), share(name)};
+    return Holder<Kernel>::make(std::make_shared<Kernel>(std::move(kernel)));
   });
 }
 
-void free_kernel(PyObject* self) {
-  PyTypeObject* type = Py_TYPE(self);
-  delete &unwrap(self);
-  PyObject_Free(self);
-  Py_DECREF(type);
+// The tensors follow two other arguments.
+Arguments with_tensors(const Kernel& kernel, PyObject* const* args, Py_ssize_t count, const char* leading) {
+  const std::vector<TensorInfo>& tensors = kernel.program.tensors;
+  if (size_t(count) != 2 + tensors.size())
+    expect(false, leading + (" and " + std::to_string(tensors.size())) + " tensors");
+  Arguments arguments;
+  for (size_t t = 0; t < tensors.size(); ++t)
+    arguments.add(view_tensor(args[2 + t], t, tensors[t].dtype, tensors[t].written, arguments.copies));
+  if (profiler_is_running())
+    arguments.profiled = tuple_of(tensors.size(), [&](size_t t) { return share(args[2 + t]); });
+  return arguments;
 }
 
-template <class Item>
-Owned tuple_of(size_t count, Item item) {
-  Owned tuple = own(PyTuple_New(count));
-  for (size_t i = 0; i < count; ++i) PyTuple_SetItem(tuple.get(), i, own(item(i)).release());
-  return tuple;
+Arguments for_the_vm(const Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
+  const Program& program = kernel.program;
+  Arguments arguments = with_tensors(kernel, args, count, "sizes, scalars");
+  arguments.sizes = vector_of(args[0], to_integer);
+  const std::vector<Symbol> scalars = vector_of(args[1], to_symbol);
+  if (arguments.sizes.size() != size_t(program.size_count) || scalars.size() != program.scalars.size())
+    expect(false,
+           std::to_string(program.size_count) + " sizes and " + std::to_string(program.scalars.size()) + " scalars");
+  for (size_t s = 0; s < scalars.size(); ++s) arguments.scalars.push_back(to_scalar(scalars[s], program.scalars[s]));
+  return arguments;
 }
 
-PyObject* describe(const Opcode& opcode) {
+Library library_of(PyObject* description) {
+  PyObject* kernel;
+  long long wrapper, set_prof_enabled, tile, threads, layout;
+  const char* key;
+  expect(PyTuple_Check(description), "a library");
+  if (!PyArg_ParseTuple(description, "OLLy(LLL)", &kernel, &wrapper, &set_prof_enabled, &key, &tile, &threads, &layout))
+    throw PythonError{};
+  return {kernel_of(kernel),
+          reinterpret_cast<Wrapper>(wrapper),
+          reinterpret_cast<void (*)(uint8_t)>(set_prof_enabled),
+          key,
+          {tile, threads, layout, nullptr}};
+}
+
+PyObject* launch_on_vm(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
+  launch(kernel, kernel.cache, for_the_vm(kernel, args, count));
+  Py_RETURN_NONE;
+}
+
+PyObject* describe_tiling(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
+  const Arguments arguments = for_the_vm(kernel, args, count);
+  const auto tiling = tiling_for(kernel.program, kernel.cache, arguments.sizes.data(), arguments.layouts.data(), 0);
+  return Py_BuildValue("{s:i,s:L,s:L}", "across", tiling->across, "bands", static_cast<long long>(tiling->bands),
+                       "chunks", static_cast<long long>(tiling->chunks));
+}
+
+PyObject* use_library(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
+  expect(count == 1, "a library");
+  Library library = library_of(args[0]);
+  const auto alike = [](const TensorInfo& a, const TensorInfo& b) {
+    return a.dtype == b.dtype && a.written == b.written;
+  };
+  const std::vector<TensorInfo>&ours = kernel.program.tensors, &theirs = library.kernel->program.tensors;
+  expect(std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(), alike), "a library for the same tensors");
+  kernel.library = std::make_shared<const Library>(std::move(library));
+  Py_RETURN_NONE;
+}
+
+PyObject* divert_after(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
+  expect(count == 2, "seconds and launches");
+  kernel.seconds_until_diverted = checked(PyFloat_AsDouble(args[0]));
+  kernel.launches_until_diverted = to_integer(args[1]);
+  Py_RETURN_NONE;
+}
+
+template <PyObject* (*Method)(Kernel&, PyObject* const*, Py_ssize_t)>
+PyObject* kernel_method(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  Kernel& kernel = *Holder<Kernel>::of(self);
+  return translating_errors(kernel.name.get(), [&] { return Method(kernel, args, count); });
+}
+
+PyMethodDef kernel_methods[] = {fast("launch", kernel_method<launch_on_vm>),
+                                fast("tiling", kernel_method<describe_tiling>),
+                                fast("use_library", kernel_method<use_library>),
+                                fast("divert_after", kernel_method<divert_after>),
+                                {}};
+
+PyType_Slot kernel_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_kernel)},
+                              {Py_tp_dealloc, reinterpret_cast<void*>(Holder<Kernel>::free)},
+                              {Py_tp_methods, kernel_methods},
+                              {}};
+
+// ---- Runner
+
+PyObject* new_runner(PyTypeObject*, PyObject* args, PyObject*) {
+  return translating_errors(
+      nullptr, [&] { return Holder<Runner>::make(std::make_shared<Runner>(decode_plan(args, kernel_of))); });
+}
+
+PyObject* run_boxed(PyObject* self, PyObject* args, PyObject*) {
+  PyObject* list;
+  if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &list)) return nullptr;
+  return translating_errors(nullptr, [&] {
+    std::vector<Owned> inputs(PyList_Size(list));
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = share(PyList_GetItem(list, i));
+    checked(PyList_SetSlice(list, 0, inputs.size(), nullptr));
+    return Holder<Runner>::of(self)->run(std::move(inputs)).release();
+  });
+}
+
+PyObject* run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  return translating_errors(nullptr, [&] {
+    std::vector<Owned> inputs(count);
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = share(args[i]);
+    return Holder<Runner>::of(self)->run(std::move(inputs)).release();
+  });
+}
+
+PyMethodDef runner_methods[] = {fast("run", run), {}};
+
+PyType_Slot runner_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_runner)},
+                              {Py_tp_dealloc, reinterpret_cast<void*>(Holder<Runner>::free)},
+                              {Py_tp_call, reinterpret_cast<void*>(run_boxed)},
+                              {Py_tp_methods, runner_methods},
+                              {}};
+
+// ---- The module
+
+PyObject* launch_library(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return translating_errors(nullptr, [&] {
+    expect(count >= 2, "a library, symbols and tensors");
+    const Library library = library_of(args[0]);
+    Kernel& kernel = *library.kernel;
+    return translating_errors(kernel.name.get(), [&] {
+      Arguments arguments = with_tensors(kernel, args, count, "a library, symbols");
+      arguments.symbols = vector_of(args[1], to_symbol);
+      launch(library, kernel.cache, arguments);
+      Py_RETURN_NONE;
+    });
+  });
+}
+
+PyObject* matmul(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return translating_errors(nullptr, [&] {
+    expect(count == 4 || count == 5, "an instruction set, perhaps a bias, a, b and out");
+    Arguments operands;
+    for (Py_ssize_t t = 1; t < count; ++t)
+      operands.add(view_tensor(args[t], t - 1, DType::kFloat32, t == count - 1, operands.copies));
+    return PyBool_FromLong(multiply(instruction_set_named(to_string(args[0])), operands));
+  });
+}
+
+PyMethodDef functions[] = {
+    fast("launch_library", launch_library),
+    fast("matmul", matmul),
+    {"arena_bytes", [](PyObject*, PyObject*) { return PyLong_FromLongLong(idle_arena_bytes()); }, METH_NOARGS,
+     "arena_bytes()\n--\n\nThe bytes that compiled graphs keep between calls for their intermediate values."},
+    {"empty_cache", [](PyObject*, PyObject*) { return empty_idle_arenas(), Py_NewRef(Py_None); }, METH_NOARGS,
+     "empty_cache()\n--\n\nGive back the memory that `arena_bytes` counts. The next call takes what it needs again."},
+    {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "dvm_fusion._vm", nullptr, -1, functions, {}, {}, {}, {}};
+
+Owned describe(const Opcode& opcode) {
   std::string sources;
   for (const Type type : opcode.sources)
     if (type != Type::kNone) sources += char(type);
   const bool has_dtype = opcode.kind == Kind::kLoad || opcode.kind == Kind::kStore;
-  return Py_BuildValue("(sCss)", opcode.name, int(opcode.result), sources.c_str(), has_dtype ? dtype_name(opcode.dtype) : "");
+  return own(Py_BuildValue("(sCss)", opcode.name, int(opcode.result), sources.c_str(),
+                           has_dtype ? dtype_name(opcode.dtype) : ""));
 }
-
-template <PyObject* (*Method)(Kernel&, PyObject* const*, Py_ssize_t)>
-PyMethodDef method(const char* name) {
-  const auto function = +[](PyObject* self, PyObject* const* args, Py_ssize_t count) {
-    return translating_errors(unwrap(self).name.get(), [&] { return Method(unwrap(self), args, count); });
-  };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
-}
-
-PyMethodDef kernel_methods[] = {
-    method<launch>("launch"), method<launch_through>("launch_through"), method<plan>("plan"), {}};
-
-PyGetSetDef kernel_fields[] = {
-    {"plans_made", [](PyObject* self, void*) { return PyLong_FromLongLong(unwrap(self).plans_made); }, {}, {}, {}},
-    {"launches", [](PyObject* self, void*) { return PyLong_FromLongLong(unwrap(self).launches); }, {}, {}, {}},
-    {}};
-
-PyType_Slot kernel_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_kernel)},
-                              {Py_tp_dealloc, reinterpret_cast<void*>(free_kernel)},
-                              {Py_tp_methods, kernel_methods},
-                              {Py_tp_getset, kernel_fields},
-                              {}};
-
-PyType_Spec kernel_spec = {"dvm_fusion._vm.Kernel", sizeof(KernelObject), 0, Py_TPFLAGS_DEFAULT, kernel_slots};
-
-PyObject* call_multiply(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  return translating_errors(nullptr, [&] { return multiply(args, count); });
-}
-
-PyMethodDef functions[] = {
-    {"multiply", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_multiply)), METH_FASTCALL, nullptr}, {}};
-
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "dvm_fusion._vm", nullptr, -1, functions, {}, {}, {}, {}};
 
 bool is_amd() {
 #if defined(__x86_64__)
@@ -102,15 +249,20 @@ PyMODINIT_FUNC PyInit__vm() {
   return translating_errors(nullptr, [] {
     connect_to_torch();
     Owned module = own(PyModule_Create(&definition));
-    const auto offer = [&](const char* name, Owned value) { checked(PyModule_AddObjectRef(module.get(), name, value.get())); };
+    const auto offer = [&](const char* name, Owned value) {
+      checked(PyModule_AddObjectRef(module.get(), name, value.get()));
+    };
+    const auto text = [](const char* utf8) { return own(PyUnicode_FromString(utf8)); };
     const auto& sets = instruction_sets();
     const OpcodeTable& table = sets.front().table;
-    offer("Kernel", own(PyType_FromSpec(&kernel_spec)));
-    offer("INSTRUCTION_SETS", tuple_of(sets.size(), [&](size_t i) { return PyUnicode_FromString(sets[i].name); }));
+    offer("Kernel", Holder<Kernel>::define("dvm_fusion._vm.Kernel", kernel_slots));
+    offer("Runner", Holder<Runner>::define("dvm_fusion._vm.Runner", runner_slots));
+    offer("INSTRUCTION_SETS", tuple_of(sets.size(), [&](size_t i) { return text(sets[i].name); }));
     offer("OPCODES", tuple_of(table.count, [&](size_t i) { return describe(table.opcodes[i]); }));
-    offer("DTYPES", tuple_of(kDTypes, [](size_t i) { return PyUnicode_FromString(dtype_name(DType(i))); }));
+    offer("DTYPES", tuple_of(kDTypes, [&](size_t i) { return text(dtype_name(DType(i))); }));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
-    offer("SMALLEST_PRODUCT", own(Py_BuildValue("(iii)", int(kFewestRows), int(kLeastDepth), int(kFewestColumns))));
+    offer("MATMUL_NAME", text(kMatmulName));
+    offer("SMALLEST_MATMUL", own(Py_BuildValue("(iii)", int(kFewestRows), int(kLeastDepth), int(kFewestColumns))));
     offer("IS_AMD", own(PyBool_FromLong(is_amd())));
     return module.release();
   });

@@ -1,1 +1,1 @@
-"""The Inductor backend proper. Only this package imports Inductor."""
+"""The part that runs inside Inductor, and holds all of its private names."""

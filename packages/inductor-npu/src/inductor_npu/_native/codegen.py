@@ -7,22 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from dvm_fusion._extension import (
-    Instruction,
-    Section,
-    Step,
-    assemble_plainly,
-    into_sections,
-    loop,
-    prepared,
-    primitives,
-)
+from dvm_fusion._extension import bytecode, loop, primitives, sweeps
 
 from .._spec import KernelSpec
 from .expressions import to_cpp
 
 # These need more than vectors in order, so the VM runs them, with all that leads up to them.
-_INTERPRETED = ("gather", "index", "is_negative", *loop.CHECKS)
+_INTERPRETED = ("gather", "index", "is_negative", "check_index", "check_divisor")
 _TYPES = {
     torch.float32: "float",
     torch.float64: "double",
@@ -39,18 +30,20 @@ class Generated(NamedTuple):
     bytecode: bytes  # the instructions that the source refers to by position
 
 
-def _interpreted_first(kernel: loop.Kernel, section: Section) -> tuple[Section, int]:
-    computed = {step.value for step in section.steps if step.action == "compute"}
+def _interpreted_first(kernel: loop.Kernel, section: sweeps.Section) -> tuple[sweeps.Section, int]:
+    computed = {step.value for step in section.steps if step.action is sweeps.Action.COMPUTE}
     early: set[int] = set()
     for value in sorted(computed, reverse=True):
         if value in early or kernel.values[value].op in _INTERPRETED:
             early.update((value, *kernel.values[value].args))
 
-    def is_early(step: Step) -> bool:
-        return step.action in ("spread", "recall") or (step.action == "compute" and step.value in early)
+    def is_early(step: sweeps.Step) -> bool:
+        return step.action in (sweeps.Action.SPREAD, sweeps.Action.RECALL) or (
+            step.action is sweeps.Action.COMPUTE and step.value in early
+        )
 
     steps = sorted(section.steps, key=is_early, reverse=True)
-    return Section(section.scope, steps), sum(map(is_early, steps))
+    return sweeps.Section(section.scope, steps), sum(map(is_early, steps))
 
 
 def _format(dtype: torch.dtype) -> str:
@@ -58,7 +51,9 @@ def _format(dtype: torch.dtype) -> str:
 
 
 class _SweepWriter:
-    def __init__(self, kernel: loop.Kernel, constants: dict[int, Instruction], uniforms: set[int]) -> None:
+    def __init__(
+        self, kernel: loop.Kernel, constants: dict[int, bytecode.Instruction], uniforms: set[int]
+    ) -> None:
         self.kernel, self.constants, self.uniforms = kernel, constants, uniforms
         self.setup: list[str] = []
         self.row_start: list[str] = []
@@ -103,19 +98,19 @@ class _SweepWriter:
                 self.read(value, self.as_in_registers(value), str(register))
         return f"v{value}"
 
-    def add(self, position: int, step: Step, instruction: Instruction) -> None:
+    def add(self, position: int, step: sweeps.Step, instruction: bytecode.Instruction) -> None:
         value, code = self.kernel.values[step.value], f"code[{position}]"
         operands = ", ".join(map(self.operand, step.reads, instruction.sources))
-        if step.action == "compute":
+        if step.action is sweeps.Action.COMPUTE:
             self.defined.add(step.value)
-            if value.op == "load":
-                self.read(step.value, _format(self.kernel.tensors[value.attribute.tensor].dtype), code)
+            if isinstance(value, loop.Load):
+                self.read(step.value, _format(self.kernel.tensors[value.access.tensor or 0].dtype), code)
             else:
                 function = f"apply<op::{value.op}, {self.type_of(step.value)}>"
                 self.body.append(f"const auto v{step.value} = {function}({operands});")
             return
         name = f"out{position}"
-        if step.action == "reduce":
+        if step.action is sweeps.Action.REDUCE:
             reducer = f"reducer::{value.op}<{self.type_of(step.value)}>"
             self.setup += [
                 f"typename Folder<{reducer}, Across>::Memory spare_{name};",
@@ -177,28 +172,28 @@ def _indented(lines: Sequence[str], depth: int) -> str:
 def _describing(spec: KernelSpec, symbols: dict[object, str]) -> tuple[str, int]:
     """The arguments of a printf for the tensors' dtypes and shapes, and the most that it prints."""
     pattern = ", ".join(
-        f"{primitives.dtype_name(tensor.dtype)}[{', '.join(['%lld'] * len(operand.shape))}]"
-        for tensor, operand in zip(spec.kernel.tensors, spec.operands, strict=True)
+        f"{primitives.dtype_name(tensor.dtype)}[{', '.join(['%lld'] * len(tensor.shape))}]"
+        for tensor in spec.kernel.tensors
     )
-    sizes = [f"(long long){to_cpp(size, symbols)}" for operand in spec.operands for size in operand.shape]
+    sizes = [f"(long long){to_cpp(size, symbols)}" for tensor in spec.kernel.tensors for size in tensor.shape]
     return ", ".join([f'"{pattern}"', *sizes]), len(pattern) + _DIGITS * len(sizes) + 1
 
 
 def generate(spec: KernelSpec) -> Generated:
-    kernel = prepared(spec.kernel)
-    sections, interpreted = into_sections(kernel), {}
+    kernel = bytecode.prepared(spec.kernel)
+    sections, interpreted = sweeps.into_sections(kernel), {}
     for position, section in enumerate(sections):
         if section.scope == loop.Scope.SWEEP:
             sections[position], interpreted[position] = _interpreted_first(kernel, section)
-    bytecode = assemble_plainly(kernel, sections)
+    code = bytecode.assemble_plainly(kernel, sections)
 
-    prologue = list(zip(sections[0].steps, bytecode.sections[0][1], strict=True))
+    prologue = list(zip(sections[0].steps, code.sections[0][1], strict=True))
     constants = {i.result or 0: i for step, i in prologue if kernel.values[step.value].op == "constant"}
     functions = []
     for number, (position, skipped) in enumerate(interpreted.items()):
         writer = _SweepWriter(kernel, constants, {instruction.result or 0 for _, instruction in prologue})
         for at in range(skipped, len(sections[position].steps)):
-            writer.add(at, sections[position].steps[at], bytecode.sections[position][1][at])
+            writer.add(at, sections[position].steps[at], code.sections[position][1][at])
         functions.append(writer.function(number))
 
     symbols = {s: f"symbols[{n}].{'integer' if s.is_integer else 'real'}" for n, s in enumerate(spec.symbols)}
@@ -210,17 +205,17 @@ def generate(spec: KernelSpec) -> Generated:
     ]
     scalars = [
         f"scalars[{n}].{'integer' if scalar.is_integer else 'real'} = {to_cpp(scalar, symbols)};"
-        for n, scalar in enumerate(bytecode.scalars)
+        for n, scalar in enumerate(code.scalars)
     ]
-    sweeps = ", ".join(f"{{{skipped}, sweep{n}<LANES>}}" for n, skipped in enumerate(interpreted.values()))
-    layouts = [f"{{{sweeps.replace('LANES', lanes)}}}," for lanes in ("kBlock / 2", "kBlock")]
+    table = ", ".join(f"{{{skipped}, sweep{n}<LANES>}}" for n, skipped in enumerate(interpreted.values()))
+    layouts = [f"{{{table.replace('LANES', lanes)}}}," for lanes in ("kBlock / 2", "kBlock")]
     description, description_bytes = _describing(spec, symbols)
     name = re.sub(r"\W", "_", spec.name, flags=re.ASCII)
-    key = f"{name}_{hashlib.sha256(bytecode.words).hexdigest()[:16]}"
+    key = f"{name}_{hashlib.sha256(code.words).hexdigest()[:16]}"
     source = f"""// Generated by inductor-npu.
 #include <stdio.h>
 
-#include "library.h"
+#include "vm/library.h"
 #include "shapes.h"
 #include "streams.h"
 
@@ -241,7 +236,7 @@ struct Generated {{
 {_indented(layouts, 4)}
     }};
     const Symbol* symbols = tiling.symbols;
-    const int64_t sizes[] = {{{", ".join([*(to_cpp(size, symbols) for size in bytecode.sizes), "0"])}}};
+    const int64_t sizes[] = {{{", ".join([*(to_cpp(size, symbols) for size in code.sizes), "0"])}}};
     void* const tensors[] = {{{", ".join([*tensors, "nullptr"])}}};
     Scalar scalars[{len(scalars) + 1}];
 {_indented(scalars, 2)}
@@ -254,4 +249,4 @@ struct Generated {{
 
 #include "wrapper.h"
 """
-    return Generated(re.sub(r"\n\n+(?= +[}s])", "\n", source), key, bytecode.words)
+    return Generated(re.sub(r"\n\n+(?= +[}s])", "\n", source), key, code.words)

@@ -1,6 +1,5 @@
 """Finding and running the C++ compiler."""
 
-import atexit
 import contextlib
 import functools
 import hashlib
@@ -13,11 +12,11 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from dvm_fusion._extension import FLAGS, HEADERS, INSTRUCTION_SET_FLAGS, instruction_set
+from dvm_fusion._extension import flags
 
 from .._version import __version__
 
-_HEADER_FOLDERS = (HEADERS, Path(__file__).parent)
+_HEADER_FOLDERS = (flags.HEADERS, Path(__file__).parent)
 _running: dict[int, int] = {}  # each compiler's process group, and the process that started it
 
 
@@ -55,16 +54,15 @@ class Compiler(NamedTuple):
             )
 
 
-@atexit.register
-def _stop_compilers() -> None:
+def stop_compilers() -> None:
     for group, parent in list(_running.items()):
         if parent == os.getpid():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
 
 
-def find_compiler() -> Compiler:
-    return _find(os.environ.get("CXX") or "", os.environ.get("PATH", ""), instruction_set())
+def find_compiler(isa: str) -> Compiler:
+    return _find(os.environ.get("CXX") or "", os.environ.get("PATH", ""), isa)
 
 
 @functools.cache
@@ -79,7 +77,7 @@ def _find(chosen: str, path: str, isa: str) -> Compiler:
         version = subprocess.run([*found[0], "--version"], capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         raise CannotCompile(f"{found[0][0]} does not work: {error}") from None
-    command = (*found[0], *FLAGS, *INSTRUCTION_SET_FLAGS.get(isa, ()), "-w", "-shared")
-    headers = b"".join(h.read_bytes() for folder in _HEADER_FOLDERS for h in sorted(folder.glob("*.h")))
+    command = (*found[0], *flags.FLAGS, *flags.INSTRUCTION_SET_FLAGS.get(isa, ()), "-w", "-shared")
+    headers = b"".join(h.read_bytes() for folder in _HEADER_FOLDERS for h in sorted(folder.rglob("*.h")))
     facts = repr((command, platform.machine(), isa, __version__)).encode()
     return Compiler(command, hashlib.sha256(facts + version + headers).hexdigest())

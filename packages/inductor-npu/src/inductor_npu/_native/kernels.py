@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import profiler
 
-from dvm_fusion._extension import VmKernel, instruction_set
+from dvm_fusion._extension import vm
 
 from .._checks import Launch, with_copied_outputs
 from .._spec import KernelSpec
@@ -43,21 +42,26 @@ class NpuInductorKernel:
         if self._exports.init(INTERFACE, key):
             raise CannotCompile(f"the library of {spec} is for another kernel or another version")
         weakref.finalize(self, self._exports.release, key).atexit = False
-        self._handle = self._exports.wrapper_address, key
-        self._launch = VmKernel(spec.name, library.generated.bytecode, instruction_set()).launch_through
-        self._tensors = len(spec.operands)
-        self._tiling = Tiling()
+        self._key, self._tiling = key, Tiling()
+        self._instructions = vm.Kernel(spec.name, library.generated.bytecode, spec.options.isa)
         self._log_path = spec.options.debug_log and os.fsencode(spec.options.debug_log)
-        self._exports.may_log |= bool(self._log_path)
+
+    @property
+    def _handle(self) -> Any:
+        return self._instructions, *self._exports.addresses, self._key, self._tiling
+
+    def _with(self, tiling: Tiling) -> Launch:
+        handle: Any = (*self._handle[:-1], tiling)
+        count = len(self._spec.layouts)
+        return lambda *args: vm.launch_library(handle, args[count:], *args[:count])
 
     def run(self, *args: Any) -> None:
-        exports = self._exports
-        if profiler._is_profiler_enabled is not exports.profiling:
-            exports.profiling = profiler._is_profiler_enabled
-            exports.set_prof_enabled(exports.profiling)
-        if exports.may_log:
-            exports.set_debug_log_path(self._log_path)
-        self._launch(self._handle, self._tiling, args[self._tensors :], *args[: self._tensors])
+        # Only for this launch, because other kernels may share the library.
+        self._exports.set_debug_log_path(self._log_path)
+        try:
+            self._with(self._tiling)(*args)
+        finally:
+            self._exports.set_debug_log_path(None)
 
 
 def race(launches: Sequence[Launch], args: Sequence[Any]) -> list[float]:
@@ -75,9 +79,6 @@ def race(launches: Sequence[Launch], args: Sequence[Any]) -> list[float]:
 
 class NpuInductorAutoTuneKernel(NpuInductorKernel):
     """One that picks its tiling, threads and vector layout by timing them."""
-
-    def _with(self, tiling: Tiling) -> Launch:
-        return lambda *args: self._launch(self._handle, tiling, args[self._tensors :], *args[: self._tensors])
 
     def _search(self, args: Sequence[Any], rival: Launch) -> tuple[Tiling, bool]:
         best = Tiling()
@@ -109,8 +110,6 @@ class NpuInductorAutoTuneKernel(NpuInductorKernel):
         setting = f"{torch.get_num_threads()}-threads"
         result = self._stored(setting)
         if result is None:
-            if self._exports.may_log:
-                self._exports.set_debug_log_path(None)
             try:
                 result = self._search(with_copied_outputs(self._spec, args), rival)
             except (IndexError, RuntimeError):

@@ -13,26 +13,25 @@ from pathlib import Path
 
 from .._cache import Cache
 from .._spec import KernelSpec
+from .background import is_waited_for_at_exit
 from .codegen import Generated, generate
 from .compiler import CannotCompile, find_compiler
 
-INTERFACE = 2  # kLibraryInterface in dvm-fusion's library.h
+INTERFACE = 2  # kLibraryInterface in dvm-fusion's vm/library.h
 
 
 class Exports:
-    """The C interface. All kernels with the same source share one, and with it the profiling flag."""
+    """The C interface. All kernels with the same source share one."""
 
     def __init__(self, path: Path) -> None:
         # PyDLL keeps the GIL: these calls are too short to be worth giving it up.
         library = ctypes.PyDLL(str(path))
-        self.wrapper_address = ctypes.cast(library.wrapper, ctypes.c_void_p).value or 0
+        called_natively = library.wrapper, library.set_prof_enabled
+        self.addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in called_natively]
         self.init, self.release = library.init, library.release
-        self.set_prof_enabled, self.set_debug_log_path = library.set_prof_enabled, library.set_debug_log_path
+        self.set_debug_log_path = library.set_debug_log_path
         self.init.argtypes = ctypes.c_int64, ctypes.c_char_p
         self.release.argtypes = self.set_debug_log_path.argtypes = (ctypes.c_char_p,)
-        self.set_prof_enabled.argtypes = (ctypes.c_uint8,)
-        self.profiling = False
-        self.may_log = False  # some kernel that shares it has a debug log
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _private_cache(problem: str) -> Cache:
 
 
 def _usable_cache() -> Cache:
-    cache = Cache()
+    cache = Cache(give_up=is_waited_for_at_exit)
     try:
         cache.prepare()
     except OSError as problem:
@@ -68,7 +67,7 @@ def _usable_cache() -> Cache:
 
 def load_library(spec: KernelSpec) -> Library:
     """From the cache, or else by compiling it."""
-    compiler, generated = find_compiler(), generate(spec)
+    compiler, generated = find_compiler(spec.options.isa), generate(spec)
     key = hashlib.sha256(f"{compiler.fingerprint}\n{generated.source}".encode()).hexdigest()[:40]
     try:
         cache = _usable_cache()

@@ -2,8 +2,8 @@
 // a time, and reads and writes memory through streams that stand for the VM's instructions.
 #pragma once
 
-#include "handlers.h"
-#include "reducers.h"
+#include "handlers/handlers.h"
+#include "handlers/reducers.h"
 
 namespace dvm {
 namespace {
@@ -52,7 +52,8 @@ DVM_INLINE Pack<Out, N> apply(const Pack<In, N>&... in) {
   Pack<Out, N> out;
 #pragma GCC unroll 16
   for (int lane = 0; lane < N; lane += lanes)
-    store(reinterpret_cast<Out*>(&out) + lane, Op::apply(load<Vec<In, lanes>>(reinterpret_cast<const In*>(&in) + lane)...));
+    store(reinterpret_cast<Out*>(&out) + lane,
+          Op::apply(load<Vec<In, lanes>>(reinterpret_cast<const In*>(&in) + lane)...));
   return out;
 }
 
@@ -69,7 +70,7 @@ class Reader {
   // A load. The VM's handler gathers the tile if it does not lie in rows.
   DVM_INLINE Reader(Frame& frame, const Instruction& in) {
     const Cursor& cursor = frame.cursors[in.operand];
-    const int64_t first = corner(cursor, frame.tile), down = (frame.tile.rows - 1) * cursor.row_stride;
+    const int64_t first = tile_origin(cursor, frame.tile), down = (frame.tile.rows - 1) * cursor.row_stride;
     if (uint64_t(cursor.column_stride) <= 1 &&
         covers(first, down, (frame.tile.columns - 1) * cursor.column_stride, cursor.span)) {
       row_ = static_cast<const Stored*>(cursor.data) + first;
@@ -128,7 +129,7 @@ class Writer {
       first_ = static_cast<Stored*>(kept_tile(in, frame));
       pitch_ = frame.tile.columns;
     } else if (const Cursor& cursor = frame.cursors[in.operand]; cursor.column_stride == 1) {
-      first_ = static_cast<Stored*>(cursor.data) + corner(cursor, frame.tile);
+      first_ = static_cast<Stored*>(cursor.data) + tile_origin(cursor, frame.tile);
       pitch_ = cursor.row_stride;
     }
   }
@@ -172,7 +173,8 @@ class Folder {
   using Memory = Vec<T>[Across ? kPiece / kLanes<Vec<T>> : 1];
 
   DVM_INLINE Folder(const Frame& frame, const Instruction& in, Memory& memory)
-      : totals_(reinterpret_cast<typename Reduction::Accumulator*>(frame.accumulators + in.operand * frame.accumulator_pitch)),
+      : totals_(reinterpret_cast<typename Reduction::Accumulator*>(frame.accumulators +
+                                                                   in.operand * frame.accumulator_pitch)),
         memory_(reinterpret_cast<Lanes*>(memory)),
         columns_(frame.tile.columns) {}
 
@@ -187,7 +189,8 @@ class Folder {
     constexpr int width = kLanes<Vec<T>>;
     if (Across || __builtin_expect(column + kBlock <= columns_, 1)) {
 #pragma GCC unroll 16
-      for (int v = 0; v < N / width; ++v) (Across ? memory_[column / kBlock] : lanes_).add(lane / width + v, pack.vectors[v]);
+      for (int v = 0; v < N / width; ++v)
+        (Across ? memory_[column / kBlock] : lanes_).add(lane / width + v, pack.vectors[v]);
     } else {
 #pragma GCC unroll 16
       for (int v = 0; v < N / width; ++v) lanes_.add_tail(reducer::Tail(columns_), lane / width + v, pack.vectors[v]);
@@ -198,7 +201,8 @@ class Folder {
     if constexpr (!Across) {
       Reduction::absorb(totals_[tile.row + row], lanes_.fold());
     } else if (row + 1 == tile.rows || (row + 1) % reducer::kFoldedRows == 0) {
-      for (int64_t c = 0; c < columns_; c += kBlock) memory_[c / kBlock].join_columns(totals_ + tile.column, c, reducer::Tail(columns_));
+      for (int64_t c = 0; c < columns_; c += kBlock)
+        memory_[c / kBlock].join_columns(totals_ + tile.column, c, reducer::Tail(columns_));
     }
   }
 

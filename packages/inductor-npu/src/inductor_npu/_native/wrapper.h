@@ -45,7 +45,9 @@ DVM_EXPORT int release(const char* kernel_key) {
 DVM_EXPORT void set_prof_enabled(uint8_t enabled) { dvm::profiling = enabled; }
 
 // For the calling thread. Null switches the log off.
-DVM_EXPORT void set_debug_log_path(const char* path) { snprintf(dvm::debug_log_path, PATH_MAX, "%s", path ? path : ""); }
+DVM_EXPORT void set_debug_log_path(const char* path) {
+  snprintf(dvm::debug_log_path, PATH_MAX, "%s", path ? path : "");
+}
 
 // A CPU kernel takes its scratch memory from the stream's threads, and has no workspaces.
 DVM_EXPORT int wrapper(void* const* inputs, void* const* outputs, void* const* /* workspaces */,

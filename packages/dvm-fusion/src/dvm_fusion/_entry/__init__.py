@@ -1,0 +1,1 @@
+"""The ways in: torch.compile, `explain`, `@kernel`, and the patch for stock Inductor."""

@@ -1,0 +1,51 @@
+"""The torch.compile backend, which Dynamo finds by its entry point."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._ir.plan import Plan
+from .._loader import LoadedPlan
+from .._lowering.decompositions import decompositions
+from .._options import Options
+from .._torch import trace_to_aten
+from .pipeline import make_plan
+from .shortcut import Shortcut
+from .updates import protecting_updates
+
+log = logging.getLogger("dvm_fusion")
+
+
+def compile_with(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Callable[[str, Plan], None]
+) -> Callable[..., Any]:
+    shortcut = Shortcut(inputs)
+
+    def compile_phase(phase: str, is_training: bool, aten_module: fx.GraphModule, _: Any) -> Any:
+        accept = shortcut.offer(aten_module)
+        observe(phase, plan := make_plan(aten_module, options, is_training=is_training))
+        accept(loaded := LoadedPlan(plan, options))
+        # Dynamo may be active when autograd calls the backward, and must not trace what that calls.
+        return loaded.boxed() if phase == "forward" else torch.compiler.disable(loaded.boxed())
+
+    inference, forward = (functools.partial(compile_phase, "forward", each) for each in (False, True))
+    backward = torch.compiler.disable(functools.partial(compile_phase, "backward", True))
+    with protecting_updates(module):
+        traced = trace_to_aten(module, inputs, inference, forward, backward, decompositions())
+    return shortcut.instead_of(traced)
+
+
+def dvm(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    return compile_with(
+        module, inputs, Options.read(options, mode), functools.partial(log.debug, "the %s plan:\n%s")
+    )

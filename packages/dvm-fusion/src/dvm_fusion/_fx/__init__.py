@@ -1,1 +1,0 @@
-"""Cutting fusible groups out of an FX graph, and running what is left."""

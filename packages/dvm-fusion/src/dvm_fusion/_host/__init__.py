@@ -1,1 +1,0 @@
-"""The CPU target: tensor graph -> loop kernels -> bytecode."""

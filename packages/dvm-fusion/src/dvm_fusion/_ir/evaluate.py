@@ -1,0 +1,63 @@
+"""Size and scalar expressions as Python functions."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+# Torch's functions also work on SymInts, without adding guards.
+_FOLDS = {"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), operator.truediv),
+    "ToFloat": torch.sym_float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+}
+
+
+def _plain(number: sympy.Basic) -> Any:
+    return int(number) if number.is_Integer else float(number) if number.is_number else bool(number)
+
+
+def evaluator(value: Any, symbols: Sequence[sympy.Symbol]) -> Callable[[Sequence[Any]], Any]:
+    """A function of the values of `symbols`. `value` is a number, an expression or a nest of tuples."""
+    if isinstance(value, tuple):
+        items = [evaluator(item, symbols) for item in value]
+        return lambda given: tuple([item(given) for item in items])
+    if isinstance(value, sympy.Symbol):
+        return operator.itemgetter(symbols.index(value))
+    if not isinstance(value, sympy.Basic) or not value.args:
+        constant = _plain(value) if isinstance(value, sympy.Basic) else value
+        return lambda _: constant
+    kind, operands = type(value).__name__, evaluator(value.args, symbols)
+    if kind in _FOLDS:
+        return lambda given: functools.reduce(_FOLDS[kind], operands(given))
+    if kind in _FUNCTIONS:
+        return lambda given: _FUNCTIONS[kind](*operands(given))
+    return lambda given: _plain(value.func(*map(sympy.sympify, operands(given))))  # slower, but rare
+
+
+def evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    return evaluator(value, list(symbols))(list(symbols.values()))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Of a nest of tuples, lists and dictionaries."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def symbols_in(value: Any) -> tuple[sympy.Symbol, ...]:
+    found = {s for leaf in leaves(value) if isinstance(leaf, sympy.Basic) for s in leaf.free_symbols}
+    return tuple(sorted(found, key=str))

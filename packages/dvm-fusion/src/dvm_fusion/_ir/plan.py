@@ -1,0 +1,262 @@
+"""The plan: a whole graph as values, and steps that name them by position."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+import torch
+
+from . import loop
+from .evaluate import leaves, symbols_in
+from .sizes import Shape, Size
+from .tensor import Graph, type_text
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+
+    def __str__(self) -> str:
+        return f"{type_text(self.dtype, self.shape)} by {list(self.strides)}"
+
+
+@dataclass(frozen=True)
+class External:
+    """An input, or the result of a call. It can be any object."""
+
+    layout: Layout | None = None  # what tracing predicts, if it is a dense CPU tensor
+    is_owned: bool = False  # nothing outside the plan shares its memory
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that the plan allocates."""
+
+    layout: Layout
+    in_arena: bool = False
+
+
+@dataclass(frozen=True)
+class View:
+    layout: Layout
+    base: int  # no view itself
+    offset: Size = 0
+
+
+Value: TypeAlias = External | Buffer | View
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Stands for a value among a call's arguments, or the plan's outputs."""
+
+    value: int
+
+    def __repr__(self) -> str:
+        return f"%{self.value}"
+
+
+class Binding(NamedTuple):
+    """Where a symbol is read, as soon as that value exists."""
+
+    symbol: sympy.Symbol
+    value: int
+    method: str | None = None  # "size" or "stride"; None if the value is the number itself
+    dim: int = 0
+    example: Any = None  # the number that tracing saw
+
+
+class Origin(NamedTuple):
+    """What a step stands for. Bytes are counted for the sizes that tracing saw."""
+
+    name: str = ""  # in the profiler
+    ops: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()  # the user's lines, as "file:line"
+    bytes_moved: int = 0
+    bytes_unfused: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A loop kernel on the host. It reads and writes its operands."""
+
+    kernel: loop.Kernel
+    operands: tuple[int, ...]
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Matmul:
+    op: str  # mm, bmm or addmm
+    operands: tuple[int, ...]
+    result: int  # a buffer
+    origin: Origin
+    reason: str = ""  # why torch's library runs it; empty if our kernel does
+
+
+@dataclass(frozen=True)
+class DeviceLaunch:
+    """A tensor graph on an Ascend device. Its result is a tuple of the graph's new tensors."""
+
+    graph: Graph
+    operands: tuple[int, ...]
+    result: int
+    kernels: tuple[Origin, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of ATen or Python. Its arguments may hold Refs, expressions and plans, in any nest."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: int
+    origin: Origin = field(default_factory=Origin)
+    reason: str = ""  # why it is not fused; empty for views and bookkeeping
+    borrows: bool = False  # it neither keeps, aliases nor changes its arguments
+
+    @functools.cached_property
+    def operands(self) -> tuple[int, ...]:
+        return refs_in((self.args, self.kwargs))
+
+
+Step: TypeAlias = Launch | Matmul | DeviceLaunch | Call
+
+
+class Region(NamedTuple):
+    """Consecutive steps that must compute what a plan of ATen calls does. Only checking needs these."""
+
+    start: int
+    end: int
+    inputs: tuple[Any, ...]  # Refs and symbols
+    outputs: tuple[Ref, ...]
+    reference: Plan
+    origin: Origin
+
+
+def refs_in(nest: Any) -> tuple[int, ...]:
+    return tuple(leaf.value for leaf in leaves(nest) if isinstance(leaf, Ref))
+
+
+def values_of(step: Step) -> tuple[int, ...]:
+    return step.operands if isinstance(step, Launch) else (*step.operands, step.result)
+
+
+def target_name(target: Any) -> str:
+    return str(target if hasattr(target, "overloadpacket") else getattr(target, "__name__", target))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    inputs: int  # that many of the values come first
+    values: tuple[Value, ...]
+    bindings: tuple[Binding, ...]
+    steps: tuple[Step, ...]
+    outputs: Any  # a nest, like a call's arguments
+    fused_ops: tuple[str, ...] = ()
+    is_training: bool = False
+    regions: tuple[Region, ...] = ()
+
+    def root(self, value: int) -> int:
+        """The value whose memory this one is."""
+        return view.base if isinstance(view := self.values[value], View) else value
+
+    @functools.cached_property
+    def lifetimes(self) -> dict[int, tuple[int, int]]:
+        """For each root, the first and last step that needs it. Inputs begin at -1; outputs outlive all."""
+        spans = dict.fromkeys(range(self.inputs), (-1, -1))
+        for position, values in enumerate([*map(values_of, self.steps), refs_in(self.outputs)]):
+            for root in map(self.root, values):
+                spans[root] = spans.get(root, (position,))[0], position
+        return spans
+
+    def with_bodies(self) -> Iterator[Plan]:
+        """Itself, and once each the bodies of its control flow."""
+        yield self
+        calls = (step.args for step in self.steps if isinstance(step, Call) and step.reason)
+        for body in dict.fromkeys(leaf for args in calls for leaf in leaves(args) if isinstance(leaf, Plan)):
+            yield from body.with_bodies()
+
+    def all_steps(self) -> Iterator[Step]:
+        return (step for body in self.with_bodies() for step in body.steps)
+
+    def kernels(self) -> Iterator[Origin]:
+        for step in self.all_steps():
+            if isinstance(step, DeviceLaunch):
+                yield from step.kernels
+            elif isinstance(step, Launch) or (isinstance(step, Matmul) and not step.reason):
+                yield step.origin
+
+    def fallbacks(self) -> Iterator[tuple[Origin, str]]:
+        """What ATen computes, and why."""
+        return ((s.origin, s.reason) for s in self.all_steps() if isinstance(s, Call | Matmul) and s.reason)
+
+    def validate(self) -> None:
+        """Raise ValueError unless each step finds its values and symbols defined."""
+        defined, sources = set(range(self.inputs)), {each.symbol: each.value for each in self.bindings}
+
+        def need(holds: bool, problem: str) -> None:
+            if not holds:
+                raise ValueError(f"invalid plan: {problem}")
+
+        def know(nest: Any) -> None:
+            for symbol in symbols_in(nest):
+                need(sources.get(symbol) in defined, f"{symbol} is used before it is read")
+
+        def use(number: int, *, writes: bool = False) -> None:
+            need(0 <= number < len(self.values), f"there is no %{number}")
+            value, root = self.values[number], self.root(number)
+            need(0 <= root <= number and self.root(root) == root, f"%{number} is a view of no earlier base")
+            if isinstance(base := self.values[root], Buffer) and (writes or 0 in base.layout.shape):
+                defined.add(root)
+            need(root in defined, f"%{number} is read before it is made")
+            know(() if isinstance(value, External) else (value.layout, getattr(value, "offset", 0)))
+
+        for step in self.steps:
+            stores = step.kernel.stores if isinstance(step, Launch) else ()
+            for position, value in enumerate(step.operands):
+                use(value, writes=any(store.access.tensor == position for store in stores))
+            if isinstance(step, Launch):
+                need(len(step.operands) == len(step.kernel.tensors), f"{step.origin.name} lacks operands")
+            elif isinstance(step, Matmul):
+                use(step.result, writes=True)
+            else:
+                know((step.args, step.kwargs) if isinstance(step, Call) else step.graph.symbols)
+                need(step.result not in defined, f"%{step.result} is made twice")
+                defined.add(step.result)
+        know(self.outputs)
+        for value in refs_in(self.outputs):
+            use(value)
+            need(not getattr(self.values[self.root(value)], "in_arena", False), f"%{value} leaves the arena")
+
+    def __repr__(self) -> str:
+        return f"<plan of {len(self.steps)} steps>"
+
+    def __str__(self) -> str:
+        lines = []
+        for number, value in enumerate(self.values):
+            if isinstance(value, View):
+                place = f"view of %{value.base} at {value.offset}"
+            else:
+                kind = "external" if isinstance(value, External) else "arena" if value.in_arena else "tensor"
+                place = "{}, steps {} to {}".format(kind, *self.lifetimes.get(number, "--"))
+            lines.append(f"%{number}: {value.layout or 'object'}, {place}")
+        lines += [f"{s} = %{value}" + f".{way}({d})" * bool(way) for s, value, way, d, _ in self.bindings]
+        for position, step in enumerate(self.steps):
+            arguments = [f"%{value}" for value in step.operands]
+            if isinstance(step, Call):
+                name = target_name(step.target)
+                arguments = [*map(repr, step.args), *(f"{key}={item!r}" for key, item in step.kwargs.items())]
+            elif isinstance(step, DeviceLaunch):
+                name = " + ".join(kernel.name for kernel in step.kernels) or "views"
+            else:
+                name = step.origin.name
+            result = "" if isinstance(step, Launch) else f"%{step.result} = "
+            lines.append(f"{position}. {result}{name}({', '.join(arguments)})")
+        return "\n".join([*lines, f"return {self.outputs!r}"])

@@ -1,0 +1,151 @@
+"""Loading a plan into the native runner. _native/runner/plan.h describes what that is given."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from . import _vm
+from ._ir import plan as ir
+from ._ir.evaluate import evaluator, symbols_in
+from ._ir.plan import Plan, Ref
+from ._ir.primitives import dtype_name
+from ._ir.tensor import Graph
+from ._options import Options
+from ._planning.memory import share_memory
+from ._planning.planner import plan_tensor_graph
+from ._targets.ascend.program import AscendProgram
+from ._targets.host.launcher import Launcher
+from ._torch import without_python_frame
+
+# Kept memory adds to a training step's peak, so there the arena takes only values whose allocation costs
+# as much as computing them.
+LARGEST_TRAINING_VALUE = 1 << 15  # bytes
+
+LauncherFor = Callable[[ir.Launch, Sequence[ir.Layout | None]], Launcher]
+
+
+def _conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.shape != shape:
+        raise ValueError(f"a tensor has shape {list(tensor.shape)}, but was traced with {list(shape)}")
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+class LoadedPlan:
+    """Call it with the plan's inputs."""
+
+    def __init__(self, plan: Plan, options: Options, launcher_for: LauncherFor | None = None) -> None:
+        plan.validate()
+        loader = _Loader(plan, options, launcher_for)
+        self.plan, self.runner = plan, loader.runner()
+        self.launchers, self.device_programs = loader.launchers, loader.device_programs
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.runner.run(*inputs)
+
+    def boxed(self) -> Any:
+        """As AOTAutograd calls it: with one list, which is emptied so that saved tensors are freed early."""
+        run: Any = functools.partial(self.runner)
+        run._boxed_call = True
+        return run
+
+
+def load_tensor_graph(graph: Graph, options: Options, *, allocates: bool = True) -> LoadedPlan:
+    return LoadedPlan(share_memory(plan_tensor_graph(graph, allocates=allocates)), options)
+
+
+class _Loader:
+    def __init__(self, plan: Plan, options: Options, launcher_for: LauncherFor | None) -> None:
+        self.plan, self.options = plan, options
+        on_vm = functools.cache(lambda name, kernel: Launcher(name, kernel, options.isa))  # layers repeat
+        self.launcher_for = launcher_for or (lambda step, _: on_vm(step.origin.name, step.kernel))
+        self.body = functools.cache(lambda body: LoadedPlan(body, options, launcher_for))
+        self.numbers: dict[Any, int] = {}
+        self.launchers: list[Launcher] = []
+        self.device_programs: list[AscendProgram] = []
+
+    def positions(self, numbers: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([self.numbers.setdefault(number, len(self.numbers)) for number in numbers])
+
+    def value(self, value: ir.Value, is_base: bool) -> tuple[Any, ...]:
+        if value.layout is None or (isinstance(value, ir.External) and not is_base):
+            return "external", -1, (), ()
+        dtype, shape, strides = value.layout
+        code = _vm.DTYPES.index(name) if (name := dtype_name(dtype)) in _vm.DTYPES else -1
+        place = (value.base, *self.positions([value.offset])) if isinstance(value, ir.View) else ()
+        return type(value).__name__.lower(), code, self.positions(shape), self.positions(strides), *place
+
+    def argument(self, value: Any, *, may_share: bool = True) -> tuple[Any, ...]:
+        """A container of constants is built once, unless the caller may change it."""
+        if isinstance(value, Ref):
+            return "value", value.value
+        if isinstance(value, sympy.Basic):
+            return "number", *self.positions([value])
+        if not isinstance(value, tuple | list | dict):
+            return "constant", self.body(value) if isinstance(value, Plan) else value
+        items = value.items() if isinstance(value, dict) else value
+        make: Any = None if isinstance(value, tuple) else type(value)
+        parts = tuple(self.argument(item, may_share=may_share) for item in items)
+        if may_share and all(part[0] == "constant" for part in parts):
+            return "constant", (make or tuple)(tuple(part[1] for part in parts))
+        return "tuple", make, parts
+
+    def step(self, step: ir.Step) -> tuple[Any, ...]:
+        if isinstance(step, ir.Launch):
+            launcher = self.launcher_for(step, [self.plan.values[value].layout for value in step.operands])
+            self.launchers.append(launcher)
+            numbers = launcher.bytecode.sizes, launcher.bytecode.scalars, launcher.symbols
+            return "launch", launcher.native, launcher, step.operands, *map(self.positions, numbers)
+        if isinstance(step, ir.Matmul):
+            isa = None if step.reason else self.options.isa
+            return "matmul", step.operands, step.result, getattr(torch, step.op), isa
+        if isinstance(step, ir.DeviceLaunch):
+            graph = dataclasses.replace(step.graph, device="cpu")
+            on_host = functools.cache(functools.partial(load_tensor_graph, graph, self.options))
+            self.device_programs.append(program := AscendProgram(step.graph, on_host))
+            step = ir.Call(program, (*map(Ref, step.operands), *graph.symbols), {}, step.result)
+        args, kwargs = self.argument(step.args), self.argument(step.kwargs or None)
+        return "call", without_python_frame(step.target), args, kwargs, step.result
+
+    def evaluations(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        """For each step after which new symbols can be read, the evaluation of all that is then known."""
+        needed = set(symbols_in(tuple(self.numbers)))
+        bindings = [binding for binding in self.plan.bindings if binding.symbol in needed]
+        read_after = {binding.symbol: self.plan.lifetimes[binding.value][0] for binding in bindings}
+        known_after = defaultdict(list)
+        for number in self.numbers.keys() - read_after.keys():
+            known_after[max(map(read_after.__getitem__, symbols_in(number)), default=-1)].append(number)
+        for position in sorted({-1, *read_after.values()}):
+            new = [binding for binding in bindings if read_after[binding.symbol] == position]
+            sources = tuple((*self.positions([b.symbol]), b.value, b.method, b.dim) for b in new)
+            numbers = tuple(known_after[position])
+            earlier = [symbol for symbol in symbols_in(numbers) if read_after[symbol] < position]
+            function = evaluator(numbers, [*earlier, *(binding.symbol for binding in new)])
+            yield position, ("evaluate", sources, self.positions(earlier), function, self.positions(numbers))
+
+    def runner(self) -> _vm.Runner:
+        plan = self.plan
+        bases = {value.base for value in plan.values if isinstance(value, ir.View)}
+        values = tuple(self.value(value, number in bases) for number, value in enumerate(plan.values))
+        main, result = [self.step(step) for step in plan.steps], self.argument(plan.outputs, may_share=False)
+        after = defaultdict(list, {at: [step] for at, step in self.evaluations()})
+        dying, arena_events = defaultdict(list), []
+        for root, (first, last) in plan.lifetimes.items():
+            value = plan.values[root]
+            if isinstance(value, ir.Buffer) and value.in_arena:
+                arena_events += [(first, 0, root), (last, 1, ~root)]
+                continue
+            dying[last].append(root)
+            if isinstance(value, ir.External) and root in bases:
+                after[first].append(("conform", root, _conforming))
+        steps: list[tuple[Any, ...]] = []
+        for position, own in enumerate([[], *([step] for step in main)], -1):
+            steps += [*own, *after[position], *[("free", tuple(dying[position]))] * bool(dying[position])]
+        limit = min(int(self.options.arena_mb * 1e6), 1 << 56)
+        largest = min(LARGEST_TRAINING_VALUE, limit) if plan.is_training else limit
+        arena = tuple(event for *_, event in sorted(arena_events)), limit, largest
+        return _vm.Runner(plan.inputs, len(self.numbers), values, tuple(steps), result, *arena)

@@ -1,0 +1,96 @@
+// References, errors and the GIL, on Python's stable ABI.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <memory>
+
+#include "vm/program.h"
+
+namespace dvm {
+
+// Thrown when a Python exception is already set.
+struct PythonError {};
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
+
+inline Owned own(PyObject* object) {
+  if (!object) throw PythonError{};
+  return Owned(object);
+}
+
+inline Owned share(PyObject* object) { return own(Py_XNewRef(object)); }
+
+template <class T>
+T checked(T value) {
+  if (value == -1 && PyErr_Occurred()) throw PythonError{};
+  return value;
+}
+
+inline int64_t to_integer(PyObject* object) { return checked(PyLong_AsLongLong(object)); }
+
+inline std::string to_string(PyObject* text) {
+  const char* utf8 = PyUnicode_AsUTF8AndSize(text, nullptr);
+  if (!utf8) throw PythonError{};
+  return utf8;
+}
+
+template <class... Arguments>
+Owned call(PyObject* function, Arguments... arguments) {
+  return own(PyObject_CallFunctionObjArgs(function, arguments..., nullptr));
+}
+
+// `item(i)` gives an Owned.
+template <class Item>
+Owned tuple_of(size_t count, Item item) {
+  Owned tuple = own(PyTuple_New(count));
+  for (size_t i = 0; i < count; ++i) PyTuple_SetItem(tuple.get(), i, item(i).release());
+  return tuple;
+}
+
+inline Owned tuple_of(const int64_t* numbers, size_t count) {
+  return tuple_of(count, [&](size_t i) { return own(PyLong_FromLongLong(numbers[i])); });
+}
+
+// `convert` gets each item of a tuple.
+template <class Convert>
+auto vector_of(PyObject* tuple, Convert convert) {
+  if (!PyTuple_Check(tuple)) throw Error{Error::kTypeError, "expected a tuple"};
+  std::vector<decltype(convert(tuple))> items;
+  items.reserve(PyTuple_Size(tuple));
+  for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); ++i) items.push_back(convert(PyTuple_GetItem(tuple, i)));
+  return items;
+}
+
+class WithoutGil {
+ public:
+  explicit WithoutGil(bool wanted = true) : thread_(wanted ? PyEval_SaveThread() : nullptr) {}
+  // At exit, Python ends a daemon thread from inside this call by unwinding its stack.
+  ~WithoutGil() noexcept(false) {
+    if (thread_) PyEval_RestoreThread(thread_);
+  }
+
+ private:
+  PyThreadState* thread_;
+};
+
+// Runs `body`, and turns whatever it throws into a Python exception and a null result.
+template <class Body>
+PyObject* translating_errors(PyObject* name, Body body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    PyErr_Format(error.type == Error::kTypeError ? PyExc_TypeError : PyExc_ValueError, "%V: %s", name, "dvm",
+                 error.message.c_str());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const PythonError&) {
+  }
+  return nullptr;
+}
+
+}  // namespace dvm

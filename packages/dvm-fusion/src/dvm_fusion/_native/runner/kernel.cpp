@@ -1,0 +1,139 @@
+#include "runner/kernel.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace dvm {
+namespace {
+
+// A shorter launch keeps the GIL: giving it up costs time, and getting it back may cost much more.
+constexpr double kWorkWithoutGil = 1 << 15;
+
+// Calls `visit` with each run of numbers that a tiling follows from, until it returns false.
+template <class Visit>
+bool visit_key(const Program& program, const int64_t* sizes, const Layout* layouts, int64_t tile, Visit visit) {
+  if (!visit(&tile, 1) || !visit(sizes, program.size_count)) return false;
+  return std::all_of(layouts, layouts + program.tensors.size(), [&](const Layout& layout) {
+    const int64_t rank = layout.rank;
+    return visit(&rank, 1) && visit(layout.sizes, rank) && visit(layout.strides, rank);
+  });
+}
+
+[[noreturn]] void raise(const Kernel& kernel, const Failure& failure) {
+  if (failure.fault == Fault::kOutOfMemory) throw std::bad_alloc();
+  if (failure.fault == Fault::kDivisionByZero) {
+    PyErr_Format(PyExc_RuntimeError, "ZeroDivisionError in %U", kernel.name.get());  // as eager words it
+  } else {
+    PyErr_Format(PyExc_IndexError, "%U: index %lld is out of range for a dimension of size %lld", kernel.name.get(),
+                 static_cast<long long>(failure.index), static_cast<long long>(failure.size));
+  }
+  throw PythonError{};
+}
+
+void run(const Kernel& kernel, const Tiling& tiling, void* const* tensors, const Scalar* scalars,
+         const Execution& execution) {
+  Failure failure;
+  {
+    const WithoutGil released(tiling.work >= kWorkWithoutGil);
+    failure = execute(kernel.program, tiling, tensors, scalars, execution);
+  }
+  if (failure.fault != Fault::kNone) raise(kernel, failure);
+}
+
+// What a library launches on.
+struct HostStream : Stream {
+  const Library& library;
+  TilingCache& cache;
+  const Arguments& arguments;
+  std::optional<ProfilerRange> range{};
+
+  // No exception may pass through a library's C interface.
+  template <class Body>
+  static int guarded(Stream* stream, Body body) {
+    HostStream& self = *static_cast<HostStream*>(stream);
+    return !translating_errors(self.library.kernel->name.get(), [&] { return body(self), Py_None; });
+  }
+
+  static int launch_sweeps(Stream* stream, const int64_t* sizes, const Scalar* scalars, void* const* tensors,
+                           const CompiledSweep* sweeps) {
+    return guarded(stream, [&](HostStream& self) {
+      const Kernel& kernel = *self.library.kernel;
+      const TilingData& choice = self.library.tiling;
+      Execution execution = on_torch_threads();
+      if (choice.threads == 1) execution.parallel_for = nullptr;
+      execution.always_parallel = choice.threads == 2;
+      execution.sweeps = sweeps;
+      run(kernel, *tiling_for(kernel.program, self.cache, sizes, self.arguments.layouts.data(), choice.tile), tensors,
+          scalars, execution);
+    });
+  }
+
+  static int push(Stream* stream, const char* name, const char* description) {
+    return guarded(stream, [&](HostStream& self) {
+      if (PyObject* tensors = self.arguments.profiled.get())
+        self.range.emplace(own(PyUnicode_FromString(name)).get(), tensors, description);
+    });
+  }
+
+  static int pop(Stream* stream) {
+    return guarded(stream, [](HostStream& self) { self.range.reset(); });
+  }
+};
+
+// Kernels can share a library, so each one tells it of every change that any launch has seen.
+void tell_of_profiler(const Library& library, bool running) {
+  static int64_t switches = 0;
+  switches += running != bool(switches % 2);
+  if (library.kernel->profiler_switches == switches) return;
+  library.kernel->profiler_switches = switches;
+  library.set_prof_enabled(running);
+}
+
+}  // namespace
+
+Symbol to_symbol(PyObject* number) {
+  return {PyFloat_Check(number) ? 0 : to_integer(number), checked(PyFloat_AsDouble(number))};
+}
+
+std::shared_ptr<const Tiling> tiling_for(const Program& program, TilingCache& cache, const int64_t* sizes,
+                                         const Layout* layouts, int64_t tile) {
+  const int64_t* next = cache.key.data();
+  // A rank comes before its sizes, so a key that is the same so far is long enough.
+  const auto matches = [&](const int64_t* numbers, int64_t count) {
+    for (int64_t i = 0; i < count; ++i)
+      if (numbers[i] != *next++) return false;
+    return true;
+  };
+  if (cache.tiling && visit_key(program, sizes, layouts, tile, matches)) return cache.tiling;
+  cache.tiling = nullptr;
+  cache.key.clear();
+  visit_key(program, sizes, layouts, tile, [&](const int64_t* numbers, int64_t count) {
+    return cache.key.insert(cache.key.end(), numbers, numbers + count), true;
+  });
+  return cache.tiling = std::make_shared<const Tiling>(make_tiling(program, sizes, layouts, tile));
+}
+
+void launch(const Kernel& kernel, TilingCache& cache, const Arguments& arguments) {
+  std::optional<ProfilerRange> range;
+  if (arguments.profiled) range.emplace(kernel.name.get(), arguments.profiled.get());
+  run(kernel, *tiling_for(kernel.program, cache, arguments.sizes.data(), arguments.layouts.data(), 0),
+      arguments.data.data(), arguments.scalars.data(), on_torch_threads());
+}
+
+void launch(const Library& library, TilingCache& cache, const Arguments& arguments) {
+  tell_of_profiler(library, bool(arguments.profiled));
+  const std::vector<TensorInfo>& tensors = library.kernel->program.tensors;
+  std::vector<void*> pointers(tensors.size());
+  const size_t inputs = std::count_if(tensors.begin(), tensors.end(), [](const TensorInfo& t) { return !t.written; });
+  for (size_t t = 0, input = 0, output = inputs; t < tensors.size(); ++t)
+    pointers[tensors[t].written ? output++ : input++] = arguments.data[t];
+  TilingData tiling = library.tiling;
+  tiling.symbols = arguments.symbols.data();
+  HostStream stream{{HostStream::launch_sweeps, HostStream::push, HostStream::pop}, library, cache, arguments};
+  if (!library.wrapper(pointers.data(), pointers.data() + inputs, nullptr, &tiling, &stream, library.key.c_str()))
+    return;
+  if (PyErr_Occurred()) throw PythonError{};
+  throw Error{Error::kValueError, "its library refused the launch: it was released, or is another kernel's"};
+}
+
+}  // namespace dvm

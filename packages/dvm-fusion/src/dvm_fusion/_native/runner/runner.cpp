@@ -1,0 +1,209 @@
+#include "runner/runner.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+
+#include "matmul/matmul.h"
+
+namespace dvm {
+namespace {
+
+constexpr size_t kRememberedShapes = 8;
+
+// `value_at` gives a value's object.
+template <class ValueAt>
+std::vector<Owned> read_symbols(const Evaluate& step, ValueAt value_at) {
+  std::vector<Owned> symbols;
+  symbols.reserve(step.sources.size());
+  for (const auto& [number, value, method, dimension] : step.sources) {
+    Owned object = value_at(value);
+    if (method.get() != Py_None)
+      object = own(PyObject_CallMethodObjArgs(object.get(), method.get(), dimension.get(), nullptr));
+    symbols.push_back(std::move(object));
+  }
+  return symbols;
+}
+
+bool holds_all(const Context& context, const Evaluate& step, const std::vector<Owned>& symbols, bool sizes_only) {
+  for (size_t s = 0; s < symbols.size(); ++s)
+    if (!context.holds(step.sources[s].number, symbols[s].get(), sizes_only)) return false;
+  return true;
+}
+
+// One call: a visitor of the steps.
+struct Call {
+  Context& context;
+  const bool profiled = profiler_is_running();
+  size_t position = 0;
+
+  Owned build(const Argument& argument) {
+    if (argument.kind == Argument::kConstant) return share(argument.object.get());
+    if (argument.kind == Argument::kValue) return context.object(argument.position);
+    if (argument.kind == Argument::kNumber) return context.number_object(argument.position);
+    Owned items = tuple_of(argument.items.size(), [&](size_t i) { return build(argument.items[i]); });
+    return argument.object.get() == Py_None ? std::move(items) : call(argument.object.get(), items.get());
+  }
+
+  Owned tensors(const Positions& values) {
+    return tuple_of(values.size(), [&](size_t i) { return context.object(values[i]); });
+  }
+
+  void evaluate(const Evaluate& step, std::vector<Owned> symbols) {
+    if (context.steps[position].is_evaluated && holds_all(context, step, symbols, false)) return;
+    // The numbers of later steps may follow from these symbols too.
+    for (size_t later = position; later < context.steps.size(); ++later) context.steps[later].is_evaluated = false;
+    const size_t known = step.known.size();
+    const Owned all = tuple_of(known + symbols.size(), [&](size_t s) {
+      return s < known ? context.number_object(step.known[s]) : share(symbols[s - known].get());
+    });
+    const Owned numbers = call(step.function.get(), all.get());
+    for (size_t s = 0; s < symbols.size(); ++s) context.set_number(step.sources[s].number, std::move(symbols[s]));
+    for (size_t n = 0; n < step.results.size(); ++n)
+      context.set_number(step.results[n], share(PyTuple_GetItem(numbers.get(), n)));
+    context.steps[position].is_evaluated = true;
+  }
+
+  void operator()(const Evaluate& step) {
+    evaluate(step, read_symbols(step, [&](int value) { return context.object(value); }));
+  }
+
+  void operator()(const Conform& step) {
+    const Owned tensor = context.object(step.value);
+    const Layout layout = context.layout(step.value);
+    if (has_layout(tensor.get(), layout)) return;
+    const Owned shape = tuple_of(layout.sizes, layout.rank), strides = tuple_of(layout.strides, layout.rank);
+    context.set(step.value, call(step.copy.get(), tensor.get(), shape.get(), strides.get()));
+  }
+
+  void divert(const LaunchKernel& step) {
+    const size_t count = step.operands.size();
+    const Owned arguments = tuple_of(count + step.symbols.size(), [&](size_t i) {
+      return i < count ? context.object(step.operands[i]) : context.number_object(step.symbols[i - count]);
+    });
+    own(PyObject_Call(step.diverted.get(), arguments.get(), nullptr));
+  }
+
+  void launch_natively(const LaunchKernel& step) {
+    const Kernel& kernel = *step.kernel;
+    Arguments& arguments = context.arguments;
+    Context::StepState& state = context.steps[position];
+    for (size_t t = 0; t < step.operands.size(); ++t) {
+      const TensorInfo& info = kernel.program.tensors[t];
+      arguments.add(context.operand(step.operands[t], t, info.dtype, info.written));
+    }
+    if (profiled) arguments.profiled = tensors(step.operands);
+    if (const std::shared_ptr<const Library> library = kernel.library) {
+      for (const int symbol : step.symbols) arguments.symbols.push_back(context.number(symbol));
+      if (state.library_kernel.lock() != library->kernel) state.in_library = {}, state.library_kernel = library->kernel;
+      launch(*library, state.in_library, arguments);
+    } else {
+      for (const int size : step.sizes) arguments.sizes.push_back(context.number(size).integer);
+      for (size_t s = 0; s < step.scalars.size(); ++s)
+        arguments.scalars.push_back(to_scalar(context.number(step.scalars[s]), kernel.program.scalars[s]));
+      launch(kernel, state.on_vm, arguments);
+    }
+    arguments.clear();
+  }
+
+  void operator()(const LaunchKernel& step) {
+    Kernel& kernel = *step.kernel;
+    if (kernel.is_diverted()) return divert(step);
+    try {
+      if (!kernel.is_timed()) return launch_natively(step);
+      const auto start = std::chrono::steady_clock::now();
+      launch_natively(step);
+      kernel.seconds_until_diverted -= std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      --kernel.launches_until_diverted;
+    } catch (const Error&) {
+      translating_errors(kernel.name.get(), []() -> PyObject* { throw; });
+      throw PythonError{};
+    }
+  }
+
+  void operator()(const Multiply& step) {
+    if (step.set) {
+      Arguments& arguments = context.arguments;
+      for (const int value : step.operands)
+        arguments.add(context.operand(value, arguments.data.size(), DType::kFloat32, false));
+      arguments.add(context.operand(step.result, arguments.data.size(), DType::kFloat32, true));
+      if (profiled) arguments.profiled = tensors(step.operands);
+      const bool done = multiply(*step.set, arguments);
+      arguments.clear();
+      if (done) return;
+    }
+    const Owned out = own(Py_BuildValue("{s:O}", "out", context.object(step.result).get()));
+    own(PyObject_Call(step.library.get(), tensors(step.operands).get(), out.get()));
+  }
+
+  void operator()(const CallPython& step) {
+    const Owned arguments = build(step.arguments), keywords = build(step.keywords);
+    if (!PyTuple_Check(arguments.get()) || !(keywords.get() == Py_None || PyDict_Check(keywords.get())))
+      throw Error{Error::kTypeError, "invalid plan: a call needs a tuple and a dictionary"};
+    context.set(step.result, own(PyObject_Call(step.function.get(), arguments.get(),
+                                               keywords.get() == Py_None ? nullptr : keywords.get())));
+  }
+
+  void operator()(const Free& step) {
+    for (const int value : step.values) context.set(value, nullptr);
+  }
+};
+
+}  // namespace
+
+bool multiply(const InstructionSet& set, const Arguments& operands) {
+  const auto from_end = [&](size_t n) { return Operand{operands.data.rbegin()[n], operands.layouts.rbegin()[n]}; };
+  const Operand out = from_end(0), b = from_end(1), a = from_end(2), bias = from_end(operands.data.size() - 1);
+  const Matmul matmul{set, a, b, out, operands.data.size() == 4 ? &bias : nullptr};
+  if (!matmul.suits_our_kernel()) return false;
+  std::optional<ProfilerRange> range;
+  if (operands.profiled) range.emplace(own(PyUnicode_FromString(kMatmulName)).get(), operands.profiled.get());
+  const WithoutGil released;
+  matmul.run(on_torch_threads());
+  return true;
+}
+
+std::unique_ptr<Context> Runner::take_context(const std::vector<Owned>& symbols) {
+  auto found = std::find_if(idle_.begin(), idle_.end(), [&](const auto& context) {
+    return holds_all(*context, std::get<Evaluate>(plan_.steps[0]), symbols, true);
+  });
+  if (found == idle_.end() && idle_.size() < kRememberedShapes) return std::make_unique<Context>(plan_);
+  if (found == idle_.end()) found = idle_.begin();
+  std::unique_ptr<Context> context = std::move(*found);
+  idle_.erase(found);
+  return context;
+}
+
+void Runner::return_context(std::unique_ptr<Context> context) {
+  context->end_call();
+  if (idle_.size() < kRememberedShapes) idle_.push_back(std::move(context));
+}
+
+Owned Runner::run(std::vector<Owned> inputs) {
+  if (inputs.size() != size_t(plan_.inputs))
+    throw Error{Error::kTypeError,
+                "a plan takes " + std::to_string(plan_.inputs) + " inputs, but got " + std::to_string(inputs.size())};
+  const Evaluate& first = std::get<Evaluate>(plan_.steps[0]);
+  std::vector<Owned> symbols = read_symbols(first, [&](int value) { return share(inputs[value].get()); });
+  std::unique_ptr<Context> context = take_context(symbols);
+  Owned result;
+  try {
+    Call call{*context};
+    call.evaluate(first, std::move(symbols));
+    context->begin_call();
+    for (int value = 0; value < plan_.inputs; ++value) context->set(value, std::move(inputs[value]));
+    while (++call.position < plan_.steps.size()) std::visit(call, plan_.steps[call.position]);
+    result = call.build(plan_.result);
+  } catch (...) {
+    // At exit, Python ends a daemon thread by unwinding it without the GIL. Nothing may be freed then.
+    while (!std::current_exception()) pause();
+    return_context(std::move(context));
+    throw;
+  }
+  return_context(std::move(context));
+  return result;
+}
+
+}  // namespace dvm

@@ -1,0 +1,92 @@
+// A kernel's bytecode, decoded and validated. _targets/host/bytecode.py writes it and describes the layout.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "vm/machine.h"
+
+namespace dvm {
+
+constexpr int kMaxAxes = 12;
+
+// Becomes the Python exception of the same name.
+struct Error {
+  enum Class { kValueError, kTypeError } type;
+  std::string message;
+};
+
+// Where a register or an access lives: once per launch, once per parallel point, or once per element.
+enum class Scope : int8_t { kUniform, kRow, kSweep };
+
+struct AxisInfo {
+  int size;  // here and below, a size is a position among the launch's sizes
+  bool reduced;
+};
+
+struct TensorInfo {
+  DType dtype;
+  bool written;
+  std::vector<int> shape;
+  bool read = false;
+};
+
+// Adds size * axis to the index along a dimension, or just size if the axis is -1.
+struct Term {
+  int dimension, axis, size;
+};
+
+struct AccessInfo {
+  int tensor;  // -1: a plain index
+  Scope scope;
+  bool clipped;  // it may leave its tensor, and then reads zeros
+  bool loaded = false, stored = false;
+  std::vector<Term> terms;
+};
+
+struct RegisterInfo {
+  Type type;
+  Scope scope;
+  bool buffered = false;  // a sweep is likely to fill its own buffer
+};
+
+struct Section {
+  std::vector<Instruction> instructions;
+  std::vector<int> reductions;  // positions in `instructions`
+  std::vector<int> accesses;
+  int cost = 0;
+};
+
+struct Program {
+  int size_count;
+  std::vector<Type> scalars;
+  std::vector<AxisInfo> axes;
+  std::vector<TensorInfo> tensors;
+  std::vector<AccessInfo> accesses;
+  std::vector<RegisterInfo> registers;
+  Section prologue;             // uniform, once per thread
+  std::vector<Section> rows;    // before each sweep, and one after the last
+  std::vector<Section> sweeps;  // each visits every element
+  Section epilogue;             // uniform, once after all threads have finished
+  int kept_slots = 0, kept_width = 0;
+  int accumulators = 0;
+  bool has_reduced_axes = false;
+};
+
+Program decode(const OpcodeTable& table, const int64_t* words, size_t count);
+
+const char* dtype_name(DType dtype);
+int dtype_bytes(DType dtype);
+inline int type_bytes(Type type) { return type == Type::kDouble || type == Type::kLong ? 8 : 4; }
+
+struct InstructionSet {
+  const char* name;
+  void (*multiply)(const MatmulTask&, float* scratch);
+  OpcodeTable table;
+};
+
+// Those that this processor runs, best first. All number their opcodes alike.
+const std::vector<InstructionSet>& instruction_sets();
+const InstructionSet& instruction_set_named(const std::string& name);
+
+}  // namespace dvm

@@ -1,0 +1,112 @@
+"""The settings of one compile. They are read once, at the entry, and are part of every cache key."""
+
+import dataclasses
+import difflib
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from . import _vm
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+# Takes the setting's name for messages, the value, and whether that is the text of a variable.
+Parser = Callable[[str, Any, bool], Any]
+_Options = TypeVar("_Options", bound="Options")
+
+
+def setting(default: Any, parse: Parser, variable: str = "") -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "variable": variable})
+
+
+def flag(name: str, value: Any, is_text: bool) -> bool:
+    if is_text and value not in ("0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    if not is_text and not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value in (True, "1")
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(name: str, value: Any, _: bool) -> Any:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        return value
+
+    return parse
+
+
+def _instruction_set(name: str, value: Any, _: bool) -> Any:
+    if value not in _vm.INSTRUCTION_SETS:
+        raise ValueError(f"{name} is {value!r}, but this processor runs {', '.join(_vm.INSTRUCTION_SETS)}")
+    return value
+
+
+def _megabytes(name: str, value: Any, _: bool) -> float:
+    try:
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name} must be a number of megabytes, not {value!r}")
+
+
+def _folder(name: str, value: Any, _: bool) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a folder's path, not {value!r}")
+    return os.path.abspath(os.path.expanduser(value)) if value else ""
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: ClassVar[str] = "dvm"
+
+    mode: str = "default"
+    check: str = setting("", _folder, "DVM_FUSION_CHECK")
+    isa: str = setting(_vm.INSTRUCTION_SETS[0], _instruction_set, "DVM_FUSION_ISA")
+    cpu_matmul: bool | None = setting(None, flag, "DVM_FUSION_CPU_MATMUL")
+    # As a variable, it has always taken any text but "1" for off.
+    npu_matmul: bool = setting(
+        False,
+        lambda name, value, is_text: value == "1" if is_text else flag(name, value, False),
+        "DVM_FUSION_NPU_MATMUL",
+    )
+    arena_mb: float = setting(256.0, _megabytes, "DVM_FUSION_ARENA_MB")
+    layout_optimization: bool | None = setting(None, flag)  # None: in inference alone
+
+    @property
+    def uses_own_matmul(self) -> bool:
+        """MKL, which torch calls on x86-64, uses its best kernels on Intel's processors alone."""
+        return _vm.IS_AMD and self.isa != "baseline" if self.cpu_matmul is None else self.cpu_matmul
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.metadata]
+
+    @classmethod
+    def read(
+        cls: type[_Options],
+        given: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+        others: Collection[str] = (),
+    ) -> _Options:
+        """From `options=` and `mode=`, and else from the environment. Keys in `others` are let be."""
+        given, keys = given or {}, cls.names()
+        for key in given:
+            if key not in keys and key not in others:
+                nearest = difflib.get_close_matches(str(key), [*keys, *others], 1)
+                hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+                raise ValueError(
+                    f"{key!r} is not an option. {hint}The options are {', '.join(keys)}"
+                    + ", and Inductor's settings" * bool(others)
+                )
+        values = {"mode": one_of(*MODES)("the mode", mode or "default", False)}
+        for field in dataclasses.fields(cls):
+            parse, variable = field.metadata.get("parse"), field.metadata.get("variable")
+            if parse and given.get(field.name) is not None:
+                values[field.name] = parse(f"the option {field.name!r}", given[field.name], False)
+            elif parse and variable and (text := os.environ.get(variable)):
+                values[field.name] = parse(variable, text, True)
+        return cls(**values)

@@ -1,0 +1,1 @@
+"""ATen graph -> plan: what fuses, in which order it runs, and where its values live."""

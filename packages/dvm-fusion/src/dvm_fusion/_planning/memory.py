@@ -1,0 +1,106 @@
+"""Where a plan's values live: over an operand that is no longer needed, in the arena, or in a tensor."""
+
+from collections import Counter
+from dataclasses import replace
+
+from .._ir import loop
+from .._ir.evaluate import symbols_in
+from .._ir.plan import Buffer, External, Launch, Layout, Matmul, Plan, View, refs_in
+from .._ir.sizes import Affine, product
+
+
+def _escapes(plan: Plan) -> Counter[int]:
+    """How often each root is handed to someone who may keep it, alias it or change it."""
+    calls = [step for step in plan.steps if not isinstance(step, Launch | Matmul)]
+    handed = [value for step in calls if not getattr(step, "borrows", False) for value in step.operands]
+    return Counter(map(plan.root, (*handed, *refs_in(plan.outputs))))
+
+
+def _offset(access: loop.Access, layout: Layout) -> Affine:
+    return Affine.combine(zip(access.position, layout.strides, strict=True))
+
+
+def _can_overwrite(kernel: loop.Kernel, store: loop.Store, new: Layout, source: int, old: Layout) -> bool:
+    """Whether the kernel reads `source` only at the place that this store then writes."""
+    if old.dtype != new.dtype or product(old.shape) != product(new.shape):
+        return False
+    offset = _offset(store.access, new)
+    return all(
+        value.op == "load" and not value.access.clipped and _offset(value.access, old) == offset
+        for value in kernel.values
+        if isinstance(value, loop.Load | loop.Index) and value.access.tensor == source
+    )
+
+
+def _fills(kernel: loop.Kernel, store: loop.Store) -> bool:
+    """Whether this store alone writes every element of its tensor, one for each point of the loop."""
+    tensor = store.access.tensor or 0
+    is_alone = sum(other.access.tensor == tensor for other in kernel.stores) == 1
+    is_everywhere = bool(kernel.axes) and len(store.access.axes()) == len(kernel.axes)
+    points = product(axis.size for axis in kernel.axes)
+    return is_alone and is_everywhere and points == product(kernel.tensors[tensor].shape)
+
+
+def _reading_from(step: Launch, source: int, store: loop.Store) -> Launch:
+    """The VM guards an update in place only if the load and the store name the same tensor."""
+
+    def moved(access: loop.Access) -> loop.Access:
+        tensor, position, clipped = store.access if access.tensor == source else access
+        return loop.Access(tensor and tensor - (tensor > source), position, clipped)
+
+    axes, tensors, values, stores = step.kernel
+    with_access = (loop.Load, loop.Index)
+    values = tuple(replace(v, access=moved(v.access)) if isinstance(v, with_access) else v for v in values)
+    stores = tuple(loop.Store(moved(access), value) for access, value in stores)
+    kernel = loop.Kernel(axes, tensors[:source] + tensors[source + 1 :], values, stores)
+    return Launch(kernel, step.operands[:source] + step.operands[source + 1 :], step.origin)
+
+
+def _overwrite_dead_operands(plan: Plan) -> Plan:
+    escapes, ends = _escapes(plan), {root: end for root, (_, end) in plan.lifetimes.items()}
+    homes: dict[int, int] = {}  # for each buffer that takes over a root's memory, that root
+
+    def home(value: int) -> int:
+        return homes.get(root := plan.root(value), root)
+
+    def is_dead(root: int, position: int) -> bool:
+        is_ours = isinstance(owner := plan.values[root], Buffer) or getattr(owner, "is_owned", False)
+        return is_ours and ends[root] == position and not escapes[root]
+
+    def overwrite(step: Launch, store: loop.Store, position: int) -> Launch:
+        kernel, result = step.kernel, step.operands[store.access.tensor or 0]
+        new, roots = plan.values[result], [home(value) for value in step.operands]
+        # Each escape would make a tensor of its own, and autograd would not know them as one.
+        if not isinstance(new, Buffer) or plan.lifetimes[result][0] != position or escapes[result] > 1:
+            return step
+        for source in set(range(len(roots))) - {each.access.tensor for each in kernel.stores}:
+            root, old = roots[source], plan.values[step.operands[source]].layout
+            is_free = is_dead(root, position) and roots.count(root) == 1 and _fills(kernel, store)
+            if is_free and old and _can_overwrite(kernel, store, new.layout, source, old):
+                homes[result], ends[root], escapes[root] = root, ends[result], escapes[result]
+                return _reading_from(step, source, store)
+        return step
+
+    steps, values = list(plan.steps), list(plan.values)
+    for position, step in enumerate(steps):
+        if isinstance(step, Launch):
+            for number in range(len(step.kernel.stores)):
+                steps[position] = step = overwrite(step, step.kernel.stores[number], position)
+    for number, value in enumerate(values):
+        if not isinstance(value, External) and plan.root(number) in homes:
+            values[number] = View(value.layout, home(number), getattr(value, "offset", 0))
+    return replace(plan, values=tuple(values), steps=tuple(steps))
+
+
+def _move_into_arena(plan: Plan) -> Plan:
+    """The arena is laid out when a call begins, so a size that only a later step finds out rules it out."""
+    early = {binding.symbol for binding in plan.bindings if binding.value < plan.inputs}
+    escapes, values = _escapes(plan), list(plan.values)
+    for number, value in enumerate(values):
+        if isinstance(value, Buffer) and not escapes[number] and early.issuperset(symbols_in(value.layout)):
+            values[number] = Buffer(value.layout, in_arena=True)
+    return replace(plan, values=tuple(values))
+
+
+def share_memory(plan: Plan) -> Plan:
+    return _move_into_arena(_overwrite_dead_operands(plan))

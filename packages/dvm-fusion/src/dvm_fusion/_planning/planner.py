@@ -1,0 +1,127 @@
+"""Collecting a plan's values and steps, and turning a tensor graph into some."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from .._ir import loop, plan
+from .._ir import tensor as ir
+from .._ir.evaluate import evaluated, symbols_in
+from .._ir.names import name_for
+from .._ir.plan import Binding, Buffer, External, Layout, Origin, Plan, Ref
+from .._ir.sizes import Shape, Size, canonical, contiguous_strides
+from .._scheduling import jobs, schedule
+from .._targets.ascend.stages import into_stages
+
+UNKNOWN_SIZE = 1  # in reports, for a size that depends on the data
+
+# Adds to a kernel's origin what the caller knows about the nodes that it computes.
+Describe = Callable[[Origin, Sequence[ir.Node]], Origin]
+
+
+def batched_matmul(a: torch.Tensor, b: torch.Tensor, swapped: tuple[bool, bool]) -> torch.Tensor:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return (a.mT if swapped[0] else a) @ (b.mT if swapped[1] else b)
+
+
+def _is_contiguous(layout: Layout) -> bool:
+    dims = zip(layout.shape, layout.strides, contiguous_strides(layout.shape), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in dims)
+
+
+class Planner:
+    def __init__(self, inputs: Iterable[External], prefix: str = "dvm") -> None:
+        self.values: list[plan.Value] = list(inputs)
+        self.steps: list[plan.Step] = []
+        self.examples: dict[sympy.Symbol, Any] = {}
+        self._inputs, self._prefix = len(self.values), prefix
+
+    def add(self, value: plan.Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def view(self, base: int, layout: Layout, offset: Size = 0) -> int:
+        if isinstance(inner := self.values[base], plan.View):
+            base, offset = inner.base, canonical(offset + inner.offset)
+        return self.add(plan.View(layout, base, offset))
+
+    def call(self, target: Any, *args: Any, kwargs: Any = None, result: Any = None, **notes: Any) -> int:
+        self.steps.append(plan.Call(target, args, kwargs or {}, self.add(result or External()), **notes))
+        return len(self.values) - 1
+
+    def compute(
+        self, graph: ir.Graph, operands: Sequence[int], describe: Describe, into: Sequence[int] = ()
+    ) -> list[int]:
+        """Returns the graph's new tensors. On the host, they can be written `into` existing ones."""
+        if graph.device != "cpu":
+            return self._compute_on_device(graph, operands, describe)
+        inputs, steps, results = schedule.schedule(graph)
+        known = dict(zip(inputs, operands, strict=True)) | dict(zip(results, into, strict=False))
+
+        def value_of(buffer: jobs.Buffer) -> int:
+            if buffer not in known:
+                assert buffer.strides is not None
+                known[buffer] = self.add(Buffer(Layout(buffer.dtype, buffer.shape, buffer.strides)))
+            return known[buffer]
+
+        for step in steps:
+            if isinstance(step, schedule.Launch):
+                name, moved = name_for(self._prefix, graph, step.nodes), self._bytes_moved(step.kernel)
+                origin = describe(Origin(name, bytes_moved=moved), step.nodes)
+                self.steps.append(plan.Launch(step.kernel, tuple(map(value_of, step.buffers)), origin))
+            else:
+                known[step.buffers[-1]] = self._by_torch(step.node, *map(value_of, step.buffers[:-1]))
+        return [value_of(buffer) for buffer in results]
+
+    def _by_torch(self, node: ir.Node, *operands: int) -> int:
+        if isinstance(node, ir.Matmul):
+            return self.call(batched_matmul, *map(Ref, operands), node.swapped, borrows=True)
+        if isinstance(source := self.values[operands[0]], Buffer) and _is_contiguous(source.layout):
+            return self.view(operands[0], Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
+        return self.call(torch.ops.aten.reshape.default, Ref(operands[0]), node.shape)
+
+    def _compute_on_device(self, graph: ir.Graph, operands: Sequence[int], describe: Describe) -> list[int]:
+        kernels = []
+        for stage in into_stages(graph):
+            moved = sum(self._count(n.shape) * n.dtype.itemsize for n in (*stage.loads, *stage.stores))
+            origin = Origin(name_for("dvm", graph, stage.nodes), bytes_moved=moved)
+            kernels.append(describe(origin, stage.nodes))
+        results, count = self.add(External()), sum(output.into is None for output in graph.outputs)
+        self.steps.append(plan.DeviceLaunch(graph, tuple(operands), results, tuple(kernels)))
+        return [self.call(operator.getitem, Ref(results), number) for number in range(count)]
+
+    def _count(self, sizes: Shape) -> int:
+        examples = {symbol: self.examples.get(symbol, UNKNOWN_SIZE) for symbol in symbols_in(sizes)}
+        return int(math.prod(evaluated(sizes, examples) if examples else sizes))
+
+    def _bytes_moved(self, kernel: loop.Kernel) -> int:
+        loads = {value.access: bool(value.args) for value in kernel.values if isinstance(value, loop.Load)}
+        total = 0
+        for accesses in (loads, {store.access: False for store in kernel.stores}):
+            visits: Counter[Any] = Counter()
+            for access, gathers in accesses.items():
+                axes = range(len(kernel.axes)) if gathers else access.axes()
+                visits[access.tensor] += self._count(tuple(kernel.axes[axis].size for axis in axes))
+            for tensor, visited in visits.items():
+                dtype, shape = kernel.tensors[tensor]
+                total += min(visited, self._count(shape)) * dtype.itemsize
+        return total
+
+    def finish(self, outputs: Any, bindings: Iterable[Binding], **notes: Any) -> Plan:
+        known = tuple(b._replace(example=self.examples.get(b.symbol, UNKNOWN_SIZE)) for b in bindings)
+        return Plan(self._inputs, tuple(self.values), known, tuple(self.steps), outputs, **notes)
+
+
+def plan_tensor_graph(graph: ir.Graph, *, allocates: bool = True) -> Plan:
+    """It takes the inputs, with any strides, then the symbols, then any results that it does not allocate."""
+    tensors, given = len(graph.inputs), len(graph.inputs) + len(graph.symbols)
+    total = given + len(graph.outputs) * (not allocates)
+    planner = Planner([External()] * total)
+    results = planner.compute(graph, range(tensors), lambda origin, _: origin, range(given, total))
+    bindings = map(Binding, graph.symbols, range(tensors, given))
+    return planner.finish(tuple(map(Ref, results)), bindings)

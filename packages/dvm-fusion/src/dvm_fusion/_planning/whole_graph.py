@@ -1,0 +1,185 @@
+"""Planning an ATen graph: its groups become kernels, and every other node a matmul step or a call."""
+
+import functools
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import _vm
+from .._ir import tensor as ir
+from .._ir.names import kernel_name
+from .._ir.plan import Binding, Buffer, External, Layout, Matmul, Origin, Plan, Ref, Region
+from .._ir.primitives import COMPUTE_DTYPE
+from .._ir.sizes import canonical
+from .._lowering.lower import traced_size
+from .._options import Options
+from .._torch import hint, is_dense, mutates
+from .origins import as_argument, bytes_touched, origin_of, tensors_at, unfused_plan
+from .partition import Group, label, lower_group, partition
+from .planner import Planner
+from .support import COPY_INTO, Role, Support, may_overlap, traced
+
+log = logging.getLogger("dvm_fusion")
+aten = torch.ops.aten
+
+_MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+# Those that only call their bodies. Others, such as flex_attention, trace or transform them.
+_CONTROL_FLOW = frozenset("cond while_loop while_loop_stack_output invoke_subgraph scan map_impl".split())
+# Known to return new tensors and to keep nothing. A schema is no proof of that: see `_unsafe_view`.
+_BORROWING = frozenset(
+    """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward addmm avg_pool2d avg_pool2d_backward baddbmm bmm
+    convolution convolution_backward cumprod cumsum embedding_dense_backward index_add index_copy index_put
+    max_pool2d_with_indices max_pool2d_with_indices_backward mm mv native_group_norm_backward scatter
+    scatter_add sort topk upsample_bilinear2d upsample_nearest2d""".split()
+)
+
+
+def _borrows(node: fx.Node) -> bool:
+    is_known = getattr(node.target, "namespace", "") == "aten" and label(node) in _BORROWING
+    tensors = tensors_at(node, *node.all_input_nodes) if is_known else ()
+    return is_known and not mutates(node.target) and all(is_dense(t) and t.is_cpu for t in tensors)
+
+
+class GraphPlanner:
+    def __init__(self, module: fx.GraphModule, options: Options, plan_body: Callable[..., Plan]) -> None:
+        """`plan_body` plans the graphs that this one's control flow calls."""
+        self.module, self.options, self.plan_body = module, options, plan_body
+        self.support = support = Support(module.graph, options)
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.planner = Planner((External(self.layout(node)) for node in inputs), options.backend)
+        for symbol, (node, method, dim) in support.symbols.bindings.items():
+            if (example := hint(getattr(traced(node), method)(dim) if method else traced(node))) is not None:
+                self.planner.examples[symbol] = example
+        self.values = {node: number for number, node in enumerate(inputs)}
+        self.strided_views: dict[fx.Node, int | None] = {}
+        self.bodies: dict[fx.GraphModule, Plan] = {}
+        self.regions: list[Region] = []
+        updates = [node for node in module.graph.nodes if mutates(node.target)]
+        self.mutable = {support.base(each) for node in updates for each in (node, *node.all_input_nodes)}
+
+    def layout(self, node: fx.Node, known_before: fx.Node | None = None) -> Layout | None:
+        example = node.meta.get("val")
+        if not is_dense(example) or not example.is_cpu:
+            return None
+        if not self.support.symbols.known_for([*example.shape, *example.stride()], known_before or node.next):
+            return None
+        shape, strides = (tuple(map(traced_size, each)) for each in (example.shape, example.stride()))
+        return Layout(example.dtype, shape, strides)
+
+    def strided_view(self, view: fx.Node) -> int | None:
+        """A whole chain of views as strides into its base, which costs no call of ATen."""
+        base = self.support.base(view)
+        value, layout = self.planner.values[self.values[base]], self.layout(view)
+        if not layout or not value.layout or layout.dtype != value.layout.dtype or traced(view).is_neg():
+            return None
+        # The runner copies a base that lacks the traced strides, which these would not survive.
+        if isinstance(value, External) and (base in self.mutable or may_overlap(traced(base))):
+            return None
+        ours, theirs = (traced_size(traced(node).storage_offset()) for node in (view, base))
+        offset = canonical(ours - theirs)
+        if self.support.symbols.unknown(getattr(offset, "free_symbols", ()), view):
+            return None
+        return self.planner.view(self.values[base], layout, offset)
+
+    def argument(self, node: fx.Node, *, is_output: bool = False) -> Any:
+        """An output must be a view that autograd knows, so ATen makes that one."""
+        role = self.support.roles[node]
+        if role is Role.DERIVED:
+            return traced_size(traced(node))
+        if role is Role.VIEW and not is_output:
+            if node not in self.strided_views:
+                self.strided_views[node] = self.strided_view(node)
+            if (value := self.strided_views[node]) is not None:
+                return Ref(value)
+        if node.op == "get_attr" and node not in self.values:
+            return self.attribute(node)
+        chain = [node]
+        while chain[-1] not in self.values:
+            chain.append(chain[-1].all_input_nodes[0])
+        for view in reversed(chain[:-1]):
+            args, kwargs = as_argument((view.args[1:], view.kwargs), self.argument)
+            source = Ref(self.values[view.all_input_nodes[0]])
+            self.values[view] = self.planner.call(view.target, source, *args, kwargs=kwargs)
+        return Ref(self.values[node])
+
+    def attribute(self, node: fx.Node) -> Any:
+        value = operator.attrgetter(str(node.target))(self.module)
+        if not isinstance(value, fx.GraphModule) or not _CONTROL_FLOW.issuperset(map(label, node.users)):
+            return value
+        if value not in self.bodies:
+            self.bodies[value] = self.plan_body(value)
+        return self.bodies[value]
+
+    def add_region(self, start: int, group: Group, inputs: list[fx.Node], symbols: Sequence[Any]) -> None:
+        copies = [node for node in group.nodes if node.target is COPY_INTO]
+        outputs = tuple(map(self.argument, [*group.outputs, *(copy.all_input_nodes[0] for copy in copies)]))
+        reference = unfused_plan(inputs, symbols, [*group.outputs, *copies])
+        origin = origin_of(kernel_name(self.options.backend, map(label, group.nodes)), group.nodes)
+        arguments = (*map(self.argument, inputs), *symbols)
+        self.regions.append(Region(start, len(self.planner.steps), arguments, outputs, reference, origin))
+
+    def add_group(self, group: Group) -> None:
+        lowered, start, counted = lower_group(group, self.support), len(self.planner.steps), set()
+        graph, operands = lowered.graph, [self.values[node] for node in lowered.inputs]
+
+        def describe(origin: Origin, computed: Sequence[ir.Node]) -> Origin:
+            numbers = sorted({graph.origins[node] for node in computed if node in graph.origins})
+            nodes = [group.nodes[number] for number in numbers if graph.labels[number]]
+            unfused = sum(bytes_touched(node) for node in nodes if node not in counted)
+            counted.update(nodes)
+            return origin_of(origin.name, nodes, origin.bytes_moved, unfused if nodes else origin.bytes_moved)
+
+        self.values.update(zip(group.outputs, self.planner.compute(graph, operands, describe), strict=True))
+        if self.options.check:
+            self.add_region(start, group, lowered.inputs, graph.symbols)
+
+    def add_matmul(self, node: fx.Node, layout: Layout) -> None:
+        op, left = label(node), as_argument(node.args[-2], traced)
+        sizes = zip((*left.shape[-2:], layout.shape[-1]), _vm.SMALLEST_MATMUL, strict=True)
+        is_thin = any(type(size) is int and size < least for size, least in sizes)
+        is_ours = self.options.uses_own_matmul and layout.dtype == torch.float32 and not is_thin
+        moved, reason = bytes_touched(node), "" if is_ours else "a library kernel is used"
+        origin = origin_of(_vm.MATMUL_NAME if is_ours else f"aten::{op}", [node], moved, moved)
+        operands = tuple(ref.value for ref in as_argument(node.args, self.argument))
+        self.values[node] = result = self.planner.add(Buffer(layout))
+        start = len(self.planner.steps)
+        self.planner.steps.append(Matmul(op, operands, result, origin, reason))
+        if self.options.check:
+            self.add_region(start, Group([node], {node: None}), node.all_input_nodes, ())
+
+    def add_call(self, node: fx.Node) -> None:
+        borrows, layout, reason = _borrows(node), self.layout(node), self.support.reasons.get(node, "")
+        is_new = borrows or (node.target is operator.getitem and _borrows(node.all_input_nodes[0]))
+        result = External(layout, is_new and layout is not None and self.support.is_unshared(node))
+        args, kwargs = as_argument((node.args, node.kwargs), self.argument)
+        notes = {"origin": origin_of(label(node), [node]), "reason": reason} if reason else {}
+        call = self.planner.call(node.target, *args, kwargs=kwargs, result=result, borrows=borrows, **notes)
+        self.values[node] = call
+
+    def add_node(self, node: fx.Node) -> None:
+        is_matmul = node.target in _MATMULS and not node.kwargs and _borrows(node)
+        if is_matmul and (layout := self.layout(node, node)) and layout.dtype in COMPUTE_DTYPE:
+            self.add_matmul(node, layout)
+        elif node.op == "call_function":
+            self.add_call(node)
+        elif node.op == "get_attr" and isinstance(constant := self.attribute(node), torch.Tensor):
+            self.values[node] = self.planner.call(operator.getitem, (constant,), 0)
+
+    def run(self, *, is_training: bool) -> Plan:
+        graph, support = self.module.graph, self.support
+        for node, reason in support.reasons.items():
+            log.debug("%s runs in ATen: %s", node.target, reason)
+        for item in partition(graph, support):
+            self.add_group(item) if isinstance(item, Group) else self.add_node(item)
+        outputs = as_argument(graph.output_node().args[0], functools.partial(self.argument, is_output=True))
+        found = support.symbols.bindings.items()
+        bindings = [Binding(s, self.values[at], m, dim) for s, (at, m, dim) in found if at in self.values]
+        fused = [str(n.target) for n, role in support.roles.items() if role is Role.FUSED and label(n)]
+        fused += [op for body in self.bodies.values() for op in body.fused_ops]
+        notes = {"fused_ops": tuple(fused), "is_training": is_training, "regions": tuple(self.regions)}
+        return self.planner.finish(outputs, bindings, **notes)

@@ -1,0 +1,1 @@
+"""Tensor graph -> loop kernels: which values get a loop, and which loops fuse."""

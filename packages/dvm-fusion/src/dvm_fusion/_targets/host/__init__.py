@@ -1,0 +1,1 @@
+"""The host target: loop kernel -> bytecode for the VM."""

@@ -1,0 +1,93 @@
+"""Inductor's last graph pass, which makes the plan.
+
+Inductor's caches hold what it compiles. So the pass replaces the graph by one constant, the plan's JSON, and
+Inductor stores that under the key and the guards of the original graph. It lowers and schedules nothing.
+"""
+
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_passes.post_grad import decompose_auto_functionalized
+from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
+from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import _disable_current_modes
+
+from dvm_fusion._extension import make_plan, plan, registry, serialize
+
+from .._options import Options
+from .._summary import Summary, add_to_total
+from .debugging import write_debug_files
+
+log = logging.getLogger("inductor_npu")
+
+
+def _call_custom_ops_in_place(graph: fx.Graph) -> None:
+    """Tracing gave a mutating custom op copies to work on. Inductor knows when it can do without."""
+    targets = {node.target for node in graph.nodes}
+    # That pass would also take on index_put, even where its operands overlap.
+    if (
+        torch.ops.higher_order.auto_functionalized_v2 in targets
+        and torch.ops.aten.index_put.default not in targets
+    ):
+        reinplace_inplaceable_ops_core(graph)
+        decompose_auto_functionalized(graph)
+
+
+def _replace_by_text(graph: fx.Graph, text: str) -> None:
+    assert graph.owning_module is not None
+    for node in reversed(list(graph.nodes)):
+        graph.erase_node(node)
+    with _disable_current_modes():
+        graph.owning_module.register_buffer(
+            "plan", torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        )
+    constant = graph.get_attr("plan")
+    constant.meta["val"] = V.fake_mode.from_tensor(graph.owning_module.plan, static_shapes=True)
+    graph.output((constant,)).meta.update(user_visible_output_idxs=[], original_output_strides=[None])
+
+
+class PlanningPass(CustomGraphPass):
+    def __init__(self, module: fx.GraphModule, options: Options, *, is_training: bool) -> None:
+        self._module, self._options, self._is_training = module, options, is_training
+        self._objects: list[Any] = []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        if graph.owning_module is not self._module:  # a body, which is planned with the graph that calls it
+            return
+        _call_custom_ops_in_place(graph)
+        made = make_plan(self._module, self._options, is_training=self._is_training)
+        on_our_matmul = (
+            step for step in made.all_steps() if isinstance(step, plan.Matmul) and not step.reason
+        )
+        summary = Summary(
+            Counter([*made.fused_ops, *(step.origin.ops[0] for step in on_our_matmul)]),
+            Counter((origin.ops[0], reason) for origin, reason in made.fallbacks()),
+        )
+        add_to_total(summary)
+        log.info("%s", summary)
+        log.debug("the plan:\n%s", made)
+        if config.trace.enabled:
+            write_debug_files(made, summary, self._options)
+        _replace_by_text(graph, serialize.to_json(made, self._objects))
+
+    def uuid(self) -> str | None:
+        """Part of the graph cache's key. Inductor caches nothing for None."""
+        fingerprint, own = registry.registry_fingerprint(), registry.source_digest(Path(__file__).parents[1])
+        return (
+            fingerprint
+            and f"inductor_npu {fingerprint} {own} {self._options} {self._options.uses_own_matmul}"
+        )
+
+    def plan_in(self, compiled: Any) -> plan.Plan:
+        """From what Inductor compiled just now, or found in its cache."""
+        (constant,) = compiled.constants.values()
+        with _disable_current_modes():
+            text = bytes(constant.tolist()).decode()
+        made: plan.Plan = serialize.from_json(text, self._objects)
+        return made
