@@ -95,6 +95,18 @@ def train(steps, recorded, watched=False):
     return statistics.median(times), elsewhere / len(ends)
 
 
+def infer(steps, recorded):
+    """The median call of a model that has no optimizer."""
+    model, inputs, ends = Model(), torch.randn(16), []
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as patch, torch.no_grad():
+        if recorded:
+            patch.enter_context(apply_mstx_patch(directory))
+        for _ in range(WARM_UP_STEPS + steps):
+            model(inputs)
+            ends.append(time.perf_counter())
+    return statistics.median(end - start for start, end in itertools.pairwise(ends[WARM_UP_STEPS - 1 :]))
+
+
 def side_by_side(ours, peer, rounds):
     """The median of each, and of their ratio, over rounds that alternate which goes first."""
     results = []
@@ -106,8 +118,9 @@ def side_by_side(ours, peer, rounds):
 
 def main():
     torch.set_num_threads(1)
-    # The deadline and the median would hide the writing thread, so its CPU time is added to each step.
-    _, writing = train(300, recorded=True)
+    # The deadline and the median would hide the threads that write and sample, so their CPU time is
+    # added to each step. It is highest at the start of a job, as here.
+    _, writing = train(600, recorded=True)
 
     def step_recorded():
         return train(12, recorded=True)[0] + writing
@@ -118,11 +131,18 @@ def main():
     def step_plain():
         return train(12, recorded=False)[0]
 
+    def call_recorded():
+        return infer(12, recorded=True) + writing
+
+    def call_plain():
+        return infer(12, recorded=False)
+
     cases = [
         ("a range, recorded", "viztracer log_event", ours_recording, viztracer_recording, 15, 0.5),
         ("a range, switched off", "nvtx.annotate", ours_off, nvtx_off, 15, 1.0),
         ("a 10 ms step", "no patch", step_recorded, step_plain, 61, 1.01),
         ("... with --forward", "no patch", step_watched, step_plain, 61, 1.01),
+        ("... of inference", "no patch", call_recorded, call_plain, 61, 1.01),
     ]
     print(f"{'':22} {'peer':20} {'ours us':>10} {'peer us':>10} {'ratio':>7} {'target':>7}")
     missed = False

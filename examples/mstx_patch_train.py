@@ -41,9 +41,18 @@ def slow_collate(samples):
     return default_collate(samples)
 
 
+@torch.no_grad()
+def evaluate(model, loader):
+    model.eval()
+    print(
+        f"error {sum((model(inputs) - targets).abs().mean() for inputs, targets in loader) / len(loader):.3f}"
+    )
+    model.train()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slow", choices=["loader", "save", "rank"])
+    parser.add_argument("--slow", choices=["loader", "save", "rank", "evaluation", "stall", "memory"])
     slow = parser.parse_args().slow
     distributed = "RANK" in os.environ
     if distributed:
@@ -58,12 +67,19 @@ def main():
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
 
+    kept = []
     for epoch in range(3):
-        for inputs, targets in loader:
+        for index, (inputs, targets) in enumerate(loader):
             loss = nn.functional.mse_loss(model(inputs), targets)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            if slow == "stall" and index % 5 == 3:
+                time.sleep(0.8)
+            if slow == "memory":
+                kept.append(torch.ones(10_000_000))
+        if slow == "evaluation":
+            evaluate(model, DataLoader(data, batch_size=BATCH // 4))
         if rank == 0:
             with tempfile.TemporaryFile() as file:
                 torch.save([model.state_dict(), SlowToSave() if slow == "save" else None], file)

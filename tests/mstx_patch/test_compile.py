@@ -15,7 +15,7 @@ import mstx_patch
 from mstx_patch import annotate, apply_mstx_patch, mark, range_end, range_start
 from tests.harness.models import build_model, make_batch
 
-from .support import counts, make_loader, make_model
+from .support import counts, make_loader, make_model, summary
 
 STEPS = 4
 
@@ -149,6 +149,71 @@ def test_graphs_breaks_and_recompiles_are_the_same(trace, job, forwards):
     assert found.get("forward", 0) == forwards
 
 
+class Called(torch.nn.Linear):
+    def __call__(self, *args):
+        return super().__call__(*args)
+
+
+def hooked():
+    model = Net()
+    model.register_forward_hook(lambda module, inputs, output: output + 1)
+    return model
+
+
+@pytest.mark.parametrize("build", [Net, hooked, lambda: Called(4, 1)], ids=["plain", "hook", "__call__"])
+@pytest.mark.parametrize("order", ["+ecvc", "+cevec", "c+cevec-c"])
+def test_finding_the_model_changes_no_compile(trace, build, order):
+    """The letters: apply, remove, an eager step, a compiled one, and an evaluation."""
+
+    def work(patched):
+        compile, model = Compiler(), build()
+        optimizer, compiled = torch.optim.SGD(model.parameters()), compile(lambda x: model(x), fullgraph=True)
+        for action in order:
+            if action in "ec":
+                loop(model if action == "e" else compiled, optimizer.step)
+            elif action == "v":
+                with torch.no_grad():
+                    model.eval()(torch.ones(4))
+                model.train()
+            elif patched:
+                apply_mstx_patch(trace) if action == "+" else mstx_patch.remove_mstx_patch()
+        mstx_patch.remove_mstx_patch()
+        return compile.work()
+
+    assert work(True) == work(False)
+    assert counts(trace)["step"] >= 2 * STEPS
+
+
+def test_a_closure_in_a_compiled_update_changes_no_compile(trace):
+    def work(recording):
+        compile, model = Compiler(), Net()
+        update = compile(torch.optim.SGD(model.parameters()).step)
+        with recording:
+            for (inputs,) in make_loader(STEPS):
+                update(lambda inputs=inputs: model(inputs).sum().backward())
+        return compile.work()
+
+    assert work(contextlib.nullcontext()) == work(apply_mstx_patch(trace))
+    assert counts(trace)["step"] == STEPS
+
+
+@pytest.mark.parametrize(("dynamic", "recompiles"), [(False, 5), (None, 1)])
+def test_each_compile_is_a_range_and_each_recompile_has_its_reason(trace, dynamic, recompiles):
+    model = Net()
+    compiled, optimizer = Compiler()(model, dynamic=dynamic), torch.optim.SGD(model.parameters())
+    with apply_mstx_patch(trace):
+        for rows in range(2, 8):
+            compiled(torch.ones(rows, 4)).sum().backward()
+            optimizer.step()
+    result = summary(trace)
+    assert result["phases"]["compile"]["count"] == 1 + recompiles
+    assert [(each["step"], each["function"], each["reason"]) for each in result["recompiles"]] == [
+        (step, "forward", f"tensor 'inputs' size mismatch at index 0. expected {step + 1}, actual {step + 2}")
+        for step in range(1, 1 + recompiles)
+    ]
+    assert [verdict["kind"] for verdict in result["verdicts"]] == ["recompiling"] * (recompiles > 1)
+
+
 def test_this_file_would_notice_a_hook_that_harms_compilation():
     def work(hooked):
         compile, model = Compiler(), Net()
@@ -222,7 +287,12 @@ def test_a_message_that_changes_recompiles_nothing(trace):
     with apply_mstx_patch(trace):
         for message in "abc":
             function(torch.ones(2), message)
-    assert len(compile.graphs) == 1
+    graphs, compile = len(compile.graphs), Compiler()
+    # Dynamo before 2.13 may guard on a string's text when it is asked only for its type.
+    asks_for_the_type = compile(lambda x, message: x.sin() if isinstance(message, str) else x)
+    for message in "abc":
+        asks_for_the_type(torch.ones(2), message)
+    assert graphs == (1 if torch.__version__ >= "2.13" else len(compile.graphs))
 
 
 def test_a_block_around_a_graph_break_keeps_both_graphs(trace):

@@ -11,6 +11,7 @@ from .support import counts, summary, verdicts
 
 README = "packages/mstx-patch/README.md"
 MANUAL = "docs/mstx-patch.md"
+READING = "docs/mstx-patch-reading.md"
 
 
 def test_the_quick_start_prints_what_the_readme_shows(tmp_path):
@@ -41,7 +42,15 @@ def test_moving_from_torch_npu(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_commands(tmp_path):
-    assert "No slowdown" in run_commands(MANUAL, tmp_path).stdout
+    run_commands(MANUAL, tmp_path)
     assert verdicts(tmp_path / "ranks") == [("slow_rank", [1])]
     assert [rank["steps"] for rank in summary(tmp_path / "ranks")["ranks"]] == [30, 30]
-    assert (tmp_path / "timeline.json.gz").exists()
+
+
+@pytest.mark.slow
+def test_the_commands_for_reading(tmp_path):
+    printed = run_commands(READING, tmp_path).stdout
+    (shown,) = code_blocks(READING, "text")
+    assert wording(shown) in wording(printed.replace(f"{tmp_path}/", ""))
+    assert all(words in printed for words in ("Ended at step 29", "100 tokens in 5 calls", "No slowdown"))
+    assert (tmp_path / "timeline.json.gz").exists() and (tmp_path / "trace" / "summary.html").exists()

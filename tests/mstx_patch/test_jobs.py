@@ -33,6 +33,16 @@ def test_a_plain_loop(trace, planted, expected):
     assert verdicts(trace) == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("planted", "kind"),
+    [("evaluation", "slow_evaluation"), ("stall", "stalled_steps"), ("memory", "memory_growth")],
+)
+def test_a_plain_loops_other_problems(trace, planted, kind):
+    run_python(*RUN, "-o", trace, EXAMPLE, "--slow", planted)
+    assert verdicts(trace) == [(kind, [0])]
+
+
 @pytest.mark.parametrize(
     ("delay", "expected"), [(0, []), pytest.param(0.05, [("waiting_on_input", [0])], marks=pytest.mark.slow)]
 )
@@ -68,6 +78,7 @@ def test_two_ranks(tmp_path, subtests):
         ("forward", [("slow_rank", [1])], "is in forward"),
         ("backward", [("slow_rank", [0])], "is in backward"),
         ("optimizer", [("slow_rank", [1])], "is in optimizer"),
+        ("stall", [("stalled_steps", [1])], "two_ranks.py:"),
         ("sharded", [("slow_rank", [1])], "is in forward"),
     ]:
         with subtests.test(name):
@@ -84,3 +95,41 @@ def test_two_ranks(tmp_path, subtests):
         assert plain["stats"]["unique_graphs"] >= 3
         assert patched == plain
         assert counts(tmp_path / "compiled")["backward"] == 8
+
+
+def planted(tmp_path, framework, *problems):
+    done = run_python(JOBS / "planted.py", tmp_path, framework, *problems)
+    assert "mstx-patch" not in done.stderr
+    return {problem: summary(tmp_path / problem) for problem in problems}
+
+
+def kinds(result):
+    return [verdict["kind"] for verdict in result["verdicts"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_each_planted_problem_is_named_and_no_other(tmp_path, framework):
+    named = ["slow_evaluation", "stalled_steps", "memory_growth", "recompiling"]
+    results = planted(tmp_path, framework, "clean", "slow_loader", *named)
+    expected = {"clean": [], "slow_loader": ["waiting_on_input", "slow_evaluation"]} | {
+        each: [each] for each in named
+    }
+    assert {problem: kinds(result) for problem, result in results.items()} == expected
+    assert results["slow_loader"]["verdicts"][0]["dataset"] == "Validation"
+    (stall,) = results["stalled_steps"]["verdicts"]
+    assert (stall["steps"], stall["phase"]) == ([4, 9, 14], "forward")
+    evaluations = 2 + (framework == "lightning")  # It checks the validation loop before it trains.
+    counted = {name: phase["count"] for name, phase in results["clean"]["phases"].items()}
+    assert [counted[name] for name in ("step", "forward", "save_checkpoint")] == [16, 16, 2]
+    assert [counted["evaluation"], counted["forward (evaluation)"]] == [evaluations, 2 * evaluations]
+
+
+@pytest.mark.slow
+def test_lightnings_training_step_is_not_the_optimizer_and_its_submodule_is_measured(tmp_path):
+    derived, measured = planted(tmp_path, "lightning", "slow_step", "clean+forward").values()
+    assert derived["phases"]["optimizer"]["share"] < 0.1 and derived["phases"]["forward"]["share"] > 0.6
+    assert derived["breakdown"]["much_in_no_phase"]
+    assert derived["breakdown"]["lines"][0]["function"] == "training_step"
+    assert [measured["phases"]["forward"][name] for name in ("count", "derived")] == [15, False]
+    assert kinds(derived) == kinds(measured) == []

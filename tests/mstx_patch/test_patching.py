@@ -44,7 +44,12 @@ def test_removal_leaves_everything_as_it_was(trace):
 def test_module_call_is_never_touched(trace):
     def machinery():
         functions = [torch.nn.Module.__call__, torch.nn.Module._call_impl]
-        return [(each, each.__code__) for each in functions], torch.nn.modules.module._has_any_global_hook()
+        hooks = [
+            dict(value)
+            for name, value in vars(torch.nn.modules.module).items()
+            if name.startswith("_global_") and isinstance(value, dict)
+        ]
+        return [(each, each.__code__) for each in functions], hooks
 
     before = machinery()
     with apply_mstx_patch(trace, model="auto"):

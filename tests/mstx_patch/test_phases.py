@@ -212,7 +212,7 @@ def test_a_scripted_model_is_a_checkpoint(trace, tmp_path):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_an_asynchronous_save_is_split_into_the_stall_and_the_background(trace, tmp_path):
     with apply_mstx_patch(trace):
-        dcp.async_save(STATE, checkpoint_id=tmp_path / "state", no_dist=True).result()
+        dcp.async_save(STATE, checkpoint_id=tmp_path / "state").result()
     phases = summary(trace)["phases"]
     assert phases["save_checkpoint"]["count"] == phases["save_checkpoint (background)"]["count"] == 1
 

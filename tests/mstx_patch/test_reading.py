@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from mstx_patch._analyse import reader
+
 from .support import FIXTURES, cli, summary, verdicts
 from .written import loop, span, write
 
@@ -14,6 +16,28 @@ def test_a_stored_version_1_trace_still_gives_its_stored_summary():
     result = summary(FIXTURES / "trace-v1")
     assert {name: result[name] for name in stored} == stored
     assert verdicts(FIXTURES / "trace-v1") == [("slow_rank", [1])]
+
+
+def test_so_does_one_with_memory_samples_compiles_closures_evaluation_and_generation():
+    stored = json.loads((FIXTURES / "summary-v1-additions.json").read_text())
+    result = summary(FIXTURES / "trace-v1-additions")
+    assert {name: result[name] for name in stored} == stored
+
+
+@pytest.mark.parametrize("block", [300, 333, 1000])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_trace_reads_the_same_wherever_its_blocks_end(trace, monkeypatch, block, indent):
+    path = write(trace, [*loop(), span("},\n[", 0, 1, "default")])
+    expected = summary(trace)
+    if indent:
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=indent))
+    monkeypatch.setattr(reader, "MAX_EVENT_LENGTH", block + 100)
+    assert summary(trace) == expected
+    text = path.read_text()
+    broken = text.rindex('"backward"')
+    path.write_text(text[:broken] + "?" + text[broken:])
+    line = text.count("\n", 0, broken) + 1
+    assert f"is damaged at line {line}:" in cli("summary", trace).err
 
 
 def test_a_stored_version_1_summary_is_still_a_baseline():

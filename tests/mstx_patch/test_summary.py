@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mstx_patch._analyse import intervals
 
 from .support import cli, summary, verdicts
-from .written import COLLECTIVE, loop, span, write, write_ranks
+from .written import COLLECTIVE, every, loop, span, write, write_ranks
 
 
 def test_each_phase_has_its_count_share_and_percentiles(trace):
@@ -32,10 +32,6 @@ def test_each_phase_has_its_count_share_and_percentiles(trace):
     assert phases["step"]["share"] == pytest.approx(1)
     row = next(line for line in cli("summary", trace).out.splitlines() if line.startswith("dataloader"))
     assert row.split() == ["dataloader", "200", "25.1%", "100.000", "198.000", "200.000"]
-
-
-def every(period, time):
-    return lambda index: time * (index % period == period - 1)
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,19 @@ def span(name, start, duration, category=PHASE, tid=1, **more):
     } | more
 
 
-def loop(steps=20, *, loader=0.1, forward=4, backward=5, wait=0, optimizer=0.9, save=0, warm_up=0, start=0):
+def every(period, time):
+    return lambda index: time * (index % period == period - 1)
+
+
+def loop(
+    steps=20, *, idle=0, loader=0.1, forward=4, backward=5, wait=0, optimizer=0.9, save=0, warm_up=0, start=0
+):
     """Each time is a number, or a function of the step's index. `warm_up` slows the first batch."""
     events, clock = [], start
     for index in range(steps):
         began = clock
         plan = {
+            "idle": idle,
             "dataloader": loader,
             "forward": forward,
             "backward": backward,
@@ -37,11 +44,19 @@ def loop(steps=20, *, loader=0.1, forward=4, backward=5, wait=0, optimizer=0.9, 
             if name == "backward" and waited:
                 events.append(span("gradient_sync", clock + duration, waited, COLLECTIVE))
                 duration += waited
-            if duration and name != "forward":
+            if duration and name not in ("forward", "idle"):
                 events.append(span(name, clock, duration))
             clock += duration
         events.append(span("step", began, clock - began, tid=2, args={"step": index}))
     return events
+
+
+def memory(events, megabytes):
+    """A reading at the end of each of these steps. `megabytes` is a function of the step's index."""
+    steps = [event for event in events if event["name"] == "step"]
+    sizes = [{"host": 1e6 * megabytes(step["args"]["step"])} for step in steps]
+    ends = [(step["ts"] + step["dur"]) / 1e3 for step in steps]
+    return [span("memory", end, 0, ph="C", args=size) for end, size in zip(ends, sizes, strict=True)]
 
 
 def write(directory, events, *, rank=0, world_size=1, run="run", started=0, offset_ms=0, pid=1, **header):

@@ -49,7 +49,7 @@ class Saved:
         return dict, ()
 
 
-def train(loader=0, forward=0, backward=0, optimizer=0, save=0, buffers=False, sharded=False):
+def train(loader=0, forward=0, backward=0, optimizer=0, save=0, stall=0, buffers=False, sharded=False):
     model = Model(WORK + forward, backward, buffers)
     if sharded:
         fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
@@ -61,6 +61,7 @@ def train(loader=0, forward=0, backward=0, optimizer=0, save=0, buffers=False, s
         torch.ones(2 * STEPS, 4), 2, collate_fn=lambda rows: time.sleep(loader) or default_collate(rows)
     )
     for index, inputs in enumerate(batches):
+        time.sleep(stall * (index % 5 == 4))
         model(inputs).sum().backward()
         update.step()
         if index % 4 == 3 and rank == 0:
@@ -113,6 +114,7 @@ for name, job in {
     "forward": lambda: train(forward=WORK * rank),
     "backward": lambda: train(backward=WORK * (1 - rank)),
     "optimizer": lambda: train(optimizer=WORK * rank, buffers=True),
+    "stall": lambda: train(stall=0.8 * rank),
     "sharded": lambda: train(forward=WORK * rank, sharded=True),
 }.items():
     with apply_mstx_patch(root / name):

@@ -12,6 +12,7 @@ TRACE_VERSION = 1
 HEADER = "mstx_patch"
 STATUS = "mstx_patch_status"
 SAMPLE = "mstx_patch_sample"
+MODEL_CALL = "mstx_patch_model"
 
 # Counter events.
 MEMORY = "memory"

@@ -34,7 +34,7 @@ class _Session:
         self._device_in_use = False
         recorder.sinks = Sinks()
         recorder.sinks.attached = (DeviceWait(),) if options.sync else ()
-        self._steps = Steps(options, self.job)
+        self._steps = Steps(options)
         self.hooks = Hooks(self._steps, self.job, self._patches, imports)
         self.hooks.install()
         if options.signal is not None:

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._format import COMPILE, DATALOADER, GENERATE, MEMORY, PEAK_MEMORY, PHASE, SAMPLE, STATUS, STEP
+from .._format import (
+    COMPILE,
+    DATALOADER,
+    GENERATE,
+    MEMORY,
+    MODEL_CALL,
+    PEAK_MEMORY,
+    PHASE,
+    SAMPLE,
+    STATUS,
+    STEP,
+)
 from .intervals import Intervals, Times
 from .reader import Event
 
@@ -74,7 +85,6 @@ class Status:
     dropped: int = 0
     closed: bool = False
     open: list[str] = field(default_factory=list)
-    has_model: bool = False
     wants_forward: bool = False
     never_on: str | None = None
     closed_at: float | None = None
@@ -111,6 +121,8 @@ class Events:
                         sizes.append(size)
             elif kind == "i":
                 self.marks[str(event["cat"]), str(name)] += 1
+            elif kind == "M" and name == MODEL_CALL:
+                self._add_range(name, event)
             elif kind == "M" and name == SAMPLE:
                 args = event["args"]
                 within = args["within"] and str(args["within"])
@@ -164,7 +176,6 @@ def _status(args: dict[str, Any]) -> Status:
         dropped=int(args["dropped"]),
         closed=bool(args["closed"]),
         open=[str(each) for each in args["open"]],
-        has_model=bool(args.get("has_model")),
         wants_forward=bool(args.get("wants_forward")),
         never_on=args.get("never_on") and str(args["never_on"]),
         closed_at=args.get("closed_at") and float(args["closed_at"]),

@@ -48,6 +48,8 @@ class Owners:
         def phase(name: str) -> list[tuple[str, Intervals]]:
             return [(name, ranges) for _, ranges in timeline.each(PHASE, name)]
 
+        # Where the model's own call was not seen, as in a compiled function, the gap must stand for it.
+        gaps = timeline.derived_forwards
         # Where several are open, the earliest in this list has the time.
         layers = [
             (PAUSED, timeline.pauses),
@@ -60,8 +62,12 @@ class Owners:
             *phase(DATALOADER),
             *phase(BACKWARD),
             *phase(FORWARD),
+            (FORWARD, timeline.model_calls),
             *self._user_layers(),
-            (FORWARD if len(timeline.measured_forwards) else DERIVED_FORWARD, timeline.derived_forwards),
+            (
+                DERIVED_FORWARD,
+                gaps[timeline.model_calls.cover(gaps) == 0] if len(timeline.model_calls) else gaps,
+            ),
             (NO_PHASE, timeline.intervals(PHASE, CLOSURE)),
             *phase(OPTIMIZER),
             *phase(GENERATE),
@@ -124,15 +130,7 @@ class Owners:
             inside = cuts[:-1] < ends[rows]
             cells = rows[inside] * len(self.names) + self.at(cuts[:-1][inside])
             table += np.bincount(cells, np.diff(cuts)[inside], table.size).reshape(table.shape)
-        spent = {name: table[:, index] for index, name in enumerate(self.names) if name != PAUSED}
-        if DERIVED_FORWARD in spent:
-            moments, weights, _ = (column[self._outside_the_model] for column in self._timeline.samples)
-            sums = np.append(0, np.cumsum(weights))
-            seen = sums[np.searchsorted(moments, ends)] - sums[np.searchsorted(moments, stretches.starts)]
-            moved = np.minimum(seen, spent[DERIVED_FORWARD])
-            spent[DERIVED_FORWARD] -= moved
-            spent[NO_PHASE] += moved
-        return spent
+        return {name: table[:, index] for index, name in enumerate(self.names) if name != PAUSED}
 
     def _windows(self, stretches: Intervals) -> Times:
         if not len(stretches):
@@ -145,18 +143,10 @@ class Owners:
     def totals(self) -> dict[str, float]:
         return {name: float(times[0]) for name, times in self.spent(self.whole).items()}
 
-    @cached_property
-    def _outside_the_model(self) -> NDArray[np.bool_]:
-        """The samples that show a derived forward pass to hold other work. None is taken inside a model."""
-        moments = self._timeline.samples[0]
-        if DERIVED_FORWARD not in self.names or not self._timeline.status.has_model:
-            return np.zeros(len(moments), bool)
-        return np.equal(self.at(moments), self.names.index(DERIVED_FORWARD))
-
     def lines(self, stretches: Intervals) -> Counter[Line]:
         """For the lines that were seen in no phase during the stretches, each one's part of the samples."""
         moments, weights, numbers = self._timeline.samples
-        wanted = stretches.contain(moments) & ((self.at(moments) == 0) | self._outside_the_model)
+        wanted = stretches.contain(moments) & (self.at(moments) == 0)
         if not (total := weights[wanted].sum()):
             return Counter()
         # One line of the user's may have been seen within several functions: the likeliest stands for all.

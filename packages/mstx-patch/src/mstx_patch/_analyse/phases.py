@@ -75,7 +75,7 @@ def _durations(timeline: Timeline, trains: bool) -> Iterator[tuple[_Row, Times]]
             yield _Row(PHASE, OPTIMIZER), timeline.own_time(ranges)
         else:
             yield _Row(category, name), ranges.durations
-    if trains and not len(timeline.measured_forwards):
+    if trains:
         yield _Row(PHASE, FORWARD), timeline.derived_forwards.durations
 
 
@@ -106,7 +106,7 @@ def phase_table(recording: Recording) -> dict[str, dict[str, Any]]:
                 rows[row].append(durations)
     recorded = sum(timeline.recorded(*timeline.extent) for timeline in ranks.values())
     figures = {row: _figures(parts, recorded) for row, parts in rows.items()}
-    derived = any(len(each.derived_forwards) and not len(each.measured_forwards) for each in ranks.values())
+    derived = any(len(each.derived_forwards) for each in ranks.values())
 
     def place(row: _Row) -> tuple[Any, ...]:
         known = _ORDER.index(row.name) if row.category == PHASE and row.name in _ORDER else len(_ORDER)

@@ -12,7 +12,11 @@ class Recording:
     def __init__(self, path: Path, tail_bytes: int | None = None) -> None:
         self.run = find_run(path)
         share = tail_bytes and tail_bytes // self.run.world_size
-        self.timelines = [Timeline(process, share) for process in self.run.processes]
+        processes = self.run.processes
+        if tail_bytes is not None:  # Loaders' workers come and go by the thousand.
+            parents = {process.rank for process in processes if not process.forked}
+            processes = [process for process in processes if not (process.forked and process.rank in parents)]
+        self.timelines = [Timeline(process, share) for process in processes]
         # The last process that took steps, or else the first to start. An update counts for more than a call.
         self.ranks: dict[int, Timeline] = {}
         for timeline in self.timelines:

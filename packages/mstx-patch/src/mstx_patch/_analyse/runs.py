@@ -55,7 +55,10 @@ def find_run(path: Path) -> Run:
     processes: dict[tuple[str, int, int], Process] = {}
     foreign = []
     for file in filter(Path.is_file, files):
-        header = read_header(file)
+        try:
+            header = read_header(file)
+        except FileNotFoundError:  # Rotated away since we listed it.
+            continue
         kind = header and header["args"].get("format")
         if header and kind == TRACE_FORMAT:
             with blaming(file):

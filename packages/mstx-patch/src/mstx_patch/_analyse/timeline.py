@@ -18,9 +18,11 @@ from .._format import (
     GC,
     GENERATE,
     LOAD,
+    MODEL_CALL,
     OPTIMIZER,
     PAUSED,
     PHASE,
+    READING,
     SAVE,
     STEP,
 )
@@ -54,6 +56,9 @@ class Timeline:
             self.samples = events.samples.in_order()
         self.marks, self.status, self.compiles = events.marks, events.status, events.compiles
         self.lines = list(events.lines)
+        self._model_calls = {
+            key.tid: self.ranges.pop(key) for key in list(self.ranges) if key[:2] == (READING, MODEL_CALL)
+        }
 
         # Calls from before the job had an optimizer were a first evaluation, and no steps.
         self.by_calls = bool(numbers) and all(key.detail == CALL for key in numbers)
@@ -104,7 +109,16 @@ class Timeline:
     @cached_property
     def evaluations(self) -> Intervals:
         """A job that does nothing else has none."""
-        return NOTHING if self.by_calls else self.intervals(PHASE, EVALUATION)
+        if self.by_calls:
+            return NOTHING
+        ended = self.intervals(PHASE, EVALUATION)
+        if EVALUATION not in self.status.open:
+            return ended
+        # One that is under way has no range yet.
+        start = max(
+            (float(each[-1:].ends[0]) for each in (ended, self.steps) if len(each)), default=self.extent[0]
+        )
+        return Intervals.union([ended, between(start, self.extent[1])])
 
     def split(self, ranges: Intervals) -> tuple[Intervals, Intervals]:
         """Into those of training and those of evaluation."""
@@ -135,16 +149,21 @@ class Timeline:
         """How much of this stretch the recording was on for."""
         return end - start - self.pauses.within(start, end)
 
+    @property
+    def model_calls(self) -> Intervals:
+        """Those of training that are no `forward` range."""
+        return self._model_calls.get(self.training_tid, NOTHING)
+
     @cached_property
     def measured_forwards(self) -> Intervals:
         return self.split(self.intervals(PHASE, FORWARD))[0]
 
     @cached_property
     def derived_forwards(self) -> Intervals:
-        """Until one is measured: the gap before each backward pass, back to the phase before it."""
-        until = self.measured_forwards.starts[0] if len(self.measured_forwards) else math.inf
-        backward = self.intervals(PHASE, BACKWARD).starts
-        ends = backward[: np.searchsorted(backward, until)]
+        """If none is measured: the gap before each backward pass, back to the phase before it."""
+        if len(self.measured_forwards):
+            return NOTHING
+        ends = self.intervals(PHASE, BACKWARD).starts
         starts = np.full(len(ends), -math.inf)
         for moments in self._boundaries():
             for at in range(0, len(ends), BATCH):
@@ -162,12 +181,8 @@ class Timeline:
             ends.sort()
             yield ends
         # After a window's start the phase before is not in the trace, but the step's start is.
-        steps = self.steps if self.status.has_model else self.steady_steps
+        steps = self.steps if len(self.model_calls) else self.steady_steps
         yield from (each.starts for each in (steps, self.intervals(PHASE, CLOSURE)) if len(each))
-
-    @property
-    def forwards(self) -> Intervals:
-        return self.measured_forwards if len(self.measured_forwards) else self.derived_forwards
 
     def own_time(self, updates: Intervals) -> Times:
         """Of optimizers' calls, without the closures that they ran."""

@@ -23,21 +23,24 @@ class Backward:
     def __init__(self, steps: Steps, evaluation: Evaluation) -> None:
         # Activation checkpointing calls modules again.
         self.probe = timed(BACKWARD, BACKWARDS, hides=FORWARDS, before=self._before, cleanup=self._cleanup)
-        self.distributed = False
+        self.set_distributed(False)
         self._steps = steps
         self._evaluation = evaluation
-        self._running: dict[ThreadState, _GradientSync | None] = {}
+        self._running: dict[ThreadState, _GradientSync] = {}
+
+    def set_distributed(self, distributed: bool) -> None:
+        self._distributed, self.probe.routine = distributed, not distributed
 
     def _before(self, args: Args, _: Keywords) -> bool:
         # Reentrant checkpointing goes backward within backward, on a device's thread rather than ours.
-        if self._running and torch._C._current_graph_task_id() != -1:
+        if torch._C._current_graph_task_id() != -1:
             return False
         if not self._steps.begun:
             self._steps.begin()
         if self._evaluation.pending:
             self._evaluation.training(backward=True)
-        root = _hookable_root(args[0]) if self.distributed and recorder.on and args else None
-        self._running[local.thread] = None if root is None else _GradientSync(root)
+        if self._distributed and recorder.on and args and (root := _hookable_root(args[0])) is not None:
+            self._running[local.thread] = _GradientSync(root)
         return True
 
     def _cleanup(self) -> None:

@@ -5,8 +5,10 @@ gradients may just as well be a teacher's or a GAN's, so it can take a few to be
 written once the stretch has ended.
 """
 
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from time import perf_counter_ns as now
 
 import torch
@@ -29,21 +31,34 @@ _FORWARD = Label(FORWARD, DEFAULT_DOMAIN, PHASE)
 
 
 class _Part:
-    """A batch or a call that may belong to an evaluation. It wraps the range that it has anyway, if any."""
+    """A batch or a call that may belong to an evaluation. It wraps the span that it has anyway."""
 
-    def __init__(self, span: Span | None, ended: Callable[[int, int], object]) -> None:
+    def __init__(self, span: Span, ended: Callable[[int, int], object]) -> None:
         self._span, self._ended, self._start = span, ended, now()
 
     @never_compiled
     def __enter__(self) -> None:
-        if self._span is not None:
-            self._span.__enter__()
+        self._span.__enter__()
 
     @never_compiled
     def __exit__(self, *_: object) -> None:
-        if self._span is not None:
-            self._span.__exit__(None, None, None)
+        self._span.__exit__(None, None, None)
         self._ended(self._start, now())
+
+
+def _identity(dataset: object) -> object:
+    """Equal only for the same dataset, which it neither keeps alive nor compares. A new one may get the id
+    of one that is gone, but not its weak reference."""
+    try:
+        return _Identity(id(reference := weakref.ref(dataset)), reference)
+    except TypeError:  # A list, say.
+        return id(dataset)
+
+
+@dataclass(frozen=True)
+class _Identity:
+    key: int
+    reference: object = field(compare=False)
 
 
 class Evaluation:
@@ -52,10 +67,10 @@ class Evaluation:
         self.pending = True
         self.has_trained = False
         self._thread = local.thread
-        # Datasets and models are known by their ids.
-        self._training_datasets: deque[int] = deque(maxlen=TRAINING_DATASETS_KEPT)
+        self._training_datasets: deque[object] = deque(maxlen=TRAINING_DATASETS_KEPT)
+        # Models are known by their ids.
         self._train_in_eval_mode: set[int] = set()
-        self._new_datasets: set[int] = set()
+        self._new_datasets: deque[object] = deque(maxlen=TRAINING_DATASETS_KEPT)
         self._hinted = False
         self._reset()
 
@@ -63,7 +78,7 @@ class Evaluation:
         self._start: int | None = None
         self._end = 0
         self._sure = False
-        self._dataset: int | None = None
+        self._dataset: object = None
         self._reads = 0
         self._calls: Counter[int] = Counter()
         self._calls_in_doubt: list[tuple[int, int]] = []
@@ -71,10 +86,12 @@ class Evaluation:
 
     def eval_called(self) -> None:
         self.pending = self._hinted = True
+        recorder.routine = None
 
-    def reading(self, dataset: int, span: Span, *, starting: bool) -> Span | _Part:
+    def reading(self, source: object, span: Span, *, starting: bool) -> Span | _Part:
         if local.thread is not self._thread:
             return span
+        dataset = _identity(source)
         if dataset in self._training_datasets:
             if starting or self._dataset is not None:
                 self.finish()
@@ -83,7 +100,7 @@ class Evaluation:
             if not self._sure or starting:
                 self.finish()
             self._dataset = dataset
-            self._new_datasets.add(dataset)
+            self._new_datasets.append(dataset)
         self._open()
         self._reads += 1
         hinted = self._hinted or not torch.is_grad_enabled()
@@ -91,14 +108,12 @@ class Evaluation:
             self._confirm()
         return _Part(span, self._part_ended)
 
-    def calling(
-        self, model: torch.nn.Module, span: Span, *, trained: bool, measured: bool
-    ) -> Span | _Part | None:
-        """A call that lacks gradients or is in eval mode. `measured` calls have a range whatever they are."""
+    def calling(self, model: torch.nn.Module, usual: Span, forward: Span, *, trained: bool) -> Span | _Part:
+        """A call that lacks gradients or is in eval mode. In evaluation it gets `forward` for a span."""
         key, gradients = id(model), torch.is_grad_enabled()
         eval_mode = not model.training and key not in self._train_in_eval_mode
         if local.thread is not self._thread or (gradients and not eval_mode and self._dataset is None):
-            return span if measured else None
+            return usual
         if trained or not self.has_trained:
             self._open()
             self._calls[key] += not gradients or eval_mode
@@ -107,8 +122,10 @@ class Evaluation:
                 self._confirm()
         self._hinted |= self._dataset is not None and not gradients
         if self._start is None:
-            return span if measured else None
-        return _Part(span, self._part_ended) if measured or self._sure else _Part(None, self._call_ended)
+            return usual
+        if self._sure or usual is forward:
+            return _Part(forward, self._part_ended)
+        return _Part(usual, self._call_ended)
 
     def training(self, *, backward: bool) -> None:
         """A call in training mode with gradients, a backward pass, or an update."""
@@ -141,7 +158,7 @@ class Evaluation:
         self._reset()
 
     def _open(self) -> None:
-        self.pending = True
+        self.pending, recorder.routine = True, None
         if self._start is None and recorder.on:
             self._start = now()
 

@@ -139,7 +139,7 @@ class Hooks:
         self._imports.when_imported("torch._dynamo.callback", compiles.attach_to_callbacks)
 
     def _hook_optimizers(self) -> None:
-        update = Updates(self._steps, self.evaluation, self._job, self.models.optimizer_returned).probe
+        update = Updates(self._steps, self.evaluation, self.models, self._job).probe
 
         # torch marks the `step` of each class that it has set up. Wrappers such as accelerate's have no
         # mark, and must get no range: they are called for every micro-batch, and mostly do nothing.
@@ -175,7 +175,7 @@ class Hooks:
     def _learn_rank(self, *_: object) -> None:
         if dist.is_initialized():
             self._job.rank, self._job.world_size = dist.get_rank(), dist.get_world_size()
-            self._backward.distributed = self._job.world_size > 1
+            self._backward.set_distributed(self._job.world_size > 1)
 
     def _hook_collector(self) -> None:
         callback = GarbageCollection()

@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, Protocol
@@ -21,10 +21,10 @@ from .._faults import contained, report
 from .._format import DEFAULT_DOMAIN, PHASE
 from .._record.dynamo import never_compiled, transparent
 from .._record.memory import memory
-from .._record.recorder import Label, local
+from .._record.recorder import Label, local, recorder
 from .._record.span import Span, span_of
 
-Args = list[Any]
+Args = Sequence[Any]
 Keywords = dict[str, Any]
 
 
@@ -41,7 +41,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _serial = itertools.count()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Probe:
     """What to do around a call. Mostly data, because in a real step this code runs with cold caches."""
 
@@ -50,13 +50,16 @@ class Probe:
     group: int = 0
     hides: int = 0
     # Gets the arguments, and may change them. It may answer with another span, or False to have none.
-    before: Callable[[Args, Keywords], Block | bool | None] | None = None
+    before: Callable[[list[Any], Keywords], Block | bool | None] | None = None
     # Gets the result while the span is still open.
     result: Callable[[Any], object] | None = None
     # Runs however the call ends, even if `before` was cut short.
     cleanup: Callable[[], object] | None = None
     # Gets the arguments and the result of a call that returned. Any answer but None replaces the result.
     after: Callable[[Args, Any], Any] | None = None
+    # The calls that need no `before` or `cleanup` while training is in its routine: True for all, or the id
+    # of their only argument. Each function that a step does not call saves it some microseconds.
+    routine: int | bool = False
 
 
 def timed(name: str, group: int, category: str = PHASE, **more: Any) -> Probe:
@@ -87,14 +90,19 @@ class Observed:
         outer = thread.inside
         if outer & probe.group:
             return self.function(*args, **kwargs)
-        span: Block | None = None
-        arguments = [*args]
+        span: Block | None = probe.span
+        arguments: Args = args
+        routine = recorder.routine is thread and (
+            probe.routine is True or (len(args) == 1 and id(args[0]) == probe.routine and not kwargs)
+        )
         try:
             thread.inside = outer | probe.group | probe.hides
-            answer = None if probe.before is None else _tell(probe.before, arguments, kwargs)
-            span = probe.span if answer is None or answer is True else answer or None
+            if not routine and probe.before is not None:
+                span, arguments = None, [*args]
+                answer = _tell(probe.before, arguments, kwargs)
+                span = probe.span if answer is None or answer is True else answer or None
             if span is not None:
-                if memory.wanted:
+                if not routine and memory.wanted:
                     memory.read_peak()
                 span.__enter__()
             result = self.function(*arguments, **kwargs)
@@ -103,9 +111,9 @@ class Observed:
         finally:
             thread.inside = outer  # First, as Ctrl-C may land in any call.
             try:
-                if probe.cleanup is not None:
+                if not routine and probe.cleanup is not None:
                     _tell(probe.cleanup)
-                if span is not None and memory.wanted:
+                if not routine and span is not None and memory.wanted:
                     memory.read_peak()
             finally:
                 if span is not None:

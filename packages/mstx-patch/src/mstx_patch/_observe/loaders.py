@@ -35,19 +35,19 @@ class Loading:
         self._steps = steps
         self._evaluation = evaluation
         self._patches = patches
-        self._dataset, self._span = 0, _span(None)
         self.fetch = _probe(self._fetching)
         self.start = _probe(self._starting, after=self._time_iterator)
 
     def _starting(self, args: Args, _: Keywords) -> Block:
+        self.fetch.routine = False  # The new iterator may get the id of the last.
         self._on_start()
         return self._reading(getattr(args[0], "dataset", None), starting=True)
 
     def _fetching(self, args: Args, _: Keywords) -> Block:
-        dataset = getattr(args[0], "_dataset", None)
-        if id(dataset) == self._dataset and not self._evaluation.pending and self._steps.begun:
-            return self._span
-        return self._reading(dataset, starting=False)
+        block = self._reading(getattr(args[0], "_dataset", None), starting=False)
+        if isinstance(block, Span):  # It feeds training.
+            self.fetch.span, self.fetch.routine = block, id(args[0])
+        return block
 
     def _reading(self, dataset: Any, *, starting: bool) -> Block:
         if not self._steps.begun:
@@ -56,14 +56,9 @@ class Loading:
         while type(whole) is Subset:
             whole = whole.dataset
         span = _span(None if whole is None else type(whole).__name__)
-        self._dataset, self._span = id(dataset), span
         if self._steps.by_calls or local.thread.inside & EVALUATIONS:
-            self._dataset = 0
             return span
-        block = self._evaluation.reading(id(dataset), span, starting=starting)
-        if block is not span:  # Not known to be for training, so the next batch is of interest too.
-            self._dataset = 0
-        return block
+        return self._evaluation.reading(dataset, span, starting=starting)
 
     def _time_iterator(self, args: Args, iterator: Any) -> Iterator[Any] | None:
         """See to it that whatever a loader's `__iter__` gives is timed too."""
@@ -74,8 +69,8 @@ class Loading:
                 self._patches.observe(kind, "__next__", self.fetch)
         elif kind.__module__ in ("builtins", "itertools") and isinstance(iterator, Iterator):
             dataset = getattr(args[0], "dataset", None)
-            fetch = Observed(next, _probe(lambda *_: self._reading(dataset, starting=False)))
-            return _batches(iterator, fetch.call)
+            probe = _probe(lambda *_: self._reading(dataset, starting=False))
+            return _batches(iterator, Observed(next, probe).call)
         return None
 
 

@@ -1,18 +1,20 @@
 """Finding the job's models, and deciding what each call of one is: training, evaluation, or a step."""
 
 import gc
+import time
 import weakref
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import is_grad_enabled, nn
 
 from .._faults import log
-from .._format import DEFAULT_DOMAIN, FORWARD, PHASE
+from .._format import DEFAULT_DOMAIN, FORWARD, MODEL_CALL, PHASE, READING, event_head
 from .._record.job import Job
-from .._record.recorder import Label, local
-from .._record.span import span_of
+from .._record.recorder import Label, local, recorder
+from .._record.span import Span, span_of
 from . import slots
 from .evaluation import Evaluation
 from .generation import Generations
@@ -20,14 +22,29 @@ from .groups import EVALUATIONS, FORWARDS
 from .intercept import Args, Block, Keywords, Probe
 from .leader import Leader
 from .steps import Steps
-from .updates import parameters_of
 
 # A search slows every module's call a little, so it ends when it is unlikely to find more.
 UPDATES_IN_A_SEARCH = 2
 CALLS_IN_A_SEARCH = 256
-MAX_FRUITLESS_SEARCHES = 16
+# Nor may a job that gives cause for one in every step keep them going.
+SEARCHES_AT_ONCE = 16
+SECONDS_FOR_A_SEARCH = 10
 
 _FORWARD = span_of(Label(FORWARD, DEFAULT_DOMAIN, PHASE))
+
+
+def _unmeasured() -> Span:
+    """Without --forward, a call in training is no range. Its times tell the model's work from the loop's."""
+    label = Label(FORWARD, DEFAULT_DOMAIN, PHASE)
+    label.head, label.for_tools = event_head("M", MODEL_CALL, READING), False
+    return span_of(label)
+
+
+_UNMEASURED = _unmeasured()
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 class _Model:
@@ -36,31 +53,46 @@ class _Model:
     def __init__(self, module: nn.Module, models: "Models") -> None:
         key = id(module)
         self.reference = weakref.ref(module, lambda _: models.collected(key))
-        self.measured = False
         self.trained: bool | None = None
-        self.probe = Probe(_FORWARD, FORWARDS, before=self._before, after=self._after)
+        self.probe = Probe(_UNMEASURED, FORWARDS, before=self._before, after=self._after)
         self._models = models
+        self._may_have_optimizer = models.optimizers_unseen
         self._steps, self._evaluation = models.steps, models.evaluation
 
-    def _before(self, _args: Args, _keywords: Keywords) -> Block | bool:
+    def measure(self, measured: bool) -> None:
+        self.probe.span = _FORWARD if measured else _UNMEASURED
+
+    def _before(self, _args: Args, _keywords: Keywords) -> Block | None:
         module: Any = self.reference()
+        if recorder.routine is not None and module.training and is_grad_enabled():
+            return None
         if not self._steps.begun:
             self._steps.begin()
-        if self._steps.by_calls or local.thread.inside & EVALUATIONS:
-            return self.measured or not self._steps.by_calls or not self._models.has_root()
+        if self._may_have_optimizer and self._steps.by_calls and is_grad_enabled():
+            self._may_have_optimizer = False
+            if self._models.had_optimizer(module):
+                self._steps.count_updates()
+                self._steps.begin()
+        if self._steps.by_calls:
+            return _FORWARD if self._is_root() else None
+        self.probe.after = None
+        if local.thread.inside & EVALUATIONS:
+            return _FORWARD
         if module.training and is_grad_enabled():
             if self._evaluation.pending:
                 self._evaluation.training(backward=False)
-            return self.measured
+            return None
         if self.trained is None:
             self.trained = self._models.is_trained(module)
-        return (
-            self._evaluation.calling(module, _FORWARD, trained=self.trained, measured=self.measured) or False
-        )
+        assert self.probe.span is not None
+        return self._evaluation.calling(module, self.probe.span, _FORWARD, trained=self.trained)
 
     def _after(self, _args: Args, _result: object) -> None:
-        if self._steps.by_calls and (self.measured or not self._models.has_root()):
+        if self._steps.by_calls and self._is_root():
             self._models.returned_without_optimizer(self.reference())
+
+    def _is_root(self) -> bool:
+        return self.probe.span is _FORWARD or not self._models.has_root()
 
 
 class Models:
@@ -78,7 +110,7 @@ class Models:
         self._finding_root = False
         self._search = slots.Search(self._called)
         self._updates_left = self._calls_left = 0
-        self._searches_left = MAX_FRUITLESS_SEARCHES
+        self._searches_paid_at = 0.0
         self._has_scanned = self._closed = False
 
     def start(self) -> None:
@@ -97,30 +129,36 @@ class Models:
         """Make `model`'s calls `forward`. "auto" means the one that the next optimizer call updates."""
         self._root = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
         self._finding_root = not isinstance(model, nn.Module)
-        self._job.forward = "wanted"
+        self._job.wants_forward, recorder.routine = True, None
         for module in self._modules():
-            self._models[id(module)].measured = self._in_root(module)
+            self._models[id(module)].measure(self._in_root(module))
             if self._hides_root(module):
                 slots.detach(module)
                 del self._models[id(module)]
         if isinstance(model, nn.Module):
-            self._job.forward = "measured"
             self._watch(model)
             self.search()
 
     def search(self, *_: object) -> None:
         """The job may be about to call a model that we have not seen."""
-        if self._searches_left and not self._closed:
-            self._searches_left -= not self._calls_left
-            self._updates_left, self._calls_left = UPDATES_IN_A_SEARCH, CALLS_IN_A_SEARCH
-            self._search.start()
+        moment = time.monotonic()
+        if self._closed or self._searches_paid_at > moment + SEARCHES_AT_ONCE * SECONDS_FOR_A_SEARCH:
+            return
+        self._searches_paid_at = max(self._searches_paid_at, moment) + SECONDS_FOR_A_SEARCH
+        self._updates_left, self._calls_left = UPDATES_IN_A_SEARCH, CALLS_IN_A_SEARCH
+        recorder.routine = None
+        self._search.start()
 
     def eval_called(self, args: Args, _result: object) -> None:
         if not local.thread.inside & FORWARDS:
             self.evaluation.eval_called()
             self.search()
-            if slots.dynamo_has_compiled():
-                self._watch_if_harmless(args[0])
+            module = args[0]
+            # A single layer is the model only if nothing else trains: jobs freeze layers one by one.
+            if slots.dynamo_has_compiled() and (
+                module._modules or self._updated <= set(map(id, module.parameters()))
+            ):
+                self._watch_if_harmless(module)
 
     def compiled_in_place(self, args: Args, _result: object) -> None:
         """`Module.compile` has taken the slot."""
@@ -132,7 +170,8 @@ class Models:
         if not self._has_scanned:
             self._scan()
 
-    def optimizer_returned(self, optimizer: torch.optim.Optimizer, first: bool) -> None:
+    def optimizer_returned(self, optimizer: torch.optim.Optimizer, first: bool) -> bool:
+        """Gives whether later updates are of no interest."""
         if first:
             self._updated.update(id(each) for each in parameters_of(optimizer) if each.grad is not None)
             for model in list(self._models.values()):
@@ -147,6 +186,15 @@ class Models:
             self._updates_left -= 1
             if not self._updates_left:
                 self._end_search()
+        return not self._updates_left
+
+    def had_optimizer(self, module: nn.Module) -> bool:
+        return any(id(parameter) in self._optimized_earlier for parameter in module.parameters())
+
+    @cached_property
+    def _optimized_earlier(self) -> set[int]:
+        optimizers = [each for each in _instances(torch.optim.Optimizer) if "param_groups" in vars(each)]
+        return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
 
     def has_root(self) -> bool:
         return self._root() is not None
@@ -163,7 +211,8 @@ class Models:
             self.steps.end()
 
     def collected(self, key: int) -> None:
-        if self._models.pop(key, None):
+        if model := self._models.pop(key, None):
+            model.probe.before = model.probe.after = None  # A shallow copy may go on calling it.
             self.search()
 
     def _modules(self) -> Iterator[nn.Module]:
@@ -186,17 +235,12 @@ class Models:
         if id(module) in self._models or self._closed or self._hides_root(module):
             return
         model = self._models[id(module)] = _Model(module, self)
-        model.measured = self._in_root(module)
+        model.measure(self._in_root(module))
         slots.attach(module, model.probe)
-        self._searches_left = MAX_FRUITLESS_SEARCHES
-        self._job.has_model = True
         if self.steps.by_calls:
             self._found_without_optimizer(module)
 
     def _found_without_optimizer(self, module: nn.Module) -> None:
-        if self.optimizers_unseen and _has_optimizer(module):
-            self.steps.count_updates()
-            return
         self._job.device = next((each.device.type for each in module.parameters()), self._job.device)
         # A part may be called first, as when a prompt is embedded or encoded.
         if (part := self._leader.current()) is not None and _contains(module, part):
@@ -257,12 +301,6 @@ def _roots() -> list[nn.Module]:
     modules = [module for module in _instances(nn.Module) if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module.children()}
     return [module for module in modules if id(module) not in children]
-
-
-def _has_optimizer(module: nn.Module) -> bool:
-    optimizers = [each for each in _instances(torch.optim.Optimizer) if "param_groups" in vars(each)]
-    own = set(map(id, module.parameters()))
-    return any(id(parameter) in own for optimizer in optimizers for parameter in parameters_of(optimizer))
 
 
 def _find_root(optimizer: torch.optim.Optimizer) -> nn.Module | None:

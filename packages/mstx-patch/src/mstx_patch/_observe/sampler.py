@@ -14,21 +14,21 @@ import torch
 
 from .._faults import contained
 from .._format import CLOSURE, COLLECTIVE, PHASE, READING, SAMPLE, event_head
-from .._record.job import Job
 from .._record.memory import memory
 from .._record.recorder import ThreadState, local, recorder
-from .groups import CLOSURES, FORWARDS
 
-# A long job needs fewer samples a second than a short one.
-SHORTEST_SECONDS = 0.04
-LONGEST_SECONDS = 0.2
-SAMPLES_BEFORE_SLOWING = 100
+# A sample costs a hundred times what a range does. So they are rare, but for a few at the start and after
+# each that finds the thread in no phase; and they get rarer as the job goes on.
+EAGER_SECONDS = 0.04
+EAGER_SAMPLES = 4
+CALM_SECONDS = 0.4
+SLOWER_EACH_SECONDS = 60
+SLOWEST = 4
 # Its multiples never repeat, so the samples cannot fall into step with the job.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_RUNS_A_MODEL = {_TORCH + "nn/modules/module.py": "_call_impl", _TORCH + "_dynamo/eval_frame.py": None}
 _LIBRARIES = (
     _OURS,
     _TORCH,
@@ -39,9 +39,8 @@ _LIBRARIES = (
 
 
 class Sampler:
-    def __init__(self, job: Job) -> None:
+    def __init__(self) -> None:
         self.thread = local.thread
-        self._job = job
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._worker = threading.Thread(target=self._run, name="mstx-patch sampler", daemon=True)
 
@@ -55,47 +54,41 @@ class Sampler:
 
     def _run(self) -> None:
         began = previous = now()
-        jitter = 0.0
+        jitter, eager = 0.0, EAGER_SAMPLES
         with contained("sample the stack"):
             while True:
-                usual = min(
-                    max((previous - began) / 1e9 / SAMPLES_BEFORE_SLOWING, SHORTEST_SECONDS), LONGEST_SECONDS
-                )
                 jitter = (jitter + _GOLDEN_RATIO) % 1
+                slowing = min(1 + (previous - began) / 1e9 / SLOWER_EACH_SECONDS, SLOWEST)
                 try:
-                    return self._stop.get(timeout=usual * (0.5 + jitter))
+                    return self._stop.get(
+                        timeout=(EAGER_SECONDS if eager else CALM_SECONDS) * slowing * (0.5 + jitter)
+                    )
                 except queue.Empty:
                     moment = now()
-                if recorder.on:
-                    self._sample(self.thread, moment, moment - previous)
-                previous = moment
+                found = recorder.on and self._sample(self.thread, moment, moment - previous)
+                eager, previous = EAGER_SAMPLES if found else max(eager - 1, 0), moment
 
-    def _sample(self, thread: ThreadState, moment: int, weight: int) -> None:
+    def _sample(self, thread: ThreadState, moment: int, weight: int) -> bool:
+        """Gives whether the thread was in no phase. A sample stands for the time since the last."""
         phase = None
         for _, label, _, _ in thread.stack.copy():
             if label.category in (PHASE, COLLECTIVE):
                 phase = label.message
-        # A derived forward pass has no range, but is a phase all the same.
-        derived = self._job.forward != "measured"
-        if phase in (None, CLOSURE) and not (derived and thread.inside & (FORWARDS | CLOSURES)):
-            frame = sys._current_frames().get(thread.ident)
-            if frame is not None and (head := _describe(frame, unless_in_model=derived)):
-                recorder.emit(head, thread.track, moment, weight)
+        head = _describe(sys._current_frames().get(thread.ident)) if phase in (None, CLOSURE) else None
+        if head is not None:
+            recorder.emit(head, thread.track, moment, weight)
         memory.sample(phase, thread.track, moment)
+        return head is not None
 
 
-def _describe(innermost: FrameType, *, unless_in_model: bool) -> bytes | None:
+def _describe(frame: FrameType | None) -> bytes | None:
     """The innermost line of the user's own, and the library function that it has led to."""
     users = library = None
-    frame: FrameType | None = innermost
-    while frame is not None:
-        code = frame.f_code
-        file = code.co_filename
-        if unless_in_model and _RUNS_A_MODEL.get(file, "") in (code.co_name, None):
-            return None
-        if users is None and not file.startswith(_LIBRARIES):
+    while frame is not None and users is None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES):
             users = frame
-        elif users is None and library is None and not file.startswith(_OURS):
+        elif library is None and not file.startswith(_OURS):
             library = frame
         frame = frame.f_back
     if (named := users or library) is None:

@@ -45,6 +45,9 @@ def _uncompiled_call(module: nn.Module) -> Callable[..., Any]:
 
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
+        # A shallow copy of the module may have this very slot, and must run as itself.
+        if not is_dynamo_compiling() and (caller := sys._getframe(2)).f_code is _CALL.__code__:
+            return caller.f_locals["self"]._call_impl(*args, **kwargs)
         return reference()._call_impl(*args, **kwargs)
 
     return call

@@ -7,9 +7,8 @@ from torch.autograd import profiler
 
 from .._format import CONTROL, DEFAULT_DOMAIN, PAUSED, PHASE, STEP, event_head, event_track, step_tid
 from .._options import Options
-from .._record.job import Job
 from .._record.memory import memory
-from .._record.recorder import local, recorder
+from .._record.recorder import ThreadState, local, recorder
 from .._record.sinks import Profiler, Started
 from .sampler import Sampler
 
@@ -24,12 +23,11 @@ class Steps:
     Until the job has an optimizer, calls of its model take the place of updates.
     """
 
-    def __init__(self, options: Options, job: Job) -> None:
+    def __init__(self, options: Options) -> None:
         self.by_calls = True
         self.begun = False
         self._head = _CALL_HEAD
         self._options = options
-        self._job = job
         self._edges = (options.first_step, options.stop_step)
         self._switched_on = not options.paused
         self._was_on = False
@@ -44,9 +42,11 @@ class Steps:
 
     def begin(self) -> None:
         """The job has started its work."""
+        if self.begun:
+            return
         self.begun = True
         if self._sampler is None and self._options.directory is not None:
-            self._sampler = Sampler(self._job)
+            self._sampler = Sampler()
             self._sampler.start()
         memory.look_closely()
         self._open(now())
@@ -61,22 +61,30 @@ class Steps:
             self._index, self._start, self.begun = 0, None, False
             self._update()
 
-    def end(self) -> None:
+    def end(self, routine: ThreadState | None = None) -> None:
+        """`routine` is the thread, if it has nothing under way that the next step must attend to."""
+        recorder.routine = routine
         start, end = self._start, now()
         if self._started:
             self._end_in_tools()
         if start is not None and start <= end:  # A server's threads may overtake one another.
-            memory.step_ended(self._track, end)
-            recorder.emit(self._head % self._index, self._track, start, end - start)
+            memory.step_ended(self._track, end, end - start)
+            events = recorder.events
+            events += (self._head % self._index, self._track, start, end - start)
+            if len(events) > recorder.limit:
+                recorder.when_full()
             if profiler._is_profiler_enabled or recorder.sinks.profiler.on_npu:
                 # Only an instant: as a range it would cut across the profiler's own, and corrupt their tree.
                 recorder.sinks.profiler.mark(STEP, None, DEFAULT_DOMAIN)
-        if self._sampler is not None:
+        if routine is None and self._sampler is not None:
             self._sampler.thread = local.thread
         self._index += 1
         if self._index in self._edges:
             self._update()
-        self._open(end)
+        if recorder.on and not recorder.sinks.attached:  # `_open` for the usual case, without its call.
+            self._start = end
+        else:
+            self._open(end)
 
     def toggle(self) -> None:
         self._switched_on = not self._switched_on
@@ -91,7 +99,7 @@ class Steps:
 
     def close(self) -> None:
         """The step under way ends in the tools that were told of it. The file gets whole steps only."""
-        self._switched_on = False
+        self._switched_on, recorder.routine = False, None
         self._update()
         self._end_in_tools()
         if self._sampler is not None:
@@ -100,7 +108,7 @@ class Steps:
     def forget_parent(self) -> None:
         self._track = event_track(step_tid(os.getpid()))
         self.begun, self._start, self._started, self._paused_at = False, None, [], None
-        self._sampler = None
+        self._sampler = recorder.routine = None
 
     def _end_in_tools(self) -> None:
         started, self._started = self._started, []

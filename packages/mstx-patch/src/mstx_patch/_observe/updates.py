@@ -1,17 +1,16 @@
 """Timing optimizers, and the closures that they call."""
 
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
-
-import torch
 
 from .._format import CLOSURE, OPTIMIZER
 from .._record.job import Job
+from .._record.recorder import ThreadState, local, recorder
 from .evaluation import Evaluation
 from .groups import CLOSURES, UPDATES
 from .intercept import Args, Keywords, Observed, timed
 from .leader import Leader
+from .models import Models, parameters_of
 from .steps import Steps
 
 _CLOSURE = timed(CLOSURE, CLOSURES)
@@ -26,50 +25,45 @@ class _Closure(Observed):
         return getattr(self.function, name)
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
 class Updates:
-    def __init__(
-        self, steps: Steps, evaluation: Evaluation, job: Job, stepped: Callable[[Any, bool], object]
-    ) -> None:
-        """`stepped` gets each optimizer that has stepped, and whether that was its first time."""
+    def __init__(self, steps: Steps, evaluation: Evaluation, models: Models, job: Job) -> None:
         self.probe = timed(OPTIMIZER, UPDATES, before=self._before, after=self._after)
         self._steps = steps
         self._evaluation = evaluation
+        self._models = models
         self._job = job
-        self._stepped = stepped
         self._leader = Leader()
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._thread: ThreadState | None = None
 
-    def _before(self, args: Args, keywords: Keywords) -> None:
+    def _before(self, args: list[Any], keywords: Keywords) -> None:
         steps = self._steps
-        if steps.by_calls or not steps.begun:
+        if steps.by_calls:
             steps.count_updates()
-            if not steps.begun:
-                steps.begin()
-        if keywords and callable(keywords.get("closure")):
+        if not steps.begun:
+            steps.begin()
+        if callable(keywords.get("closure")):
             keywords["closure"] = _Closure(keywords["closure"], _CLOSURE)
         elif len(args) > 1 and callable(args[1]) and _takes_a_closure(args[0]):
             args[1] = _Closure(args[1], _CLOSURE)
 
     def _after(self, args: Args, _result: object) -> None:
-        optimizer, leader = args[0], self._leader
+        optimizer, leader, thread = args[0], self._leader, local.thread
+        if recorder.routine is thread and optimizer is leader.current() and not leader.others:
+            self._steps.end(thread)
+            return
         if self._evaluation.pending:  # As when the gradients come from torch.autograd.grad.
             self._evaluation.training(backward=True)
-        if optimizer is leader.current() and not leader.others:
-            self._steps.end()
-            self._stepped(optimizer, False)
-            return
-        if leader.leads(optimizer):
-            self._steps.end()
         first = id(optimizer) not in self._known
-        self._known[id(optimizer)] = optimizer
         if first:
+            self._known[id(optimizer)] = optimizer
             self._evaluation.has_trained = True
             self._job.device = next((each.device.type for each in parameters_of(optimizer)), None)
-        self._stepped(optimizer, first)
+        settled = self._models.optimizer_returned(optimizer, first)
+        if leader.leads(optimizer):
+            self.probe.routine = id(optimizer)
+            self._steps.end(thread if settled and thread is self._thread else None)
+            self._thread = thread
 
 
 def _takes_a_closure(optimizer: Any) -> bool:

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from .. import __version__
 from .._format import TRACE_FORMAT, TRACE_VERSION
@@ -19,9 +19,7 @@ class Job:
         self.rank = _number_in_environment("RANK", 0)
         self.world_size = max(_number_in_environment("WORLD_SIZE", 1), self.rank + 1)
         self.device: str | None = None
-        self.has_model = False
-        # Whether the user has asked for `forward` to be measured, and whether its model is known.
-        self.forward: Literal["wanted", "measured"] | None = None
+        self.wants_forward = False
         self.is_evaluating: Callable[[], bool] = bool
         self.why_never_on: str | None = None
 

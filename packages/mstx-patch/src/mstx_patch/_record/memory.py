@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from os import pread
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -14,7 +15,8 @@ from .sinks import accelerator_in_use
 
 # Reading at both ends of every phase would cost a short step too much, so only some steps get that.
 FIRST_DETAILED_STEPS = 3
-DETAIL_EVERY_NS = 500_000_000
+DETAIL_EVERY_NS = 2_000_000_000
+LONG_STEP_NS = 200_000_000
 READINGS_IN_DETAIL = 32
 
 _HOST = b',"args":{"host":%d}'
@@ -23,6 +25,22 @@ _STEP_HOST, _STEP_BOTH = (event_head("C", MEMORY, READING) + args for args in (_
 _PEAK_HOST, _PEAK_BOTH = (event_head("C", PEAK_MEMORY, READING) + args for args in (_HOST, _BOTH))
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _HIGH_WATER = re.compile(rb"VmHWM:\s*(\d+)")
+
+
+class StepReading:
+    """An event's head. Its text is left to the writer, which makes many at once with warm caches."""
+
+    __slots__ = ("device", "statm")
+    statm: bytes
+    device: int | None
+
+    def __bytes__(self) -> bytes:
+        host = _resident(self.statm)
+        return _STEP_HOST % host if self.device is None else _STEP_BOTH % (host, self.device)
+
+
+def _resident(statm: bytes) -> int:
+    return int(statm.split()[1]) * _PAGE_BYTES
 
 
 class Memory:
@@ -39,12 +57,13 @@ class Memory:
         self._status: int | None = None
         self._device: Any = None
         self._marks = (0, 0)
-        self._steps = self._next_detail = 0
+        self._steps = 0
+        self._next_detail = 0
         self._sampled: dict[str | None, int] = {}
 
     def open(self) -> None:
         self.close()
-        self._steps, self._sampled = 0, {}
+        self._steps, self._next_detail, self._sampled = 0, 0, {}
         with contextlib.suppress(OSError):  # Only Linux has them.
             self._status = os.open("/proc/self/status", os.O_RDONLY)
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
@@ -56,21 +75,22 @@ class Memory:
             with contextlib.suppress(OSError):
                 os.close(file)
 
-    def step_ended(self, track: bytes, moment: int) -> None:
+    def step_ended(self, track: bytes, moment: int, duration: int) -> None:
         if self._statm is None:
             return
-        self.wanted = 0
-        if moment > self._next_detail or self._steps < FIRST_DETAILED_STEPS:
-            self._steps += 1
-            self._next_detail = moment + DETAIL_EVERY_NS
-            self.look_closely()
+        reading = StepReading()
         try:
-            host = int(os.pread(self._statm, 64, 0).split()[1]) * _PAGE_BYTES
-            head = _STEP_HOST % host if self._device is None else _STEP_BOTH % (host, self._on_device()[0])
+            reading.statm = pread(self._statm, 64, 0)
+            reading.device = None if self._device is None else self._on_device()[0]
         except Exception as error:
             self._give_up(error)
-        else:
-            recorder.events += (head, track, moment, 0)
+            return
+        recorder.events += (reading, track, moment, 0)
+        self.wanted = 0
+        if moment > self._next_detail or duration > LONG_STEP_NS:
+            self._steps += 1
+            self._next_detail = moment + DETAIL_EVERY_NS * (self._steps >= FIRST_DETAILED_STEPS)
+            self.look_closely()
 
     def look_closely(self, *_: object) -> None:
         """Take readings at both ends of the next few phases."""
@@ -83,7 +103,7 @@ class Memory:
                 self._device = device
             if not self.wanted:
                 self._marks = self._host_mark(), self._on_device()[1]
-            self.wanted = READINGS_IN_DETAIL
+            self.wanted, recorder.routine = READINGS_IN_DETAIL, None
         except Exception as error:
             self._give_up(error)
 
@@ -112,12 +132,12 @@ class Memory:
 
     def _resident(self) -> int:
         assert self._statm is not None
-        return int(os.pread(self._statm, 64, 0).split()[1]) * _PAGE_BYTES
+        return _resident(pread(self._statm, 64, 0))
 
     def _host_mark(self) -> int:
         # Not getrusage, whose mark starts at that of the process which launched this one.
         assert self._status is not None
-        found = _HIGH_WATER.search(os.pread(self._status, 4096, 0))
+        found = _HIGH_WATER.search(pread(self._status, 4096, 0))
         return int(found[1]) * 1024 if found else 0
 
     def _on_device(self) -> tuple[int, int]:

@@ -24,7 +24,7 @@ MAX_UNENDED_RANGES = 65536
 class Label:
     """A range's name, with its JSON made once."""
 
-    __slots__ = ("category", "domain", "head", "message")
+    __slots__ = ("category", "domain", "for_tools", "head", "message")
 
     def __init__(
         self, message: str, domain: str, category: str | None = None, args: dict[str, Any] | None = None
@@ -32,6 +32,7 @@ class Label:
         self.message = message[:MAX_NAME_LENGTH]
         self.domain = domain[:MAX_NAME_LENGTH]
         self.category = category or self.domain
+        self.for_tools = True
         self.head = event_head("X", self.message, self.category, **({"args": args} if args else {}))
 
 
@@ -69,10 +70,12 @@ class _Unended(NamedTuple):
 
 
 class Recorder:
-    __slots__ = ("_ids", "_unended", "events", "limit", "on", "sinks", "when_full")
+    __slots__ = ("_ids", "_unended", "events", "limit", "on", "routine", "sinks", "when_full")
 
     def __init__(self) -> None:
         self.on = False
+        # The training thread, from the end of a step after which nothing is under way, until something is.
+        self.routine: ThreadState | None = None
         self.sinks = Sinks()
         # Four items an event: its head, its track, and its start and duration in nanoseconds.
         self.events: list[Any] = []

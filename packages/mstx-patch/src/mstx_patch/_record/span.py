@@ -30,7 +30,7 @@ class Span:
         if label is None and (label := self._late_label()) is None:
             return
         started = None
-        if recorder.sinks.attached or profiler._is_profiler_enabled:
+        if (recorder.sinks.attached or profiler._is_profiler_enabled) and label.for_tools:
             started = recorder.sinks.start(label.message, self._stream, label.domain)
         self._entered = True
         try:

@@ -157,8 +157,7 @@ class TraceWriter:
             "open": still_open[:16],
             "closed": self._closed_at is not None,
             "closed_at": self._closed_at,
-            "has_model": job.has_model,
-            "wants_forward": job.forward is not None,
+            "wants_forward": job.wants_forward,
             "never_on": job.why_never_on,
         }
 

@@ -1,5 +1,7 @@
 """Phases that take too large a share of the time."""
 
+import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -119,17 +121,20 @@ def recompiling(recording: Recording) -> Iterator[Verdict]:
     if not shares:
         return
     rank = worst(shares)
-    recompiles, last = found[rank], found[rank][-1]
+    recompiles = found[rank]
+    kinds = [re.sub(r"\d+", "", str(each.reason)) for each in recompiles]
+    usual = recompiles[kinds.index(statistics.mode(kinds))]
     steps = [step for each in recompiles if (step := recording.ranks[rank].step_at(each.start)) is not None]
     when = f"in {name_numbers('step', steps)}" if steps else f"{len(recompiles)} times"
     remedy = "Try passing what changes as a tensor, or keeping it out of the compiled function."
-    if "size mismatch" in str(last.reason) or ".size()" in str(last.reason):
+    if "size mismatch" in str(usual.reason) or ".size()" in str(usual.reason):
         remedy = "Try padding the inputs to a few shapes, or torch.compile(..., dynamic=True)."
     message = (
-        f"Recompiling: compiles take {amount(shares, recording)}. {last.function} ({last.file}:{last.line}) "
-        f"was compiled again {when}, "
-        f"last because of: {last.reason}. {remedy}"
+        f"Recompiling: compiles take {amount(shares, recording)}. {usual.function} "
+        f"({usual.file}:{usual.line}) was compiled again {when}, "
+        f"for reasons like: "
+        f"{usual.reason}. {remedy}"
     )
     if len(recompiles) >= RECOMPILES_AT_LIMIT:
         message += " Past torch's recompile limit, 8 by default, new cases run uncompiled."
-    yield verdict("recompiling", shares, message, function=last.function, steps=steps, reason=last.reason)
+    yield verdict("recompiling", shares, message, function=usual.function, steps=steps, reason=usual.reason)
