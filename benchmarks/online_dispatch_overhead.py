@@ -1,4 +1,4 @@
-"""What checking costs: a float32 AdamW step of a 2-layer GPT-2 (width 128, batch 4x64) against eager.
+"""What checking costs: a float32 AdamW step of a 2-layer GPT-2 (batch 4x64) against eager.
 
 Run it on an idle machine. The variants take turns, and each figure is a ratio of medians.
 """
@@ -18,14 +18,14 @@ import online_dispatch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.harness.models import build_model, make_batch
 
-STEPS_PER_TURN = 4
-TARGETS = {"checked": 10.0, "filtered out": 1.1}
+TARGETS = {128: 10.0, 768: 6.0}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=10)
-    parser.add_argument("--width", type=int, default=128, help="the targets are for 128")
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=4, help="timed steps in a turn")
     options = parser.parse_args()
     model = build_model("gpt2", layers=2, width=options.width)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -43,20 +43,23 @@ def main() -> None:
             "eager": contextlib.nullcontext,
             "checked": lambda: online_dispatch.check(out_dir, quiet=True),
             "filtered out": lambda: online_dispatch.check(out_dir, steps=0, quiet=True),
+            "layer_norm falls back, unchecked": lambda: online_dispatch.fallback("layer_norm", quiet=True),
         }
         seconds: dict[str, list[float]] = {name: [] for name in variants}
         for _ in range(options.turns):
             for name, context in variants.items():
                 with context() as run:
                     timed_step()  # Step 0 warms up, and is the one that "filtered out" checks.
-                    seconds[name] += [timed_step() for _ in range(STEPS_PER_TURN)]
-                assert run is None or (run.counts["pass"] and not run.failures), run.summary()
+                    seconds[name] += [timed_step() for _ in range(options.steps)]
+                if isinstance(run, online_dispatch.Run):
+                    assert run.counts["pass"] and not run.failures, run.summary()
 
     eager = statistics.median(seconds["eager"])
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; eager {eager * 1e3:.1f} ms a step")
-    for name, target in TARGETS.items():
-        ratio = statistics.median(seconds[name]) / eager
-        print(f"{name}: {ratio:.2f}x eager (target {target}x: {'met' if ratio <= target else 'MISSED'})")
+    for name in list(variants)[1:]:
+        ratio, target = statistics.median(seconds[name]) / eager, TARGETS.get(options.width)
+        verdict = f" (target {target}x: {'met' if ratio <= target else 'MISSED'})" if target else ""
+        print(f"{name}: {ratio:.2f}x eager{verdict * (name == 'checked')}")
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def ignoring_strides(op, left, right):
 
 
 def never_causal(op, query, key, value, dropout_p=0.0, is_causal=False, **kwargs):
-    return op(query, key, value, dropout_p, False, **kwargs)
+    return op(query, key, value, dropout_p, False, **kwargs | {"attn_mask": None})
 
 
 MM, SOFTMAX, LAYER_NORM = aten.mm.default, aten._safe_softmax.default, aten.native_layer_norm.default

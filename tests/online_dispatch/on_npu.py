@@ -55,6 +55,15 @@ def test_a_dump_fails_again_on_the_device_and_passes_on_the_cpu(checked, kernels
     assert cli("replay", call.dump, "--device", "cpu")[0] == 0
 
 
+def test_the_light_fallback_reaches_the_device_and_its_backward(kernels):
+    x = torch.rand(3, 4)
+    on_device = x.to("npu").requires_grad_()
+    kernels.update(BAD_TANH | BAD_TANH_BACKWARD)
+    with online_dispatch.fallback(torch.tanh):
+        on_device.tanh().sum().backward()
+    torch.testing.assert_close(on_device.grad.cpu(), 1 - x.tanh() ** 2)
+
+
 def test_workers_need_no_device(kernels, tmp_path, monkeypatch):
     monkeypatch.setattr("online_dispatch._msprobe.dispatch.perform", lambda task: 1 / 0)
     kernels.update(BAD_TANH)

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import online_dispatch
 from online_dispatch import _run, check
+from online_dispatch._intercept.compiled import COMPILES_UNDER_MODES
 from tests.harness.processes import run_python
 from tests.online_dispatch.devices import BAD_TANH, BAD_TANH_BACKWARD, Device, aten, scaled
 from tests.online_dispatch.training import TANH_LINE, Block, Net, make_trainer, train
@@ -371,9 +372,14 @@ def test_compiled_code_still_runs_compiled_and_the_summary_says_what_that_hides(
     finally:
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-    assert len(graphs) == 1 and torch.equal(result, x.sin() + 1) and torch.equal(chosen, x.sin())
+    assert (
+        len(graphs) == COMPILES_UNDER_MODES
+        and torch.equal(result, x.sin() + 1)
+        and torch.equal(chosen, x.sin())
+    )
     assert not run.failures and run.counts["pass"] >= 2
-    assert "TORCH_COMPILE_DISABLE=1" in run.summary() and "higher-order op" in run.summary()
+    assert ("TORCH_COMPILE_DISABLE=1" in run.summary()) == COMPILES_UNDER_MODES
+    assert "higher-order op" in run.summary()
 
 
 @torch.library.custom_op("od_test::scaled_add", mutates_args=["total"])

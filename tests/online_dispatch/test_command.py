@@ -14,10 +14,9 @@ from tests.harness.processes import REPOSITORY, run_python
 
 FAULTY = """
 import sys, torch
-from tests.online_dispatch.devices import aten, scaled
-from tests.online_dispatch import emulated_npu
-emulated_npu.KERNELS[aten.tanh] = scaled(2)
-torch.ones(3).to("npu").tanh()
+library = torch.library.Library("aten", "IMPL")
+library.impl("tanh", lambda x: (2 * (2 * x).sigmoid() - 1) * (1 + (x.dtype is torch.float32)), "CPU")
+torch.ones(3).tanh()
 print("finished")
 """
 
@@ -97,7 +96,7 @@ def test_bad_input_is_named_and_leaves_nothing_behind(cli, script, tmp_path, arg
     assert status == 2 and words in printed and os.listdir(tmp_path) == ["train.py"]
 
 
-def test_a_failure_on_a_device_gives_status_1_and_can_stop_the_program(script):
+def test_a_failure_gives_status_1_and_can_stop_the_program(script):
     done = run_python("-m", "online_dispatch", "run", "-x", script(FAULTY), check=False)
     assert done.returncode == 1 and "1. aten.tanh.default: mismatch" in done.stderr
     assert "finished" not in done.stdout and "Traceback" not in done.stderr

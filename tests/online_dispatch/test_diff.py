@@ -63,6 +63,10 @@ def mixtral(checked, dtype, kernels=None):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = hf.MixtralConfig(vocab_size=99, num_hidden_layers=2, num_local_experts=4, **sizes)
     model, ids = hf.MixtralForCausalLM(config).to(dtype), torch.randint(99, (2, 8))
+    # No token is near a tie between experts, which each dtype would break its own way.
+    for name, parameter in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "gate.weight")):
+            parameter.data[:, 0] = 0.1 if "embed" in name else torch.arange(4) / 4
     return checked(lambda: model(input_ids=ids, labels=ids).loss.backward(), kernels, str(dtype)).folder
 
 
@@ -73,6 +77,12 @@ def test_float32_against_bfloat16_is_held_to_bfloat16s_bound(checked, cli):
         for flags in ([], ["--by-module"]):
             status, printed = cli("diff", single, half, *flags)
             assert status == expected, printed
+
+
+def test_a_near_tie_is_pointed_out(checked, cli):
+    x = torch.tensor([0.5, 1.0, 1.001])
+    a, b = (checked(side.argmax, out=str(side.dtype)).folder for side in (x, x.bfloat16()))
+    assert "near tie" in cli("diff", a, b)[1]
 
 
 def test_by_module_where_the_ops_differ(checked, cli):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from online_dispatch._config import load_config
+from online_dispatch._judge.references import BUILT_IN, ON_ASCEND
 from tests.harness.docs import code_blocks, run_commands, run_examples, wording
 from tests.harness.processes import REPOSITORY
 from tests.online_dispatch.faults import SMALL_FAULTS, TRAINING_FAULTS
@@ -52,3 +53,15 @@ def test_the_config(tmp_path):
 def test_the_number_of_faults():
     page = (REPOSITORY / "docs/online-dispatch-verdicts.md").read_text()
     assert f"the {len(SMALL_FAULTS | TRAINING_FAULTS)} injected faults" in page
+
+
+def test_the_ascend_page_lists_the_built_in_references():
+    page = (REPOSITORY / "docs/online-dispatch-ascend.md").read_text()
+
+    def listed(heading, column):
+        rows = re.findall(r"(?m)^\|.*", page.split(f"## {heading}")[1].split("\n## ")[0])
+        return {name for row in rows for name in re.findall(r"`(\w+)`", row.split("|")[column])}
+
+    for_other_devices = re.compile("mkldnn|cudnn|miopen|thnn")
+    assert listed("Ops with", 2) == {op.split(".")[1] for op in BUILT_IN if not for_other_devices.search(op)}
+    assert listed("ATen's ops", 1) == {op.split(".")[1] for op in ON_ASCEND}

@@ -110,6 +110,7 @@ CASES = {
     "a loss that is read": (lambda: X.log().sum().item(), ["log"], "the loss"),
     "a choice": (lambda: X.exp().argmax(), ["exp"], "the output"),
     "a cache": (overwritten_in_part, ["log"], "the output"),
+    "an overflow that is clamped": (lambda: X.half().square().clamp(max=6e4), ["pow"], None),
     "an overflow that turns into zeros": (lambda: X / X.half().square().sum().sqrt(), ["pow"], None),
 }
 

@@ -13,9 +13,13 @@ from tests.online_dispatch.devices import scaled
 F = torch.nn.functional
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot have a device that is written in Python",
+)
 def test_on_an_emulated_npu():
     done = run_python("-m", "pytest", "-q", Path(__file__).with_name("on_npu.py"), cwd=REPOSITORY)
-    assert "15 passed" in done.stdout
+    assert "16 passed" in done.stdout
 
 
 def rotary(x, cos, sin, rotary_mode="half", rotate=None):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from online_dispatch import check
+from online_dispatch._intercept.compiled import COMPILES_UNDER_MODES
 from online_dispatch._store.reader import open_run
 from tests.harness.models import build_model
 from tests.harness.processes import run_python
@@ -155,6 +156,7 @@ def test_under_torch_compile_the_summary_says_how_much_is_unchecked(tmp_path, re
             return x.neg().neg().neg()
 
     x = torch.ones(3)
+    torch._dynamo.utils.counters.clear()
     try:
         with check(tmp_path, quiet=True) as run:
             compiled = torch.compile(Model(), backend=fusing, fullgraph=True)
@@ -164,7 +166,25 @@ def test_under_torch_compile_the_summary_says_how_much_is_unchecked(tmp_path, re
     finally:
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
+    if not COMPILES_UNDER_MODES:  # Then it all runs eagerly, and is checked.
+        assert len(steps_of(run, "neg")) == 6 and "100%" in run.summary() and "100%" in later.summary()
+        return
     assert "graphs ran 2 times. Of their 6 ops, about 6 never reached the checker" in run.summary()
     assert "TORCH_COMPILE_DISABLE=1" in run.summary() and "100%" not in run.summary()
     assert "made 1 graph of 3 ops before this run" in later.summary()
     assert not [warning for warning in recwarn if "global hooks" in str(warning.message)]
+
+
+def test_a_model_is_not_compiled_again_for_each_checked_step(tmp_path):
+    graphs, model = [], Net()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    optimizer = torch.optim.SGD(model.parameters())
+    try:
+        with check(tmp_path, steps=range(0, 12, 2), quiet=True) as run:
+            for _ in range(12):
+                compiled(torch.ones(4)).backward()
+                optimizer.step()
+    finally:
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+    assert len(graphs) <= 2 and steps_of(run, "tanh")[::2] == [0, 2, 4, 6, 8, 10]

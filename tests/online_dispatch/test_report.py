@@ -77,6 +77,21 @@ def test_the_page_shows_filters_and_explains_a_run_of_two_ranks(checked, page, m
     assert find("#calls tbody tr") == [] and find("#count")[0].text.startswith("0 of")
 
 
+def test_the_map_shows_where_a_result_is_wrong(checked, page):
+    def kernel(op, x):
+        return op(x).index_fill(0, torch.arange(32, 48), 0) if len(x) > 32 else op(x)
+
+    checked(lambda: (torch.randn(64, 40).tanh(), torch.randn(8, 40).tanh()), {aten.tanh: kernel})
+    find = page()
+    assert "--fallback aten.tanh" in find("#notes")[0].text
+    assert "fails only where axis -2 of input 0 is 64 or more" in find("#culprits tbody tr")[0].text
+    find("#culprits tbody tr")[0].click()
+    wrong = find(".map i.wrong")
+    assert len(find(".map i")) == 32 * 32 and len(wrong) == 8 * 32 and wrong[0].is_displayed()
+    assert wrong[0].get_attribute("title") == "rows 32 to 33, columns 0"
+    assert "rows 32 to 47, all zero" in find("#detail")[0].text
+
+
 def test_names_stay_text(checked, page):
     name = '</script><img src=x onerror="document.title=1">{{script}}<!--'
     checked(lambda: type(name, (torch.nn.Tanh,), {})()(torch.ones(2)), {aten.tanh: scaled(2)})

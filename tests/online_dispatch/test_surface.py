@@ -64,8 +64,9 @@ def test_the_checkers(tmp_path):
         torch.ones(2)
     findings = words("failures warnings counts skipped summary folder")
     assert isinstance(run, Run) and run.counts.keys() == words("pass warn fail skip")
-    assert public_names(run, TorchDispatchMode()) == findings | words("step current_step")
-    assert public_names(old, TorchDispatchMode()) == findings
+    newer_torchs = words("supports_higher_order_operators ignore_compile_internals")
+    assert public_names(run, TorchDispatchMode()) - newer_torchs == findings | words("step current_step")
+    assert public_names(old, TorchDispatchMode()) - newer_torchs == findings
     assert signature(run.step) == signature(run.summary) == "()"
 
 

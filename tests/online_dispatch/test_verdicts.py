@@ -1,6 +1,7 @@
 """What is a warning rather than a failure, what is neither, and the figures that are reported."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import online_dispatch
-from tests.online_dispatch.devices import aten, scaled
+from online_dispatch._judge import verdict
+from online_dispatch._judge.screen import BLOCK
+from tests.online_dispatch.devices import OTHER_ROUNDING, aten, scaled
+from tests.online_dispatch.saved import saved_calls
 
 F = torch.nn.functional
 half = torch.float16
@@ -205,3 +209,53 @@ def test_ulps_are_those_of_the_real_dtype(checked):
     x = full(1.0, torch.bfloat16)
     (call,) = checked(x.clone, {aten.clone.default: lambda op, x: x + 3 * 2**-7}).failures
     assert (call.worst.dtype, call.worst.max_ulps) == ("bfloat16", 3)
+
+
+PROGRAMS = {
+    "pointwise": lambda a, b: torch.lerp(a, b, 0.3),
+    "in place": lambda a, b: a.clone().addcmul_(b, b, value=0.1),
+    "matmul": lambda a, b: a @ b[:200].T,
+    "sum": lambda a, b: (a * b).sum(1),
+}
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    st.sampled_from(list(PROGRAMS)),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.integers(-12, 3),
+    st.integers(1, 400),
+)
+def test_blocks_give_the_figures_of_the_whole(checked, name, dtype, exponent, rows):
+    torch.manual_seed(rows)
+    a, b = (torch.randn(2, rows, 257) * 10.0**exponent).to(dtype)
+
+    def outputs():
+        run = checked(lambda: [PROGRAMS[name](a, b) for _ in range(2)], OTHER_ROUNDING)
+        return [output for call in saved_calls(run.folder) for output in call.outputs]
+
+    with mock.patch.object(verdict, "screen", lambda *_: None):
+        wholes = outputs()
+    for ours, whole in zip(outputs(), wholes, strict=True):
+        assert (ours.status, ours.kind) == (whole.status, whole.kind) and ours.ratio <= 1
+        for figure in ("cosine", "max_abs_error", "max_rel_error", "max_ulps"):
+            assert getattr(ours, figure) == pytest.approx(getattr(whole, figure), rel=1e-6, abs=0)
+        for side, other in ((ours.device, whole.device), (ours.reference, whole.reference)):
+            assert (side.max, side.min, side.norm) == pytest.approx(
+                (other.max, other.min, other.norm), rel=1e-4, abs=0
+            )
+            assert side.mean == pytest.approx(other.mean, abs=1e-5 * other.norm)
+
+
+@pytest.mark.parametrize("place", [0, BLOCK - 1, BLOCK, 3 * BLOCK + 4])
+@pytest.mark.parametrize("wrong", [lambda y: y * 1.0001, lambda y: math.nan])
+def test_one_wrong_element_is_found_in_any_block(checked, place, wrong):
+    def kernel(op, *args):
+        result = op(*args)
+        result[place] = wrong(result[place])
+        return result
+
+    x = torch.rand(3 * BLOCK + 5) + 1
+    assert checked(lambda: (x * x, x.clone().mul_(x))).counts["pass"] == 3
+    run = checked(lambda: (x * x, x.clone().mul_(x)), {aten.mul: kernel, aten.mul_: kernel})
+    assert [f"[{place}] is" in call.reason for call in run.failures] == [True, True]

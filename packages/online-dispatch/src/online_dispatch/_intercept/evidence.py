@@ -16,6 +16,7 @@ from .._ops.tensors import (
     host_copy,
     is_unchanged,
     layout_of,
+    on_host,
     why_unreadable,
     zeros_like,
 )
@@ -154,7 +155,9 @@ def _only_unread(op: Op, tensors: Tensors) -> set[int]:
     return set(map(id, tensors.values())) - read
 
 
-def capture_outputs(evidence: Evidence, live: LiveCall, max_bytes: float) -> None:
+def capture_outputs(evidence: Evidence, live: LiveCall, max_bytes: float, *, is_kept: bool = True) -> None:
+    """Unless the evidence is kept after the call, it may share the outputs' memory."""
+    copy = dense_host_copy if is_kept else on_host
     op, tensors = evidence.op, live.tensors
     outputs = op.outputs(live.arguments, live.result)
     if not outputs:
@@ -174,4 +177,4 @@ def capture_outputs(evidence: Evidence, live: LiveCall, max_bytes: float) -> Non
         if not any(torch._C._is_alias_of(tensor, other) for other in written):  # type: ignore[attr-defined]
             evidence.clobbered[path] = dense_host_copy(tensor)
     for name, value in outputs.items():
-        evidence.outputs[name] = dense_host_copy(value) if isinstance(value, torch.Tensor) else value
+        evidence.outputs[name] = copy(value) if isinstance(value, torch.Tensor) else value

@@ -23,7 +23,7 @@ from . import processes
 from .compiled import CompiledWork
 from .evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_outputs
 from .fallback import Fallback
-from .modules import ModuleHook, without_hook_warning
+from .modules import AFTER_MODULES, BEFORE_MODULES, without_hook_warning
 from .selection import Selection
 from .sites import Locator, Site, is_outermost_module
 from .steps import Steps
@@ -45,6 +45,7 @@ class CheckingMode(modes.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    _keeps_evidence = False
     _imports: ClassVar[list[str]] = []
     """Modules that the job's processes are to import first."""
 
@@ -104,8 +105,6 @@ class CheckingMode(modes.TorchDispatchMode):
         self._locator = Locator()
         self._modes_beneath = modes._get_current_dispatch_mode_stack()
         self._compiled = CompiledWork(lambda: self._is_checking)
-        self._before_modules = ModuleHook(self._before_module, is_before=True)
-        self._after_modules = ModuleHook(self._after_module, is_before=False)
         self._patches = contextlib.ExitStack()
         for patch in self._wanted_patches():
             self._patches.enter_context(patch)
@@ -146,8 +145,8 @@ class CheckingMode(modes.TorchDispatchMode):
         self._is_open = self._is_checking = False
         if self in _open_modes:
             _open_modes.remove(self)
-        self._before_modules.switch(False)
-        self._after_modules.switch(False)
+        BEFORE_MODULES.switch(self._before_module, False)
+        AFTER_MODULES.switch(self._after_module, False)
         self._patches.close()
         self._move(onto_stack=False)
 
@@ -181,8 +180,8 @@ class CheckingMode(modes.TorchDispatchMode):
             if self._invitation:
                 self._invitation.announce(step)
         self._is_checking = self._has_step(step)
-        self._before_modules.switch(self._counts_steps and self._steps.counts_calls)
-        self._after_modules.switch(self._is_checking)
+        BEFORE_MODULES.switch(self._before_module, self._counts_steps and self._steps.counts_calls)
+        AFTER_MODULES.switch(self._after_module, self._is_checking)
         # Even an idle mode costs a Python call for each op, so it leaves the stack. The stack belongs to
         # one thread, and autograd restores it after backward.
         if self._on_own_thread() and torch._C._current_graph_task_id() == -1:
@@ -193,6 +192,8 @@ class CheckingMode(modes.TorchDispatchMode):
 
     def _move(self, *, onto_stack: bool) -> None:
         """Leave the mode stack, or take our old place in it, below the modes that were entered later."""
+        if self._owner[1] == threading.get_ident():
+            self._compiled.expect_mode(onto_stack)
         stack = modes._get_current_dispatch_mode_stack()
         if (self in stack) == onto_stack:
             return
@@ -305,12 +306,14 @@ class CheckingMode(modes.TorchDispatchMode):
                 return self._call_unchecked(op, args, kwargs)
             live.result = self._call(op, args, kwargs)
         with Aside(self, op.name):
-            capture_outputs(evidence, live, self._max_op_bytes)
+            capture_outputs(evidence, live, self._max_op_bytes, is_kept=self._keeps_evidence)
             if self._is_open:
                 expected = self._examine(evidence, site, live)
         if self._fallback and (expected or self._fallback.covers(op)):
             with self._lock:
                 self._fallback.replace(live, evidence, expected)
+        if not self._keeps_evidence:
+            evidence.outputs.clear()  # Autograd copies a gradient that anything else still refers to.
         return live.result
 
     def _select(self, op: Op, other_modes: list[modes.TorchDispatchMode]) -> Site | None:

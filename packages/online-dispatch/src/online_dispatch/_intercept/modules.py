@@ -8,31 +8,42 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _FIRES_TWICE = r"Using `torch\.compile\(module\)` when there are global hooks"
+# The hooks are always the same functions under the same key. Otherwise torch.compile would compile the model
+# again each time that they come back.
+_KEY = -0x0D15
+_Listener = Callable[..., None]
 
 
 class ModuleHook:
-    def __init__(self, callback: Callable[..., None], *, is_before: bool) -> None:
-        uncompiled = torch.compiler.disable(callback)
+    def __init__(self, table: dict[int, Any]) -> None:
+        self._table = table
+        self._listeners: tuple[_Listener, ...] = ()
+        tell = torch.compiler.disable(self._tell)
 
         def hook(module: torch.nn.Module, inputs: object, *result: object) -> None:
             if not is_dynamo_compiling():
-                uncompiled(module, *result)
+                tell(module, *result)
 
         skip_code(hook.__code__)
         self._hook = hook
-        self._register: Any = register_module_forward_pre_hook if is_before else register_module_forward_hook
-        self._handle: RemovableHandle | None = None
 
-    def switch(self, on: bool) -> None:
-        if on and self._handle is None:
-            self._handle = self._register(self._hook)
-        elif not on and self._handle is not None:
-            self._handle.remove()
-            self._handle = None
+    def _tell(self, *event: object) -> None:
+        for listener in self._listeners:
+            listener(*event)
+
+    def switch(self, listener: _Listener, on: bool) -> None:
+        others = tuple(other for other in self._listeners if other != listener)
+        self._listeners = (*others, listener) if on else others
+        if self._listeners:
+            self._table[_KEY] = self._hook
+        else:
+            self._table.pop(_KEY, None)
+
+
+BEFORE_MODULES, AFTER_MODULES = ModuleHook(_global_forward_pre_hooks), ModuleHook(_global_forward_hooks)
 
 
 @contextlib.contextmanager

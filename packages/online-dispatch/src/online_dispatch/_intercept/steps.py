@@ -105,8 +105,11 @@ class Steps:
     def _has_optimizer(self, module: Module) -> bool:
         """One that was made before the run began."""
         if self._optimised_earlier is None:
-            # type() rather than isinstance(), which would wake lazy proxies.
-            found = [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
+            kinds = [Optimizer]
+            for kind in kinds:
+                kinds += kind.__subclasses__()
+            # An object refers to its class. type() rather than isinstance(), which would wake lazy proxies.
+            found = [item for item in gc.get_referrers(*kinds) if issubclass(type(item), Optimizer)]
             groups = [group for item in found for group in vars(item).get("param_groups", ())]
             self._optimised_earlier = {id(parameter) for group in groups for parameter in group["params"]}
         return any(id(parameter) in self._optimised_earlier for parameter in module.parameters())

@@ -12,9 +12,11 @@ from .._ops.facts import Op
 from .._ops.kinds import CASTS, Family
 from .._ops.tensors import Array, as_tensor, dtype_name, flat_values, is_inexact
 from . import samples
-from .reference import dtypes_of, rerun, wider_dtype
+from .reference import can_rerun_in_blocks, dtypes_of, rerun, wider_dtype
 from .sensitivity import Sensitivity
 from .ties import settle_ties
+
+_MAX_WHOLE = 1 << 15
 
 
 @dataclass
@@ -48,10 +50,49 @@ class Expectation:
         self.is_random = op.is_seeded and samples.draws_a_sample(evidence)
         # Widening would change the range of `random_`.
         self.wide = None if self.is_random else self._plan.wide
-        self.reference = settle_ties(evidence, self._rerun())
+        self._reference: dict[str, Any] | None = None
+        self.is_in_blocks = op.is_elementwise and self._is_worth_blocks()
+        """Whether the reference is computed whole only if `screen` does not pass the call."""
+        self.names = ("output",) if self.is_in_blocks else self.reference.keys()
+
+    def _is_worth_blocks(self) -> bool:
+        result, wide = self.evidence.outputs.get("output"), self.wide
+        return (
+            isinstance(result, torch.Tensor)
+            and result.numel() > _MAX_WHOLE
+            # So a call like this one has been rerun whole.
+            and ("output", result.dtype, wide) in self._plan.right_dtypes
+            and bool(self.evidence.tensors)
+            and can_rerun_in_blocks(self.evidence, result)
+        )
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """The outputs, by name."""
+        if self._reference is None:
+            self._reference = settle_ties(self.evidence, self._rerun())
+        return self._reference
+
+    def may_screen(self, name: str, actual: torch.Tensor) -> bool:
+        """Whether only the values are in question, and the built-in tolerance applies to them."""
+        if self.is_random or not actual.numel() or self.fixed_tolerance(actual.dtype):
+            return False
+        if self.is_in_blocks:
+            return True
+        reference = self.reference[name]
+        return (
+            type(reference) is torch.Tensor
+            and reference.shape == actual.shape
+            and reference.dtype in (actual.dtype, torch.float32, torch.float64)
+            and not reference.is_neg()
+            and self.has_right_dtype(name, actual.dtype, reference.dtype)
+        )
 
     def fixed_tolerance(self, dtype: torch.dtype) -> FixedTolerance | None:
-        return self._config.tolerance(self.op.name, dtype_name(dtype.to_real()))
+        config = self._config
+        if not (config.op_tolerances or config.dtype_tolerances):
+            return None
+        return config.tolerance(self.op.name, dtype_name(dtype.to_real()))
 
     def has_right_dtype(self, name: str, actual: torch.dtype, reference: torch.dtype) -> bool:
         key = (name, actual, reference)

@@ -29,7 +29,8 @@ _INSPECTING = names("isnan isinf isfinite isposinf isneginf eq ne")
 _TAKING_THE_LOSS = names("ones_like _local_scalar_dense")
 _CHOOSING = names("argmax argmin multinomial topk sort")
 # An overflow that these swallow leaves the result that a wider dtype would have given.
-_SATURATING = names("exp sigmoid tanh _log_softmax logsumexp nan_to_num")
+_SATURATING = names("exp sigmoid tanh _log_softmax logsumexp")
+_CLAMPING = names("clamp clamp_min clamp_max minimum maximum hardtanh nan_to_num")
 
 
 class Places(NamedTuple):
@@ -172,7 +173,7 @@ class Flow:
                 for found in _kinds(result[caused]):
                     has_spread = True
                     spread.setdefault(name, {}).setdefault(found, set()).update(origins)
-            if not has_spread and _changes_finite_values(call, evidence):
+            if not has_spread and _changes_finite_values(call, evidence, kind):
                 for origin in origins:
                     origin.has_changed_finite_values = True
         return spread
@@ -228,9 +229,11 @@ class Flow:
             self._settle(next(iter(self._pending)), None)
 
 
-def _changes_finite_values(call: Call, evidence: Evidence) -> bool:
+def _changes_finite_values(call: Call, evidence: Evidence, kind: int) -> bool:
     """As `x / inf` does, unlike a `where` that picks the other side."""
     op = evidence.op
+    if op.stem in _CLAMPING:
+        return kind != _MINUS_INF  # Masks that have overflowed are clamped back on purpose.
     discards = op.family in (Family.EXACT, Family.SOFTMAX, Family.ATTENTION) or op.stem in _SATURATING
     return not discards and any("float" in output.dtype for output in call.outputs)
 

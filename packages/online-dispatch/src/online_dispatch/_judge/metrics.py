@@ -41,10 +41,10 @@ def format_of(dtype: torch.dtype) -> Format:
     return Format(info.eps, info.smallest_normal, info.max)
 
 
-def _peak(ratios: Array) -> float:
+def peak(ratios: Array) -> float:
     """The maximum, passing over the NaN of 0 / 0."""
-    peak: float = ratios.item(ratios.argmax())  # Quicker than max().
-    return peak if peak == peak else float(np.nan_to_num(np.fmax.reduce(ratios), posinf=math.inf))
+    found: float = ratios.item(ratios.argmax())  # Quicker than max().
+    return found if found == found else max(0.0, float(np.fmax.reduce(ratios)))
 
 
 def norm(values: Array, largest: float) -> float:
@@ -102,23 +102,26 @@ def record_errors(output: Output, error: Array, magnitude: Array, form: Format |
     Returns the largest relative error, which is infinite for an error at zero, and the error's norm over
     the reference's.
     """
-    output.max_abs_error = largest_error = min(_peak(error), LARGEST)
+    output.max_abs_error = largest_error = min(peak(error), LARGEST)
     scratch = error / magnitude
-    relative = _peak(scratch)
+    relative = peak(scratch)
     unbounded = relative
     if math.isinf(relative):
         nonzero = magnitude > 0
         relative = float(np.max(error[nonzero].astype(np.float64) / magnitude[nonzero], initial=0.0))
     output.max_rel_error = min(relative, LARGEST)
     output.max_ulps = largest_error if form is None else _max_ulps(error, magnitude, scratch, form)
-    ours, theirs, apart = output.device.norm, output.reference.norm, norm(error, largest_error)
-    if ours and theirs:
-        # The law of cosines: near 1 it is far more accurate than a dot product.
-        gap = ours - theirs
-        output.cosine = max(-1.0, min(1.0, 1 - (apart - gap) / ours * ((apart + gap) / theirs) / 2))
-    else:
-        output.cosine = float(ours == theirs)
+    theirs, apart = output.reference.norm, norm(error, largest_error)
+    output.cosine = cosine_of(output.device.norm, theirs, apart)
     return unbounded, apart / theirs if theirs else math.inf if apart else 0.0
+
+
+def cosine_of(ours: float | None, theirs: float | None, apart: float) -> float:
+    """From three norms, by the law of cosines: near 1 that is far more accurate than a dot product."""
+    if not (ours and theirs):
+        return float(ours == theirs)
+    gap = ours - theirs
+    return max(-1.0, min(1.0, 1 - (apart - gap) / ours * ((apart + gap) / theirs) / 2))
 
 
 def _max_ulps(error: Array, magnitude: Array, scratch: Array, form: Format) -> float:
@@ -127,7 +130,7 @@ def _max_ulps(error: Array, magnitude: Array, scratch: Array, form: Format) -> f
     np.bitwise_and(magnitude.view(mask.dtype), mask, scratch.view(mask.dtype))
     if scratch.item(scratch.argmin()) < form.smallest_normal:
         np.maximum(scratch, form.smallest_normal, out=scratch)
-    return min(_peak(np.divide(error, scratch, scratch)) / form.eps, LARGEST)
+    return min(peak(np.divide(error, scratch, scratch)) / form.eps, LARGEST)
 
 
 def same(ours: Array, theirs: Array) -> Array:
@@ -138,4 +141,4 @@ def same(ours: Array, theirs: Array) -> Array:
 
 def worst_ratio(error: Array, allowed: Array) -> float:
     """The largest error over its tolerance, where no error at no tolerance counts as 0."""
-    return min(_peak(error / allowed), LARGEST)
+    return min(peak(error / allowed), LARGEST)

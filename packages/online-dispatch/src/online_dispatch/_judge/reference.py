@@ -1,6 +1,6 @@
 """Rerunning a call on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar, overload
 
@@ -128,16 +128,7 @@ def rerun(
         return copy
 
     arguments = with_tensors(evidence.arguments, map_tensors(_as_the_kernel_reads(evidence), convert))
-    for name in op.option_names:
-        value = arguments.get(name)
-        if isinstance(value, torch.dtype):
-            arguments[name] = _widened(value, wide)
-        elif isinstance(value, torch.device):
-            arguments[name] = _CPU
-        elif value is True and (wide or name != "half_to_float"):
-            arguments[name] = False
-    if op.stem in _ARITHMETIC and wide is torch.float64:
-        _round_numbers(arguments, evidence)
+    _widen_options(arguments, evidence, wide)
     try:
         if isinstance(reference, ByName):
             result = reference.function({**op.defaults, **arguments}, evidence)
@@ -150,6 +141,46 @@ def rerun(
     except Exception as error:
         raise Uncheckable("could not be rerun on the CPU", first_line(error)) from error
     return op.outputs(arguments, result)
+
+
+def _widen_options(arguments: Arguments, evidence: Evidence, wide: torch.dtype | None) -> None:
+    for name in evidence.op.option_names:
+        value = arguments.get(name)
+        if isinstance(value, torch.dtype):
+            arguments[name] = _widened(value, wide)
+        elif isinstance(value, torch.device):
+            arguments[name] = _CPU
+        elif value is True and (wide or name != "half_to_float"):
+            arguments[name] = False
+    if evidence.op.stem in _ARITHMETIC and wide is torch.float64:
+        _round_numbers(arguments, evidence)
+
+
+def can_rerun_in_blocks(evidence: Evidence, like: torch.Tensor) -> bool:
+    """Whether each element of the result, which is like this, comes from the same element of each input."""
+    op = evidence.op
+    return (
+        op.is_elementwise
+        and find_reference(op, evidence.device.startswith("npu")) is op.function
+        and all(
+            tensor.shape == like.shape and tensor.dtype is like.dtype and tensor.is_contiguous()
+            for tensor in evidence.tensors.values()
+        )
+    )
+
+
+def rerun_in_blocks(evidence: Evidence, wide: torch.dtype | None, size: int) -> Iterator[torch.Tensor]:
+    """The flat result, so many elements at a time. Each block is valid until the next."""
+    require_safe_inputs(evidence)
+    flat = map_tensors(evidence.tensors, lambda _, tensor: tensor.view(-1))
+    blocks = map_tensors(flat, lambda _, tensor: tensor.new_empty(size, dtype=wide))
+    pairs = {id(block): (block, iter(flat[path].split(size))) for path, block in blocks.items()}.values()
+    arguments = with_tensors(evidence.arguments, blocks)
+    _widen_options(arguments, evidence, wide)
+    for remaining in range(len(next(iter(flat.values()))), 0, -size):
+        for block, parts in pairs:
+            (block if remaining >= size else block.resize_(remaining)).copy_(next(parts))
+        yield evidence.op.call(evidence.op.function, arguments, evidence.positional)
 
 
 def _round_numbers(arguments: Arguments, evidence: Evidence) -> None:

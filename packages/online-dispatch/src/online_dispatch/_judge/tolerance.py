@@ -101,12 +101,14 @@ class Tolerance:
         else:
             self._underflow = 0.0 if family is Family.EXACT else 2 * form.smallest_step
 
+    def floor(self, magnitude: Array, rms: float) -> float:
+        """What any element may be off by, however small it is."""
+        may_cancel = self._evidence.op.may_cancel
+        return self._underflow + (self._noise * typical_magnitude(magnitude, rms) if may_cancel else 0.0)
+
     def quick(self, magnitude: Array, rms: float) -> Array:
-        floor = self._underflow
-        if self._evidence.op.may_cancel:
-            floor += self._noise * typical_magnitude(magnitude, rms)
         allowed: Array = magnitude * self.relative
-        allowed += floor
+        allowed += self.floor(magnitude, rms)
         return allowed
 
     def measured(self, quick: Array, magnitude: Array, terms: Array, reference: torch.Tensor) -> Array:

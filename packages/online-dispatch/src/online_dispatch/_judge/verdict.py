@@ -4,20 +4,21 @@ import numpy as np
 import torch
 
 from .._intercept.evidence import Uncheckable
-from .._ops.tensors import as_tensor, dense_host_copy, dtype_name, flat_values, is_inexact
+from .._ops.tensors import as_tensor, dtype_name, flat_values, is_inexact, on_host
 from .._records import FAIL, Output, Stats, flag
 from . import samples
 from .expectation import Expectation
 from .floats import compare_floats
 from .integers import compare_integers
 from .metrics import record_agreement, same, statistics
+from .screen import screen
 from .wording import example_of
 
 
 def judge(expected: Expectation) -> list[Output]:
     evidence = expected.evidence
     with np.errstate(all="ignore"):
-        outputs = [_compare(expected, name) for name in expected.reference]
+        outputs = [screen(expected, name) or _compare(expected, name) for name in expected.names]
         if evidence.op.stem == "native_dropout":
             samples.check_dropout_rate(outputs[0], evidence)
         for path, after in evidence.clobbered.items():
@@ -34,7 +35,7 @@ def summarise(name: str, tensor: torch.Tensor) -> Output:
         torch._C.DisableTorchFunction(),
         torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
-        figures = statistics(flat_values(dense_host_copy(tensor)))
+        figures = statistics(flat_values(on_host(tensor)))
     return Output(name, dtype_name(tensor.dtype), tuple(tensor.shape), figures, figures)
 
 

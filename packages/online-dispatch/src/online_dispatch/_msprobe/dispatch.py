@@ -96,7 +96,7 @@ class PtdbgDispatch(Checker):
         self._process_num = min(process_num, os.cpu_count() or 1)
         self._calls_by_name: Counter[str] = Counter()
         self._backlog: deque[tuple[Call, Task, Places, Future[Outcome | Uncheckable | None] | None]] = deque()
-        self._can_save = True
+        self._can_save = self._keeps_evidence = True
         self._rank = _rank()
         self._make_folder(Path(dump_path).absolute(), f"msprobe_{f'{tag}_' if tag else ''}rank{self._rank}_")
 

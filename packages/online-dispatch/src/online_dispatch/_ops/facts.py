@@ -40,6 +40,8 @@ class Op:
     unread: frozenset[str]
     """The arguments whose values play no part. They may be uninitialised, or have no storage."""
     skip_reason: str | None
+    is_elementwise: bool
+    """Whether it has one result, each element of which comes from that element of each tensor."""
     is_computing: bool
     is_seeded: bool
     is_random: bool
@@ -148,6 +150,10 @@ def describe(function: Any) -> Op:
         returned=frozenset(item.name for item in declared if item.alias_info.before_set in returned_aliases),
         unread=frozenset(unread),
         skip_reason=(skip_reason := kinds.skip_reason(function, stem)),
+        is_elementwise=family is Family.POINTWISE
+        and torch.Tag.pointwise in function.tags
+        and len(schema.returns) == 1
+        and torch.Tag.nondeterministic_seeded not in function.tags,
         is_computing=skip_reason not in NOT_COMPUTING,
         is_seeded=torch.Tag.nondeterministic_seeded in function.tags,
         is_random=torch.Tag.nondeterministic_seeded in function.tags or "generator" in argument_names,

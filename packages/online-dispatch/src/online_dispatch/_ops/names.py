@@ -97,10 +97,11 @@ def any_selects(patterns: Iterable[str], op: str) -> bool:
 
 
 def nearest_names(pattern: str, ops: Collection[str]) -> list[str]:
-    """Names that would have selected some of these ops."""
+    """Names that would have selected some of these ops, or else Python's names that are spelt alike."""
     names = {op.split(".")[1] for op in ops}
     names |= {_DECORATIONS.sub("", name) for name in names}
     names |= {name for group in _DISPATCHED for name in group.split()}
     typed = pattern.replace("::", ".").removesuffix(".default").rpartition(".")[2].strip("*").lower()
     close = difflib.get_close_matches(typed, sorted(names), n=8)
-    return [name for name in close if any(selects(name, op) for op in ops)][:3]
+    useful = [name for name in close if any(selects(name, op) for op in ops)]
+    return useful[:3] or ([] if typed in names else close[:1])

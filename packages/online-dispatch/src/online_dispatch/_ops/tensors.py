@@ -19,6 +19,8 @@ Array = npt.NDArray[Any]
 _memcmp = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
+_AnyBytes = ctypes.c_char * (1 << 46)
+_WORTH_SHARING = 1 << 16
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SUPPORTED_DTYPES = {
     *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
@@ -112,10 +114,26 @@ def dense_host_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `dense_host_copy`, for immediate use: it may share the tensor's memory, though not its storage."""
+    if tensor.nbytes < _WORTH_SHARING or not (_is_plain(tensor) and tensor.is_contiguous()):
+        return dense_host_copy(tensor)
+    memory: Any = _AnyBytes.from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape)
+
+
 def same_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:
     """For plain tensors of one dtype and layout, without gaps."""
     size = right.nbytes
     return not size or bool(_memcmp(left.data_ptr(), right.data_ptr(), size) == 0)
+
+
+def same_memory(left: Array, right: Array) -> bool:
+    """For flat arrays of one dtype and size, without gaps."""
+    if left.size <= _WORTH_SHARING // 16:
+        return left.tobytes() == right.tobytes()
+    return not _memcmp(left.ctypes.data, right.ctypes.data, left.nbytes)
 
 
 def is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:

@@ -29,6 +29,7 @@ _CASTS = (
     "npu_dtype_cast_backward",
     "_npu_dtype_cast_backward",
 )
+_CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min")
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4e38, "float64": 1.79e308}
 
 
@@ -116,7 +117,10 @@ def _call_difference(
     named = {output.name: output for output in theirs.outputs if has_figures}
     pairs = ((output, named[output.name]) for output in ours.outputs if output.name in named)
     found = ((a, _difference(a, b, rtol, floor)) for a, b in pairs if "cancellation" not in (a.kind, b.kind))
-    return next((f"{output.name}: {text}" for output, text in found if text), None)
+    output, text = next(((output, text) for output, text in found if text), (ours.worst, None))
+    if text and output.dtype.startswith("int") and not {*ours.op.split(".")}.isdisjoint(_CHOICES):
+        text += "; rounding may have broken a near tie the other way, and then all that follows differs"
+    return text and f"{output.name}: {text}"
 
 
 @dataclass
