@@ -490,6 +490,16 @@ def test_update_in_place_keeps_a_permuted_tensors_strides(backend, name, dynamic
         torch.testing.assert_close(*(torch.autograd.grad(r[1].sum(), x) for r in (activity.result, fn(x, y))))
 
 
+def test_returned_view_of_an_updated_input_that_starts_inside_its_storage(backend):
+    def fn(x):
+        return x.chunk(2)[-1].cumsum_(0), x + 1
+
+    compiled = torch.compile(fn, backend=backend, dynamic=True)
+    activity = watch(compiled, torch.arange(14.0).view(7, 2)[:, 1])
+    assert activity.result[0].tolist() == [9, 20, 33]
+    assert activity.kernels
+
+
 def test_returned_diagonal_of_a_result_shares_its_memory(backend):
     def fn(x):
         y = torch.stack([x, x]) / 3

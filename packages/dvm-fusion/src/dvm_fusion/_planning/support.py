@@ -24,6 +24,7 @@ aten = torch.ops.aten
 COPY_INTO = aten.copy_.default
 _UNINITIALISED = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 _READS_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
+_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
 
 class Role(enum.Enum):
@@ -76,6 +77,20 @@ def may_overlap(tensor: torch.Tensor) -> bool:
     return False
 
 
+def _is_offset_observed(node: fx.Node) -> bool:
+    """AOTAutograd rebuilds a returned view of a mutated input from that view's offset."""
+    pending = [(node, False)]
+    while pending:
+        node, is_view = pending.pop()
+        for user in node.users:
+            if user.target in _READS_STORAGE or (is_view and user.op == "output"):
+                return True
+            views = user.target is operator.getitem or getattr(user.target, "is_view", False)
+            if (views or user.target in _SCATTERS) and user.args[0] is node:
+                pending.append((user, is_view or views))
+    return False
+
+
 class Support:
     def __init__(self, graph: fx.Graph, options: Options, *, for_plan: bool = True) -> None:
         """Only a plan of the whole graph can mutate inputs and derive numbers."""
@@ -86,6 +101,7 @@ class Support:
         self._options, self._for_plan = options, for_plan
         self._storage_users: Counter[int] = Counter()  # tensors in one storage that are not views here
         self._copies: dict[fx.Node, fx.Node] = {}  # by the input that they overwrite
+        self._at_offset: set[fx.Node] = set()  # the tensors that start inside their storage
         for node in graph.nodes:
             self._classify(node)
 
@@ -97,6 +113,11 @@ class Support:
         return self._storage_users[storage_identity(traced(node))] <= 1
 
     def _classify(self, node: fx.Node) -> None:
+        # Such a scatter keeps its operand's offset, although tracing does not always say so.
+        inherits = node.target in _SCATTERS and node.args[0] in self._at_offset
+        offset = own.storage_offset() if is_dense(own := node.meta.get("val")) else 0
+        if inherits or not statically_known_true(offset == 0):
+            self._at_offset.add(node)
         for arg in node.all_input_nodes:
             if copy := self._copies.pop(self.base(arg), None):
                 self.roles[copy], self.reasons[copy] = Role.OTHER, "the tensor is read again afterwards"
@@ -153,9 +174,8 @@ class Support:
                 raise Unsupported("its strides are not known before it runs")
             if hint(result.numel()) != 0 and may_overlap(result):
                 raise Unsupported("several elements of its result share memory")
-            has_offset = not statically_known_true(result.storage_offset() == 0)
-            if has_offset and any(user.target in _READS_STORAGE for user in node.users):
-                raise Unsupported("its place in the storage is observed")
+        if node in self._at_offset and _is_offset_observed(node):
+            raise Unsupported("its place in the storage is observed")
 
     def _try_lowering(self, node: fx.Node) -> None:
         lowerer = Lowerer(device_of(node))
