@@ -24,7 +24,7 @@ def _give_up() -> None:
     _is_exiting.set()
     for executor in _executors.values():
         executor.shutdown(wait=False, cancel_futures=True)
-    while not is_idle():
+    while _unfinished:
         stop_compilers()
         wait(list(_unfinished), timeout=0.01)
 
@@ -49,11 +49,12 @@ def submit(function: Callable[..., _Result], *args: Any, urgent: bool = False) -
 
 
 def is_waited_for_at_exit() -> bool:
-    return _is_exiting.is_set() and not is_idle()
+    return _is_exiting.is_set() and bool(_unfinished)
 
 
 def is_idle() -> bool:
-    return not _unfinished
+    """Never after the main thread has ended, so that threads which outlive it wait for no compile."""
+    return not _unfinished and not _is_exiting.is_set()
 
 
 def result(future: Future[_Result], function: Callable[..., _Result], *args: Any) -> _Result:
