@@ -167,20 +167,30 @@ def check_model(name, dtype, backend):
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_model(name, dtype, launches, monkeypatch):
     from dvm_fusion._entry import backend
+    from dvm_fusion._planning import support, whole_graph
 
     loaded, load = [], backend.LoadedPlan
     monkeypatch.setattr(backend, "LoadedPlan", lambda *args: loaded.append(load(*args)) or loaded[-1])
+    decisions, decide = [], whole_graph.Support
+    monkeypatch.setattr(
+        whole_graph, "Support", lambda *args: decisions.append(decide(*args)) or decisions[-1]
+    )
     check_model(name, dtype, "dvm")
     built = [kernel for each in loaded for program in each.device_programs for kernel in program.kernels]
     assert set(built) == set(launches)
     assert all("block_dim" in kernel.das() and "BroadcastS.b8" not in kernel.das() for kernel in built)
 
-    def arithmetic(ops):
-        moves = ("mm.", "matmul", "embedding", "cat", "index", "arange", "pad", "slice_backward")
-        return [op for op in ops if not any(word in op for word in moves)]
+    def counts(node):
+        moves = ("mm.", "matmul", "embedding", "cat", "index", "getitem", "arange", "pad", "slice_backward")
+        results = tensors_in(node.meta.get("val"))
+        return (
+            results and results[0].is_floating_point() and not any(word in str(node.target) for word in moves)
+        )
 
-    fused = arithmetic(op for each in loaded for op in each.plan.fused_ops)
-    missed = arithmetic(origin.ops[0] for each in loaded for origin, _ in each.plan.fallbacks())
+    fused = [
+        n for each in decisions for n, role in each.roles.items() if role is support.Role.FUSED and counts(n)
+    ]
+    missed = [n for each in decisions for n in each.reasons if counts(n)]
     assert len(fused) / (len(fused) + len(missed)) >= 0.8, missed
 
 

@@ -209,6 +209,8 @@ def random_program(rng, unfused=False):
             after[0][a].dtype == torch.bool or values[0].is_floating_point()
         ):
             continue  # eager allows it, but tracing does not
+        if "softmax" in expression and not after[0][a].is_floating_point():
+            continue  # the same, for an empty tensor
         is_exact = kind is not ROUNDING and a not in inexact and all(map(_is_exact, values))
         huge_integers = any(
             value.is_floating_point()
