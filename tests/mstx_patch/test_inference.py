@@ -56,6 +56,17 @@ def test_a_model_that_replaces_the_first_takes_over(trace):
     assert counts(trace) == {"forward": 600, "step": 599}
 
 
+def test_the_whole_takes_over_at_once_from_a_part_but_only_if_it_is_called(trace):
+    model, inputs = make_model(), torch.ones(4)
+    with apply_mstx_patch(trace):
+        model[0](inputs)
+        torch.compile(lambda x: x + 1, backend="eager")(inputs)
+        model[0](inputs)
+        model(inputs)
+        model(inputs)
+    assert counts(trace)["step"] == 4
+
+
 def test_a_servers_threads_all_count(trace):
     model = make_model()
     with apply_mstx_patch(trace), ThreadPoolExecutor(3) as pool:

@@ -107,6 +107,7 @@ def test_other_files_in_the_folder_are_named_and_left_out(trace):
         ('"name": "backward",', '"name" "backward",', "is damaged at line 4"),
         ('"dur": 5000.0', '"dur": "long"', "is damaged"),
         ('"dur": 5000.0', '"dur": NaN', "lasts nan"),
+        ('"closed": true', '"closed": true, "closed_at": Infinity', "closed at inf"),
         ('"ts": 0.0, ', "", "the field 'ts' is missing"),
     ],
 )

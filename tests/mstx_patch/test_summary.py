@@ -43,6 +43,8 @@ def test_each_phase_has_its_count_share_and_percentiles(trace):
         pytest.param([loop(1, loader=500)], [], id="one step"),
         pytest.param([loop(loader=0.2, forward=0.1, backward=0.1, optimizer=0.1)], [], id="tiny job"),
         pytest.param([loop(save=every(10, 30))], [], id="brief saves"),
+        pytest.param([loop(save=lambda i: {9: 250, 19: 30}.get(i, 0))], [], id="the first save imports"),
+        pytest.param([loop(save=every(20, 2000))], [("stalled_on_checkpoints", [0])], id="one long save"),
         pytest.param([loop(1000, save=every(500, 300))], [], id="rare saves"),
         pytest.param([loop(wait=50), loop(wait=50)], [], id="slow network"),
         pytest.param([loop(wait=0.5), loop(forward=4.5)], [], id="ranks a little uneven"),

@@ -103,6 +103,17 @@ def test_a_stall_on_every_rank_is_one_verdict(trace, plan, phase):
     assert [verdict[name] for name in ("ranks", "steps", "phase")] == [[0, 1], [4, 9, 14, 19], phase]
 
 
+def test_calls_in_a_frameworks_evaluation_before_training_are_no_second_one(trace):
+    early = [span("step", at, 2, tid=2, args={"step": at // 2, "call": True}) for at in (1, 3)]
+    write(trace, [span("evaluation", 0, 9), *early, *loop(start=10)])
+    assert [summary(trace)["phases"][name]["count"] for name in ("evaluation", "step")] == [1, 20]
+
+
+def test_long_compiles_that_stop_get_a_remark_and_no_verdict(trace):
+    write(trace, compiling([0, 1]))
+    assert "Compiling took 75% of the time, but no function keeps" in cli("summary", trace).out
+
+
 def test_a_slow_loader_is_named_and_evaluations_is_not_taken_for_trainings(trace):
     write(trace, evaluating(200, loader=0.9))
     waiting, slow = summary(trace)["verdicts"]

@@ -171,6 +171,8 @@ class Events:
 
 
 def _status(args: dict[str, Any]) -> Status:
+    if (closed_at := args.get("closed_at")) is not None and not math.isfinite(closed_at):
+        raise ValueError(f"it was closed at {closed_at}")
     return Status(
         device=args["device"] and str(args["device"]),
         dropped=int(args["dropped"]),
@@ -178,5 +180,5 @@ def _status(args: dict[str, Any]) -> Status:
         open=[str(each) for each in args["open"]],
         wants_forward=bool(args.get("wants_forward")),
         never_on=args.get("never_on") and str(args["never_on"]),
-        closed_at=args.get("closed_at") and float(args["closed_at"]),
+        closed_at=closed_at,
     )

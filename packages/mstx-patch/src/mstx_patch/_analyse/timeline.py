@@ -64,10 +64,12 @@ class Timeline:
         self.by_calls = bool(numbers) and all(key.detail == CALL for key in numbers)
         for key in [key for key in numbers if key.detail == CALL and not self.by_calls]:
             calls = self.ranges.pop(key)
+            del numbers[key]
+            if self.intervals(PHASE, EVALUATION).contain(calls.ends).all():
+                continue
             self.ranges[Key(PHASE, EVALUATION, self.training_tid, CALL)] = between(
                 calls.starts[0], calls.ends.max()
             )
-            del numbers[key]
         longest = max(numbers, key=lambda key: len(numbers[key]), default=None)
         self.steps = NOTHING if longest is None else self.ranges[longest]
         self.step_numbers: Times = np.zeros(0) if longest is None else numbers[longest]

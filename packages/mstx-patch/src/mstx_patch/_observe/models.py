@@ -56,6 +56,7 @@ class _Model:
         self.trained: bool | None = None
         self.probe = Probe(_UNMEASURED, FORWARDS, before=self._before, after=self._after)
         self._models = models
+        self._has_returned = False
         self._may_have_optimizer = models.optimizers_unseen
         self._steps, self._evaluation = models.steps, models.evaluation
 
@@ -89,7 +90,8 @@ class _Model:
 
     def _after(self, _args: Args, _result: object) -> None:
         if self._steps.by_calls and self._is_root():
-            self._models.returned_without_optimizer(self.reference())
+            first, self._has_returned = not self._has_returned, True
+            self._models.returned_without_optimizer(self.reference(), first)
 
     def _is_root(self) -> bool:
         return self.probe.span is _FORWARD or not self._models.has_root()
@@ -203,10 +205,15 @@ class Models:
         """A teacher or a frozen backbone is not, and runs without gradients in every step."""
         return any(id(parameter) in self._updated for parameter in module.parameters())
 
-    def returned_without_optimizer(self, module: Any) -> None:
+    def returned_without_optimizer(self, module: Any, first: bool) -> None:
         if not self._generations.model_returned(module):
             return
         leader = self._leader
+        # A part may be called before the whole, as when a prompt is embedded.
+        if first and ((part := leader.current()) is None or _contains(module, part)):
+            self._job.device = next((each.device.type for each in module.parameters()), self._job.device)
+            if part is not None:
+                leader.choose(module)
         if (module is leader.current() and not leader.others) or leader.leads(module):
             self.steps.end()
 
@@ -237,14 +244,6 @@ class Models:
         model = self._models[id(module)] = _Model(module, self)
         model.measure(self._in_root(module))
         slots.attach(module, model.probe)
-        if self.steps.by_calls:
-            self._found_without_optimizer(module)
-
-    def _found_without_optimizer(self, module: nn.Module) -> None:
-        self._job.device = next((each.device.type for each in module.parameters()), self._job.device)
-        # A part may be called first, as when a prompt is embedded or encoded.
-        if (part := self._leader.current()) is not None and _contains(module, part):
-            self._leader.choose(module)
 
     def _watch_if_harmless(self, module: nn.Module) -> None:
         if id(module) not in self._models and slots.hidden_from_dynamo(module) and _has_weights(module):

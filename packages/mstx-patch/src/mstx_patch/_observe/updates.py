@@ -57,6 +57,7 @@ class Updates:
         first = id(optimizer) not in self._known
         if first:
             self._known[id(optimizer)] = optimizer
+        if not self._evaluation.has_trained:
             self._evaluation.has_trained = True
             self._job.device = next((each.device.type for each in parameters_of(optimizer)), None)
         settled = self._models.optimizer_returned(optimizer, first)

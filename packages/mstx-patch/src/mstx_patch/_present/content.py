@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from .._analyse.events import Line
 from .._analyse.owners import NO_PHASE
-from .._analyse.summary import Summary
-from .._format import FORWARD
+from .._analyse.summary import LARGE_SHARE, Summary
+from .._format import COMPILE, FORWARD
 
 MAX_RECOMPILES_SHOWN = 10
 
@@ -176,7 +176,10 @@ def verdicts(summary: Summary) -> list[str]:
     if summary["verdicts"] or unowned(summary):
         return [verdict["message"] for verdict in summary["verdicts"]]
     if summary["steady_steps"]:
-        return ["No bottleneck found in input, checkpoints, evaluation, compiles, stalls, ranks or memory."]
+        clean = ["No bottleneck found in input, checkpoints, evaluation, compiles, stalls, ranks or memory."]
+        if (share := summary["breakdown"]["owners"].get(COMPILE, {"share": 0})["share"]) >= LARGE_SHARE:
+            clean.append(f"Compiling took {share:.0%} of the time, but no function keeps being recompiled.")
+        return clean
     if any(rank["steps"] for rank in summary["ranks"]):
         return ["No verdict: the trace has no step after the first."]
     return [

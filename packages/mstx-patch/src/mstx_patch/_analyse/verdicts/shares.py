@@ -17,6 +17,8 @@ INPUT_SHARE = 0.15
 INPUT_US_PER_TURN = 1_000
 CHECKPOINT_SHARE = 0.10
 CHECKPOINT_US = 100_000
+# The first save may take this much longer than the rest, because a framework imports modules for it.
+FIRST_SAVE_US = 500_000
 EVALUATION_SHARE = 0.40
 EVALUATION_US = 500_000
 # A healthy job recompiles too: when a size first changes, for eval mode, for a last batch of one.
@@ -63,7 +65,12 @@ def waiting_on_input(recording: Recording) -> Iterator[Verdict]:
 def stalled_on_checkpoints(recording: Recording) -> Iterator[Verdict]:
     shares = {}
     for rank, timeline in recording.ranks.items():
-        spent, share = _steady(timeline, [timeline.intervals(PHASE, SAVE, LOAD)])
+        checkpoints = timeline.intervals(PHASE, SAVE, LOAD)
+        spent, share = _steady(timeline, [checkpoints])
+        if len(saves := timeline.intervals(PHASE, SAVE)) and saves.starts[0] >= timeline.steady_start:
+            extra = saves.durations[0] - saves.durations[1:].max(initial=0)
+            forgiven = min(max(float(extra), 0), FIRST_SAVE_US)
+            spent, share = spent - forgiven, share * (1 - forgiven / max(spent, 1))
         if len(timeline.steady_steps) and share >= CHECKPOINT_SHARE and spent >= CHECKPOINT_US:
             shares[rank] = share
     if shares:
