@@ -5,7 +5,7 @@ import torch
 
 import online_dispatch
 from online_dispatch._cli import main
-from online_dispatch._intercept.mode import INTERNAL_ERROR
+from online_dispatch._intercept.attachment import INTERNAL_ERROR
 from tests.online_dispatch.devices import Device
 
 

@@ -102,7 +102,7 @@ def test_the_light_form_takes_over_only_its_ops_on_every_thread_and_then_lets_go
     x, results = torch.rand(5).requires_grad_(), []
     sines = x.detach().sin()
     with wrong_cpu_kernels():
-        with fallback(["sin", "mul_", "sni"]):
+        with fallback(["sin", "mul_", "sinh"]):
             assert not torch._C._len_torch_dispatch_stack()
             x.cos().sum().backward()
             thread = threading.Thread(target=lambda: results.append(x.detach().sin()))
@@ -112,7 +112,7 @@ def test_the_light_form_takes_over_only_its_ops_on_every_thread_and_then_lets_go
         results.append(x.detach().sin() / 2)
     torch.testing.assert_close([-x.grad, *results], [sines] * 4)
     printed = capsys.readouterr().err
-    assert "3 calls of aten.sin.default" in printed and "no call matched 'sni' (nearest: sin)" in printed
+    assert "3 calls of aten.sin.default" in printed and "no call matched 'sinh' (nearest: sin)" in printed
 
 
 def test_named_ops_fall_back_in_steps_that_are_not_checked(tmp_path):
@@ -127,11 +127,10 @@ def test_named_ops_fall_back_in_steps_that_are_not_checked(tmp_path):
 
 
 def test_an_op_with_no_reference_says_that_it_did_not_fall_back(capsys):
-    with torch.library._scoped_library("od_fallback", "FRAGMENT") as library:
+    with fallback("sin,own", quiet=True), torch.library._scoped_library("od_fallback", "FRAGMENT") as library:
         library.define("own(Tensor x) -> Tensor")
         library.impl("own", torch.neg, "CPU")
-        with fallback("own", quiet=True):
-            torch.ops.od_fallback.own(torch.ones(2))
+        torch.ops.od_fallback.own(torch.ones(2))
     assert "od_fallback.own.default did not fall back: it is a custom op" in capsys.readouterr().err
     with pytest.raises(ValueError, match="name the ops"):
         online_dispatch.fallback("failed")

@@ -51,12 +51,12 @@ def _run(args: argparse.Namespace) -> int:
     if not command:
         raise InputError("name a script, or a module with -m")
     _import_all(args.imports)
-    from ._intercept.mode import CheckingMode
+    from ._intercept.attachment import AttachedMode
     from ._launch import launch
     from ._run import check
     from ._unchecked import fallback
 
-    CheckingMode._imports = args.imports
+    AttachedMode._imports = args.imports
     names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config")
     options = {name: getattr(args, name) for name in (*names, "dump_budget_mb", "max_op_mb") if name in args}
     if args.no_check and (given := [name for name, value in options.items() if value not in (None, False)]):

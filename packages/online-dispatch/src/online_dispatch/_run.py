@@ -15,9 +15,9 @@ from ._checker import MAX_OP_MB, Checker, rank_and_world_size
 from ._config import load_config
 from ._console import counted
 from ._errors import InputError, OpFailedError
+from ._intercept.attachment import Aside
 from ._intercept.evidence import Evidence, LiveCall
 from ._intercept.fallback import Fallback
-from ._intercept.mode import Aside
 from ._intercept.modules import results_of
 from ._intercept.selection import Patterns, Selection, Steps, op_patterns
 from ._intercept.sites import Site

@@ -21,7 +21,7 @@ from .._console import counted, first_line
 from .._judge.expectation import Expectation
 from .._judge.reference import find_reference, rerun
 from .._ops.facts import Op, describe, has_kernel
-from .._ops.names import any_selects
+from .._ops.names import any_selects, selects
 from .._ops.tensors import as_tensor
 from .evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_outputs
 
@@ -55,7 +55,9 @@ class Fallback:
         """Take over the named ops in the dispatcher. Unlike a mode, that costs other ops nothing."""
         ops = [op for op in map(_described, self._names_of_known_ops()) if op and self.covers(op)]
         free = [op for op in ops if not has_kernel(op.function, _KEY)]
-        self.needs_mode = bool(self.patterns) and (_is_device_emulated() or not ops or free != ops)
+        # A name may be that of a custom op which the job has yet to define.
+        are_known = all(any(selects(pattern, op.name) for op in ops) for pattern in self.patterns)
+        self.needs_mode = bool(self.patterns) and (_is_device_emulated() or not are_known or free != ops)
         with contextlib.ExitStack() as libraries:
             for op in () if self.needs_mode else free:
                 library = libraries.enter_context(torch.library._scoped_library(op.namespace, "IMPL"))

@@ -27,6 +27,7 @@ _COLUMNS = (
 )
 _MAX_STACKS = 1 << 13
 _TABLE_BATCH = 64
+_NO_ERRORS = '"ratio":0,"cosine":1,"max_abs_error":0,"max_rel_error":0,"max_ulps":0'
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -54,7 +55,12 @@ def _stats_text(stats: Stats) -> tuple[str, str]:
 def _figures_text(out: Output) -> tuple[str, str]:
     """As members of a JSON object, and as CSV cells."""
     device = _stats_text(out.device)
-    reference = device if out.reference is out.device else _stats_text(out.reference)
+    if out.reference is out.device and out.max_abs_error == 0 == out.ratio:  # Over half of all outputs.
+        return (
+            f'{_NO_ERRORS},"device":{device[0]},"reference":{device[0]}',
+            f"0,1,0,0,0,{device[1]},{device[1]}".replace("null", ""),
+        )
+    reference = _stats_text(out.reference)
     errors = _figures(out.ratio, out.cosine, out.max_abs_error, out.max_rel_error, out.max_ulps)
     ratio, cosine, absolute, relative, ulps = errors
     return (
