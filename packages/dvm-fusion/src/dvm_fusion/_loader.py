@@ -24,7 +24,7 @@ from ._torch import without_python_frame
 
 # Kept memory adds to a training step's peak, so there the arena takes only values whose allocation costs
 # as much as computing them.
-LARGEST_TRAINING_VALUE = 1 << 15  # bytes
+LARGEST_TRAINING_VALUE = 4096  # bytes
 
 LauncherFor = Callable[[ir.Launch, Sequence[ir.Layout | None]], Launcher]
 
