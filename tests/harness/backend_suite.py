@@ -389,8 +389,9 @@ def test_gradient_through_a_repeated_region(backend, dynamic):
 
 @pytest.mark.parametrize("mode", [None, *torch._inductor.list_mode_options()])
 def test_every_mode_is_accepted(backend, mode):
-    activity = watch(torch.compile(lambda x: x * 2 + 1, backend=backend, mode=mode), torch.ones(3))
-    assert (activity.result.tolist(), len(activity.kernels)) == ([3, 3, 3], 1)
+    compiled = torch.compile(lambda x: x * 2 + 1, backend=backend, mode=mode)
+    assert compiled(torch.ones(3)).tolist() == [3, 3, 3]
+    assert len(watch(compiled, torch.ones(3)).kernels) == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -42,11 +42,10 @@ def in_float64(values):
 
 
 def one_rounding_away(values, seed):
-    """Half precision is computed in float32, whose rounding is too fine to move it."""
     generator = torch.Generator().manual_seed(seed)
 
     def moved(x):
-        if x.dtype not in (torch.float32, torch.float64):
+        if not x.is_floating_point():
             return x.clone()
         return x.nextafter(x * torch.randint(3, x.shape, generator=generator))
 

@@ -160,6 +160,7 @@ def test_no_python_runs_between_steps(backend, dynamic):
     for layers in (1, 6):
         torch.compiler.reset()
         compiled = torch.compile(functools.partial(fn, layers=layers), backend=backend, dynamic=dynamic)
+        compiled(*args)
         assert len(watch(compiled, *args).kernels) == 2 * layers
         counts.append(python_calls(compiled, *args))
     assert counts[0] == counts[1]
