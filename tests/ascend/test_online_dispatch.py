@@ -308,3 +308,19 @@ def test_cube_math_type_overrides_allow_hf32(checked, setting, allows_rounding):
     finally:
         torch.npu.matmul.allow_hf32 = False
         torch_npu._C._npu_setOption({"CUBE_MATH_TYPE": ""})
+
+
+@simulated
+def test_a_kernel_that_writes_nothing_falls_back_forward_and_backward():
+    """No values are filled in here, so every result that is right has come from the CPU."""
+    on_host = [torch.randn(2, 4, 6, 16, requires_grad=True) for _ in range(3)]
+    on_device = [x.detach().npu().requires_grad_() for x in on_host]
+    grad, results = torch.randn(2, 4, 6, 6), []
+    with online_dispatch.fallback("sdpa,matmul"):
+        assert not torch._C._len_torch_dispatch_stack()
+        for q, k, v in (on_host, on_device):
+            scores = F.scaled_dot_product_attention(q, k, v) @ k.detach().mT
+            results.append(
+                [x.cpu() for x in (scores, *torch.autograd.grad(scores, (q, k, v), grad.to(q.device)))]
+            )
+    torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-4)

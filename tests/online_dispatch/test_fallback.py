@@ -115,6 +115,20 @@ def test_the_light_form_takes_over_only_its_ops_on_every_thread_and_then_lets_go
     assert "3 calls of aten.sin.default" in printed and "no call matched 'sinh' (nearest: sin)" in printed
 
 
+def test_ops_that_have_no_kernel_of_their_own_or_take_numbers(capsys):
+    x = torch.rand(3, 3)
+
+    def program():
+        with torch.inference_mode():
+            return x @ x, x.softmax(0), 1 - x, x // 0.3, torch.multiply(x, 2), x.int() * 0.5, x.repeat(2, 1)
+
+    with fallback("matmul,softmax,rsub,floor_divide,multiply,repeat"):
+        assert not torch._C._len_torch_dispatch_stack()
+        results = program()
+    torch.testing.assert_close(results, program())
+    assert "did not fall back" not in capsys.readouterr().err
+
+
 def test_named_ops_fall_back_in_steps_that_are_not_checked(tmp_path):
     x, results = torch.rand(5), []
     with wrong_cpu_kernels(), check(tmp_path, steps=1, fallback="sin", quiet=True) as run:

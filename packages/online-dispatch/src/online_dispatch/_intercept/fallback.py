@@ -28,6 +28,11 @@ from .evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_o
 FAILED = "failed"
 # Every call passes this key on its way to a device's kernel, and only factories have a kernel there.
 _KEY = "BackendSelect"
+_FOR_ANY_DEVICE = (
+    DispatchKey.CompositeExplicitAutogradNonFunctional,
+    DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeImplicitAutograd,
+)
 
 
 class _Busy(threading.local):
@@ -73,9 +78,7 @@ class Fallback:
                 yield dotted
 
     def _kernel(self, op: Op, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # `redispatch` would refuse the number in `x * 2`.
-        device_key = keys.remove(DispatchKey.BackendSelect).highestPriorityTypeId()
-        call = partial(op.function._op_dk, device_key, *args, **kwargs)
+        call = partial(_devices_kernel(op, keys.remove(DispatchKey.BackendSelect), args), *args, **kwargs)
         return call() if self.busy.now else self.run(op, args, kwargs, call)
 
     @contextlib.contextmanager
@@ -158,6 +161,15 @@ class Fallback:
             each = ", ".join(f"{counted(calls, 'call')} of {op}" for op, calls in self.replaced.most_common())
             notes.insert(0, f"the job went on with the CPU's result in {each}.")
         return notes
+
+
+def _devices_kernel(op: Op, keys: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
+    # `redispatch` refuses the number in `x * 2`. `_op_dk` takes it, but crashes on a key that has no kernel.
+    if any(isinstance(op.bind(args, {}).get(name), int | float | complex) for name in op.tensor_names):
+        for key in (keys.highestPriorityTypeId(), *_FOR_ANY_DEVICE):
+            if has_kernel(op.function, key):
+                return partial(op.function._op_dk, key)
+    return partial(op.function.redispatch, keys)
 
 
 def _described(name: str) -> Op | None:

@@ -161,7 +161,7 @@ def describe(function: Any) -> Op:
     )
 
 
-def has_kernel(function: Any, dispatch_key: str) -> bool:
+def has_kernel(function: Any, dispatch_key: Any) -> bool:
     name = function.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
         name, dispatch_key
