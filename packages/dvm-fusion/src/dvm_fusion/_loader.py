@@ -22,10 +22,6 @@ from ._targets.ascend.program import AscendProgram
 from ._targets.host.launcher import Launcher
 from ._torch import without_python_frame
 
-# Kept memory adds to a training step's peak, so there the arena takes only values whose allocation costs
-# as much as computing them.
-LARGEST_TRAINING_VALUE = 4096  # bytes
-
 LauncherFor = Callable[[ir.Launch, Sequence[ir.Layout | None]], Launcher]
 
 
@@ -146,6 +142,5 @@ class _Loader:
         for position, own in enumerate([[], *([step] for step in main)], -1):
             steps += [*own, *after[position], *[("free", tuple(dying[position]))] * bool(dying[position])]
         limit = min(int(self.options.arena_mb * 1e6), 1 << 56)
-        largest = min(LARGEST_TRAINING_VALUE, limit) if plan.is_training else limit
-        arena = tuple(event for *_, event in sorted(arena_events)), limit, largest
+        arena = tuple(event for *_, event in sorted(arena_events)), limit
         return _vm.Runner(plan.inputs, len(self.numbers), values, tuple(steps), result, *arena)

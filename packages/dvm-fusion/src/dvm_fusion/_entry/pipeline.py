@@ -22,5 +22,5 @@ def make_plan(module: fx.GraphModule, options: Options, *, is_training: bool) ->
         use_channels_last(module.graph)
     update_in_place(module.graph)
     plan_body = functools.partial(make_plan, options=options, is_training=is_training)
-    plan = GraphPlanner(module, options, plan_body).run(is_training=is_training)
-    return share_memory(with_checks(plan, options) if options.check else plan)
+    plan = GraphPlanner(module, options, plan_body).run()
+    return share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)

@@ -160,7 +160,6 @@ class Plan:
     steps: tuple[Step, ...]
     outputs: Any  # a nest, like a call's arguments
     fused_ops: tuple[str, ...] = ()
-    is_training: bool = False
     regions: tuple[Region, ...] = ()
 
     def root(self, value: int) -> int:

@@ -102,5 +102,7 @@ def _move_into_arena(plan: Plan) -> Plan:
     return replace(plan, values=tuple(values))
 
 
-def share_memory(plan: Plan) -> Plan:
-    return _move_into_arena(_overwrite_dead_operands(plan))
+def share_memory(plan: Plan, *, is_training: bool = False) -> Plan:
+    """A training step's peak can equal eager's to the byte, and memory that is kept would come on top."""
+    plan = _overwrite_dead_operands(plan)
+    return plan if is_training else _move_into_arena(plan)

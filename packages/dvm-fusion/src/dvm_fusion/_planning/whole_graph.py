@@ -170,7 +170,7 @@ class GraphPlanner:
         elif node.op == "get_attr" and isinstance(constant := self.attribute(node), torch.Tensor):
             self.values[node] = self.planner.call(operator.getitem, (constant,), 0)
 
-    def run(self, *, is_training: bool) -> Plan:
+    def run(self) -> Plan:
         graph, support = self.module.graph, self.support
         for node, reason in support.reasons.items():
             log.debug("%s runs in ATen: %s", node.target, reason)
@@ -181,5 +181,4 @@ class GraphPlanner:
         bindings = [Binding(s, self.values[at], m, dim) for s, (at, m, dim) in found if at in self.values]
         fused = [str(n.target) for n, role in support.roles.items() if role is Role.FUSED and label(n)]
         fused += [op for body in self.bodies.values() for op in body.fused_ops]
-        notes = {"fused_ops": tuple(fused), "is_training": is_training, "regions": tuple(self.regions)}
-        return self.planner.finish(outputs, bindings, **notes)
+        return self.planner.finish(outputs, bindings, fused_ops=tuple(fused), regions=tuple(self.regions))

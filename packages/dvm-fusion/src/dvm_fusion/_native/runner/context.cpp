@@ -54,7 +54,7 @@ void Context::lay_out_arena() {
     } else {
       Slot& slot = current(event);
       const int64_t bytes = slot.span * dtype_bytes(DType(plan_.values[event].dtype));
-      slot.arena_offset = bytes <= plan_.largest_in_arena ? placement.place(bytes) : -1;
+      slot.arena_offset = placement.place(bytes);
     }
   }
   arena_bytes_ = placement.bytes();

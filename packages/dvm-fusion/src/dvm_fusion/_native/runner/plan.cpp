@@ -113,7 +113,6 @@ Plan decode_plan(PyObject* description, std::shared_ptr<Kernel> (*kernel_of)(PyO
   plan.result = decoder.argument(Fields(in.next()));
   plan.arena_order = in.positions(decoder.values, -decoder.values);
   plan.arena_limit = to_integer(in.next());
-  plan.largest_in_arena = to_integer(in.next());
 
   require(plan.inputs <= decoder.values, "more inputs than values");
   require(!plan.steps.empty() && std::holds_alternative<Evaluate>(plan.steps[0]), "it does not begin with its sizes");

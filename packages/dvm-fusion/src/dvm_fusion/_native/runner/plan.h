@@ -75,7 +75,7 @@ struct Plan {
   std::vector<Step> steps;  // the first is an Evaluate
   Argument result;
   Positions arena_order;  // v where the buffer v begins to live in the arena, and ~v where it ends
-  int64_t arena_limit, largest_in_arena;
+  int64_t arena_limit;
 };
 
 // Checks every position. `kernel_of` unwraps a _vm.Kernel.
