@@ -135,6 +135,7 @@ def test_bad_dumps_and_devices_are_named(cli, tmp_path):
     assert cli("replay", path, "--device", "cpu")[0] == 0
 
 
+@pytest.mark.slow
 def test_the_script_imports_what_replay_did(checked, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)
     (call,) = checked(r().tanh, {aten.tanh: scaled(2)}).failures

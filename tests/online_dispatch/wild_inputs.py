@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from online_dispatch._config import Config
-from online_dispatch._intercept.evidence import capture_inputs, capture_outputs
+from online_dispatch._intercept.evidence import LiveCall, capture_inputs, capture_outputs
 from online_dispatch._judge.expectation import Expectation
 from online_dispatch._judge.verdict import judge
 from online_dispatch._ops.arguments import with_tensors
@@ -49,7 +49,7 @@ class Recorder(TorchDispatchMode):
                     evidence = capture_inputs(op, arguments, tensors, len(args), 1 << 20)
         result = function(*args, **(kwargs or {}))
         with contextlib.suppress(Exception):
-            capture_outputs(evidence, arguments, tensors, result, 1 << 20)
+            capture_outputs(evidence, LiveCall(arguments, tensors, result), 1 << 20)
             self.calls[op][kind] = evidence
         return result
 
