@@ -17,13 +17,12 @@ from .._format import CLOSURE, COLLECTIVE, PHASE, READING, SAMPLE, event_head
 from .._record.memory import memory
 from .._record.recorder import ThreadState, local, recorder
 
-# A sample costs a hundred times what a range does. So they are rare, but for a few at the start and after
-# each that finds the thread in no phase; and they get rarer as the job goes on.
-EAGER_SECONDS = 0.04
-EAGER_SAMPLES = 4
-CALM_SECONDS = 0.4
-SLOWER_EACH_SECONDS = 60
-SLOWEST = 4
+# A sample costs a hundred times what a range does. So the wait for the next grows after each that finds the
+# thread in a phase, and shrinks after each that does not.
+SHORTEST_SECONDS = 0.04
+LONGEST_SECONDS = 1.0
+AFTER_A_PHASE = 1.5
+AFTER_NO_PHASE = 0.25
 # Its multiples never repeat, so the samples cannot fall into step with the job.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -53,20 +52,17 @@ class Sampler:
             self._worker.join()
 
     def _run(self) -> None:
-        began = previous = now()
-        jitter, eager = 0.0, EAGER_SAMPLES
+        previous, wait, jitter = now(), SHORTEST_SECONDS, 0.0
         with contained("sample the stack"):
             while True:
                 jitter = (jitter + _GOLDEN_RATIO) % 1
-                slowing = min(1 + (previous - began) / 1e9 / SLOWER_EACH_SECONDS, SLOWEST)
                 try:
-                    return self._stop.get(
-                        timeout=(EAGER_SECONDS if eager else CALM_SECONDS) * slowing * (0.5 + jitter)
-                    )
+                    return self._stop.get(timeout=wait * (0.5 + jitter))
                 except queue.Empty:
                     moment = now()
                 found = recorder.on and self._sample(self.thread, moment, moment - previous)
-                eager, previous = EAGER_SAMPLES if found else max(eager - 1, 0), moment
+                wait *= AFTER_NO_PHASE if found else AFTER_A_PHASE
+                previous, wait = moment, min(max(wait, SHORTEST_SECONDS), LONGEST_SECONDS)
 
     def _sample(self, thread: ThreadState, moment: int, weight: int) -> bool:
         """Gives whether the thread was in no phase. A sample stands for the time since the last."""
