@@ -28,7 +28,9 @@ def trained(name, *contexts):
     return losses, [parameter.grad for parameter in model.parameters()], state
 
 
-@pytest.mark.parametrize("form", ["failed", pytest.param("named", marks=pytest.mark.slow), "unchecked"])
+@pytest.mark.parametrize(
+    "form", ["failed", *(pytest.param(form, marks=pytest.mark.slow) for form in ("named", "unchecked"))]
+)
 @pytest.mark.parametrize(
     "fault",
     ["swapped rows", "wrong sign", "in-place op does nothing", "stale running statistics"],

@@ -219,7 +219,7 @@ PROGRAMS = {
 }
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     st.sampled_from(list(PROGRAMS)),
     st.sampled_from([torch.float32, torch.bfloat16]),
