@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,12 @@ class _Seen(threading.local):
     calls = 0
 
 
+def _with_dynamo(export: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch.export needs Dynamo, even while compiled code is made to run eagerly."""
+    with torch.compiler.set_stance("default"):
+        return export(*args, **kwargs)
+
+
 class CompiledWork:
     def __init__(self, is_checking: Callable[[], bool]) -> None:
         self.seen = _Seen()
@@ -33,7 +40,9 @@ class CompiledWork:
         self._earlier = counters["stats"]["unique_graphs"], counters["stats"]["calls_captured"]
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        return wrapped(OutputGraph, "call_user_compiler", self._compile)
+        if COMPILES_UNDER_MODES:
+            return wrapped(OutputGraph, "call_user_compiler", self._compile)
+        return wrapped(importlib.import_module("torch.export._trace"), "_export_to_torch_ir", _with_dynamo)
 
     def expect_mode(self, is_on: bool) -> None:
         """An older torch would compile again at each call under a dispatch mode, so there it runs eagerly."""

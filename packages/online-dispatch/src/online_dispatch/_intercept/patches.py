@@ -7,7 +7,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """`wrapper` gets the original method, and then its arguments."""
     original, is_wanted = getattr(owner, name), True
 
