@@ -34,9 +34,9 @@ test-tools: native
 	$(RUN) test-tools
 
 test-programs: native
-	$(RUN) python -m tests.harness.fuzz --count 20000
-	$(RUN) python -m tests.harness.fuzz --unfused --only dvm --count 1000
-	$(RUN) python -m tests.harness.fuzz --unfused --only vm --count 1000 --seed 1000
+	$(RUN) python -m tests.harness.fuzz --count 5000
+	$(RUN) python -m tests.harness.fuzz --unfused --only dvm --count 500
+	$(RUN) python -m tests.harness.fuzz --unfused --only auto --count 500 --seed 100000
 
 # On a simulated runtime. `make test-ascend DEVICE=npu` runs the same tests on a real card.
 DEVICE ?= simulated

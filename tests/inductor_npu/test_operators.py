@@ -4,6 +4,7 @@ import ctypes
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._inductor import config
 from torch.utils._pytree import tree_leaves
 
@@ -25,8 +26,20 @@ from tests.harness.operator_checks import (
 ONE_OF_EACH_KIND = """add div.floor_rounding lerp where half bitwise_left_shift isnan nn.functional.gelu
 argmax var logsumexp softmax native_layer_norm nn.functional.cross_entropy cat gather unfold roll""".split()
 ENTRIES_IN_A_KERNEL = 24
-# None of their samples can be given long rows, so even on the native tier the VM runs their tiles.
-SHORT_ROWS_ONLY = """""".split()
+# PyTorch's samples of these cannot be stretched, mostly because other arguments name their sizes.
+WITH_LONG_ROWS = {
+    "native_group_norm": lambda x: torch.native_group_norm(x, x[0, :, 0], x[1, :, 1], 3, 4, 45, 2, 1e-5),
+    "native_layer_norm": lambda x: torch.native_layer_norm(x, [45], x[0, 0], x[1, 1], 1e-5),
+    "nn.functional.layer_norm": lambda x: F.layer_norm(x, [4, 45]),
+    "nn.functional.rms_norm": lambda x: F.rms_norm(x, [45], x[0, 0]),
+    "as_strided": lambda x: x.as_strided((5, 40), (7, 1), 2),
+    "broadcast_to": lambda x: x[:, :1].broadcast_to(2, 3, 4, 45),
+    "expand_as": lambda x: x[0].expand_as(x),
+    "hsplit": lambda x: x.hsplit(2),
+    "new_full": lambda x: x.new_full((3, 45), 2.5),
+    "roll": lambda x: x.roll(1, 1),
+    "unfold": lambda x: x.unfold(2, 40, 2),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -103,9 +116,11 @@ def test_other_entries_on_the_native_tier(name, monkeypatch, kernels, generated_
     largest = max(
         wide or samples, key=lambda sample: (sample.tensors[0].shape[-1:], sample.tensors[0].numel())
     )
+    if name in WITH_LONG_ROWS:
+        largest = opinfo.Sample(WITH_LONG_ROWS[name], [torch.randn(3, 4, 45)], "long rows")
     counts = check_samples("inductor_npu", name, [largest])
     assert counts["untraceable"] or {kernel.tier for kernel in kernels} == {"native"}
-    assert counts["untraceable"] or (generated_loops() > 0) is (name not in SHORT_ROWS_ONLY)
+    assert counts["untraceable"] or generated_loops() > 0
 
 
 def with_long_rows(sample):

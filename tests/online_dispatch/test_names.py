@@ -88,7 +88,9 @@ def block():
 WRONG = {aten.addmm: scaled(1.01)}
 
 
-@pytest.mark.parametrize("name", ["linear", F.linear, nn.Linear, torch.addmm], ids=str)
+@pytest.mark.parametrize(
+    "name", ["linear", F.linear, nn.Linear, torch.addmm], ids=lambda name: getattr(name, "__name__", name)
+)
 def test_in_each_option(checked, name):
     assert checked(block, WRONG, ops=[name, "layer_norm,gelu"]).counts["fail"] == 1
     assert checked(block, WRONG, skip_ops=name).counts["fail"] == 0
