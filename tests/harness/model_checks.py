@@ -64,7 +64,7 @@ def check_training(name, backend):
             activity = watch(update) if step == 2 else update()
         outcomes.append((losses, list(model.state_dict().values()), torch.rand(2)))
     for got, want in zip(*outcomes, strict=True):
-        assert_each_close(got, want)
+        assert_each_close(got, want, 1e-4)  # Adam multiplies a small gradient's error by lr / eps
     assert activity.kernels
     assert not activity.aten
 

@@ -78,6 +78,7 @@ def t5():
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_both_tools_number_the_steps_alike(tmp_path, job, expected):
+    torch.compiler.reset()  # beside compiled code, mstx-patch leaves a model with hooks alone
     model, checked = t5() if job is generate else torch.nn.Linear(4, 4), []
 
     def note(*_):
