@@ -28,7 +28,7 @@ argmax var logsumexp softmax native_layer_norm nn.functional.cross_entropy cat g
 ENTRIES_IN_A_KERNEL = 24
 # PyTorch's samples of these cannot be stretched, mostly because other arguments name their sizes.
 WITH_LONG_ROWS = {
-    "native_group_norm": lambda x: torch.native_group_norm(x, x[0, :, 0], x[1, :, 1], 3, 4, 45, 2, 1e-5),
+    "native_group_norm": lambda x: torch.native_group_norm(x, x[0, 0, :4], x[1, 1, :4], 3, 4, 45, 2, 1e-5),
     "native_layer_norm": lambda x: torch.native_layer_norm(x, [45], x[0, 0], x[1, 1], 1e-5),
     "nn.functional.layer_norm": lambda x: F.layer_norm(x, [4, 45]),
     "nn.functional.rms_norm": lambda x: F.rms_norm(x, [45], x[0, 0]),
