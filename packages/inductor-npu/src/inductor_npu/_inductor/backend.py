@@ -61,12 +61,12 @@ def _compile_graph(
         with config.patch(settings), torch._guards.TracingContext.report_output_strides():
             return compile_fx_inner(module, *args, **kwargs)
 
-    if not hasattr(compiled := compile_with(), "constants"):  # a graph with no calls is not compiled
+    if not hasattr(compiled := compile_with(), "current_callable"):  # a graph with no calls is not compiled
         return compiled
     try:
-        plan = planning.plan_in(compiled)
+        plan = planning.plan_in(compiled, len(args[0]))
     except serialize.MissingObject:
-        plan = planning.plan_in(compile_with(fx_graph_cache=False, fx_graph_remote_cache=False))
+        plan = planning.plan_in(compile_with(fx_graph_cache=False, fx_graph_remote_cache=False), len(args[0]))
     accept(loaded := load(plan, options))
     return loaded.boxed()
 

@@ -1,10 +1,11 @@
 """Inductor's last graph pass, which makes the plan.
 
-Inductor's caches hold what it compiles. So the pass replaces the graph by one constant, the plan's JSON, and
-Inductor stores that under the key and the guards of the original graph. It lowers and schedules nothing.
+Inductor's caches hold what it compiles. So the pass replaces the graph by one that returns the plan's JSON,
+and Inductor stores that under the key and the guards of the original graph. It lowers and schedules nothing.
 """
 
 import logging
+import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes.post_grad import decompose_auto_functionalized
 from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
-from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dvm_fusion._extension import make_plan, plan, registry, serialize
@@ -25,6 +25,8 @@ from .._summary import Summary, add_to_total
 from .debugging import write_debug_files
 
 log = logging.getLogger("inductor_npu")
+
+_CHUNK = 256  # bytes in an integer, whose digits must stay within Python's limit for printing
 
 
 def _call_custom_ops_in_place(graph: fx.Graph) -> None:
@@ -40,16 +42,12 @@ def _call_custom_ops_in_place(graph: fx.Graph) -> None:
 
 
 def _replace_by_text(graph: fx.Graph, text: str) -> None:
-    assert graph.owning_module is not None
+    """As integers: a graph cannot return text, and torch_npu prints a warning when a tensor is pickled."""
     for node in reversed(list(graph.nodes)):
         graph.erase_node(node)
-    with _disable_current_modes():
-        graph.owning_module.register_buffer(
-            "plan", torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-        )
-    constant = graph.get_attr("plan")
-    constant.meta["val"] = V.fake_mode.from_tensor(graph.owning_module.plan, static_shapes=True)
-    graph.output((constant,)).meta.update(user_visible_output_idxs=[], original_output_strides=[None])
+    data = zlib.compress(text.encode(), 1)
+    numbers = [int.from_bytes(data[at : at + _CHUNK], "little") for at in range(0, len(data), _CHUNK)]
+    graph.output(tuple(numbers)).meta.update(user_visible_output_idxs=[], original_output_strides=[])
 
 
 class PlanningPass(CustomGraphPass):
@@ -84,10 +82,10 @@ class PlanningPass(CustomGraphPass):
             and f"inductor_npu {fingerprint} {own} {self._options} {self._options.uses_own_matmul}"
         )
 
-    def plan_in(self, compiled: Any) -> plan.Plan:
+    def plan_in(self, compiled: Any, inputs: int) -> plan.Plan:
         """From what Inductor compiled just now, or found in its cache."""
-        (constant,) = compiled.constants.values()
-        with _disable_current_modes():
-            text = bytes(constant.tolist()).decode()
+        with _disable_current_modes():  # it may check the alignment of the inputs that the graph once had
+            numbers = compiled.current_callable([torch.empty(0, device="cpu")] * inputs)
+        text = zlib.decompress(b"".join(number.to_bytes(_CHUNK, "little") for number in numbers)).decode()
         made: plan.Plan = serialize.from_json(text, self._objects)
         return made
