@@ -1,6 +1,8 @@
 """Readings of memory, on the host and on a stand-in for a device."""
 
+import mmap
 import os
+import threading
 from unittest import mock
 
 import pytest
@@ -21,7 +23,8 @@ def readings(trace, name="memory"):
 
 
 def touched(megabytes):
-    return torch.ones(megabytes * MB, dtype=torch.uint8)
+    """New pages, where malloc might hand out some that are resident already."""
+    return torch.frombuffer(mmap.mmap(-1, megabytes * MB), dtype=torch.uint8).fill_(1)
 
 
 @pytest.mark.parametrize("kept", [True, False])
@@ -55,6 +58,51 @@ def test_a_peak_that_is_gone_by_the_phases_end_is_that_phases(trace):
     host = summary(trace)["memory"]["host"]
     assert host["phase_peak_mb"]["forward"] - host["phase_peak_mb"]["optimizer"] == pytest.approx(200, abs=20)
     assert host["peak_mb"] == host["phase_peak_mb"]["forward"]
+
+
+@pytest.mark.parametrize("begun_in", ["optimizer", "no phase"])
+def test_a_sample_that_is_slow_to_read_is_not_charged_to_the_phase_it_began_in(trace, monkeypatch, begun_in):
+    may_begin, begun, in_forward, read, over = (threading.Event() for _ in range(5))
+    resident = memory.Memory._resident
+
+    def slow(self):
+        if threading.current_thread() is threading.main_thread() or not may_begin.is_set() or read.is_set():
+            return resident(self)
+        begun.set()
+        assert in_forward.wait(60)
+        size = resident(self)
+        read.set()
+        assert over.wait(60)
+        return size
+
+    def wait_for_a_sample(place):
+        if place == begun_in:
+            may_begin.set()
+            assert begun.wait(60)
+
+    def hold_memory(*_):
+        if begun.is_set():
+            _held = touched(200)
+            in_forward.set()
+            assert read.wait(60)
+
+    class Waiting(torch.optim.SGD):
+        def step(self):
+            wait_for_a_sample("optimizer")
+
+    monkeypatch.setattr(memory.Memory, "_resident", slow)
+    model = nn.Linear(4, 1)
+    model.register_forward_hook(hold_memory)
+    optimizer = Waiting(model.parameters())
+    with apply_mstx_patch(trace), torch.no_grad():
+        model(torch.ones(4))
+        optimizer.step()
+        wait_for_a_sample("no phase")
+        model(torch.ones(4))
+        over.set()
+    host = summary(trace)["memory"]["host"]
+    others = [size for phase, size in host["phase_peak_mb"].items() if phase != "forward"]
+    assert max(others) < host["first_step_mb"] + 100
 
 
 def test_a_forked_process_reads_its_own(trace):

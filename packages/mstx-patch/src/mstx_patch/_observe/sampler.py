@@ -66,14 +66,14 @@ class Sampler:
 
     def _sample(self, thread: ThreadState, moment: int, weight: int) -> bool:
         """Gives whether the thread was in no phase. A sample stands for the time since the last."""
-        phase = None
-        for _, label, _, _ in thread.stack.copy():
+        phase, ranges = None, thread.stack.copy()
+        for _, label, _, _ in ranges:
             if label.category in (PHASE, COLLECTIVE):
                 phase = label.message
         head = _describe(sys._current_frames().get(thread.ident)) if phase in (None, CLOSURE) else None
         if head is not None:
             recorder.emit(head, thread.track, moment, weight)
-        memory.sample(phase, thread.track, moment)
+        memory.sample(phase, thread, ranges)
         return head is not None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from .._faults import report
 from .._format import MEMORY, PEAK_MEMORY, READING, event_head
 from .dynamo import never_compiled
-from .recorder import local, recorder
+from .recorder import ThreadState, local, recorder
 from .sinks import accelerator_in_use
 
 # Reading at both ends of every phase would cost a short step too much, so only some steps get that.
@@ -18,6 +18,8 @@ FIRST_DETAILED_STEPS = 3
 DETAIL_EVERY_NS = 2_000_000_000
 LONG_STEP_NS = 200_000_000
 READINGS_IN_DETAIL = 32
+# No phase that takes much memory can begin and end within this time.
+PROMPT_READING_NS = 1_000_000
 
 _HOST = b',"args":{"host":%d}'
 _BOTH = b',"args":{"host":%d,"device":%d}'
@@ -124,11 +126,16 @@ class Memory:
         head = _PEAK_HOST % host if self._device is None else _PEAK_BOTH % (host, device)
         recorder.emit(head, local.thread.track, now(), 0)
 
-    def sample(self, phase: str | None, track: bytes, moment: int) -> None:
-        """From another thread, in the middle of a phase. Only a new high is worth an event."""
-        if self._statm is not None and (host := self._resident()) > self._sampled.get(phase, 0):
+    def sample(self, phase: str | None, thread: ThreadState, ranges: list[Any]) -> None:
+        """From another thread, while `thread` has these ranges open. Only a new high is worth an event."""
+        if self._statm is None:
+            return
+        moment, host = now(), self._resident()
+        # The job runs on during the reading, which must not be charged to a phase that it has left.
+        is_timely = thread.stack == ranges and (phase is not None or now() - moment < PROMPT_READING_NS)
+        if is_timely and host > self._sampled.get(phase, 0):
             self._sampled[phase] = host
-            recorder.emit(_PEAK_HOST % host, track, moment, 0)
+            recorder.emit(_PEAK_HOST % host, thread.track, moment, 0)
 
     def _resident(self) -> int:
         assert self._statm is not None
