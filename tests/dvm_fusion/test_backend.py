@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dvm_fusion._options import Options
+from tests.harness.aliasing_suite import *  # noqa: F403
 from tests.harness.backend_suite import *  # noqa: F403
 from tests.harness.compilers import check
 from tests.harness.processes import run_python

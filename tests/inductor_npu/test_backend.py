@@ -11,6 +11,7 @@ from torch._inductor import config
 
 import inductor_npu
 from tests.harness import model_checks
+from tests.harness.aliasing_suite import *  # noqa: F403
 from tests.harness.backend_suite import *  # noqa: F403
 from tests.harness.compilers import assert_same_call, check, watch
 from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch

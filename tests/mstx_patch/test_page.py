@@ -1,13 +1,12 @@
 """`summary --html`, as a file and in a browser."""
 
 import json
-import os
 import re
-import shutil
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
+
+from tests.harness.browser import *  # noqa: F403
 
 from .support import FIXTURES, cli, summary
 from .written import every, loop, memory, span, write, write_ranks
@@ -74,21 +73,6 @@ def test_a_long_job_on_many_ranks_has_a_small_page_that_shows_the_rank_to_blame(
     page = (trace / "summary.html").read_text()
     assert re.findall(r"<h3>Rank (\d+)", page) == ["0", "1", "2", "3", "4", "5", "6", "11"]
     assert len(page) < 2e6
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    assert chromium and driver, "these tests need `chromium` and `chromedriver` on PATH"
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    offline = ["background-networking", "component-update", "quic", "sync"]
-    flags = ["headless", "disable-dev-shm-usage", *(f"disable-{each}" for each in offline)]
-    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 @pytest.fixture

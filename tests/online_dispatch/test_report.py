@@ -1,35 +1,17 @@
 """The HTML page, in Chromium."""
 
-import os
-import shutil
-
 import pytest
 import torch
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select
 
 from online_dispatch._present import report
+from tests.harness.browser import *  # noqa: F403
 from tests.online_dispatch.devices import BAD_TANH_BACKWARD, aten, scaled
 from tests.online_dispatch.training import TANH_LINE, train
 
 pytestmark = pytest.mark.tools
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    assert chromium and driver, "these tests need `chromium` and `chromedriver` on PATH"
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update disable-dev-shm-usage window-size=1300,1000"
-    for flag in flags.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
 
 
 @pytest.fixture
