@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import deque
 from os import pread
 from time import perf_counter_ns as now
 from typing import Any
@@ -126,7 +127,7 @@ class Memory:
         head = _PEAK_HOST % host if self._device is None else _PEAK_BOTH % (host, device)
         recorder.emit(head, local.thread.track, now(), 0)
 
-    def sample(self, phase: str | None, thread: ThreadState, ranges: list[Any]) -> None:
+    def sample(self, phase: str | None, thread: ThreadState, ranges: deque[Any]) -> None:
         """From another thread, while `thread` has these ranges open. Only a new high is worth an event."""
         if self._statm is None:
             return
