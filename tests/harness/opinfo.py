@@ -155,7 +155,9 @@ def extreme_sample(name, dtype):
     def drawn(shape):
         return values[torch.randint(len(values), shape, generator=generator)]
 
-    if name in ELEMENTWISE and name != "nn.functional.prelu":
+    if name == "nn.functional.prelu":  # one weight for each channel
+        changed = [values.repeat(1, len(values), 3), values]
+    elif name in ELEMENTWISE:
         shape = 2, 2, 4, 64  # some samples ask for channels-last results
         pairs = torch.cartesian_prod(values, values).repeat(-(-1024 // len(values) ** 2), 1)[:1024]
         columns = iter([*pairs.t().reshape(2, *shape), drawn(shape)])

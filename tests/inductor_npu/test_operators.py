@@ -98,7 +98,9 @@ def test_native_code_gives_the_vms_bits(dtype, kernels, monkeypatch, generated_l
 
         def fn(*tensors, batch=batch, keys=keys, distinct=distinct):
             given = dict(zip(distinct, tensors, strict=True))
-            return [s.fn(*map(given.get, own)).clone() for s, own in zip(batch, keys, strict=True)]
+            results = [s.fn(*map(given.get, own)) for s, own in zip(batch, keys, strict=True)]
+            # One channels-last result would leave its whole kernel's tiles to the VM.
+            return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
         assert_tiers_agree(fn, list(distinct.values()), kernels, monkeypatch)
         assert generated_loops() == 1
