@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import pickle
 import weakref
@@ -163,4 +164,5 @@ def test_compiling_in_place_later_is_followed_and_survives_removal(trace):
         model.compile(backend="eager")
         train(3, model)
     assert counts(trace)["forward"] == 3
-    assert model._compiled_call_impl._torchdynamo_orig_callable == model._call_impl
+    assert inspect.isfunction(model._compiled_call_impl)  # Dynamo's wrapper; ours is an object
+    assert inspect.unwrap(model._compiled_call_impl) == model._call_impl
