@@ -181,7 +181,7 @@ def random_program(rng, unfused=False):
             exec("\n".join(some_lines), {"torch": torch, "F": torch.nn.functional}, state)
         return states
 
-    states = after_lines([])
+    states, normalized, has_kink = after_lines([]), set(), False
     for _ in range(rng.randint(3, 16)):
         a = rng.choice(names if chance(40) else names[-3:])
         exact_names = [name for name in names if name not in inexact]
@@ -227,6 +227,9 @@ def random_program(rng, unfused=False):
         ):
             unwritable.add(name)
         inexact.update([name] * (not is_exact))
+        # Where a norm is exactly 0, eager gives rounding noise, and its sign decides the gradient of these.
+        has_kink |= a in normalized and ("abs" in expression or "relu" in expression)
+        normalized.update([name] * (a in normalized or "layer_norm" in expression))
         program.has_exact_zeros &= kind is not EXTREMA and is_exact
         lines.append(line)
         names.append(name)
@@ -236,6 +239,7 @@ def random_program(rng, unfused=False):
     program.source = f"def program({', '.join(names[: len(inputs)])}, scalar):\n{body}"
     program.route = "dynamic" if chance(20) else "dynamo" if len(calls) > 1 or chance(15) else "direct"
     program.has_gradients = any(each.dtype.is_floating_point for each in inputs) and chance(50)
+    program.has_gradients &= not has_kink
     return program
 
 
