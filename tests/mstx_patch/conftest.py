@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -16,7 +17,10 @@ def clean_slate(request, caplog, monkeypatch):
     _faults._reported.clear()
     if dynamo_has_compiled():  # Models are found in another way then.
         torch.compiler.reset()
+    # Collections and our searches take time for each object, and other tests leave millions behind.
+    gc.freeze()
     yield
+    gc.unfreeze()
     mstx_patch.remove_mstx_patch()
     if "faults" not in request.fixturenames:
         records = caplog.get_records("call") + caplog.records

@@ -1,6 +1,8 @@
 """Every moment has one owner, and time in no phase leads to the user's lines."""
 
+import gc
 import inspect
+import itertools
 import time
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 from mstx_patch import annotate, apply_mstx_patch
 from mstx_patch._analyse import owners
+from mstx_patch._observe import models
 
 from .support import FIXTURES, cli, make_model, summary
 from .written import COLLECTIVE, loop, span, write
@@ -94,6 +97,20 @@ def test_the_line_that_takes_the_time_is_named_even_in_the_gap_before_backward(t
         "log_slowly",
     ]
     assert f"{__file__}:{line} in log_slowly" in cli("summary", trace).out
+
+
+def test_our_search_of_a_large_heap_is_not_blamed_on_the_users_line(trace, monkeypatch):
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters())
+    # Built-in functions alone, so that no frame of this file is on top while it waits.
+    slow = itertools.chain(filter(None, map(time.sleep, [1])), [optimizer])
+    monkeypatch.setattr(gc, "get_objects", slow.__iter__)
+    with apply_mstx_patch(trace):
+        for _ in range(3):
+            model(torch.ones(4)).backward()
+            optimizer.step()
+    first = summary(trace)["breakdown"]["lines"][0]
+    assert first["file"] == models.__file__
 
 
 @pytest.mark.parametrize("style", ["positional", "keyword"])

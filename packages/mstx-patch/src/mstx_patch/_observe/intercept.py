@@ -12,7 +12,7 @@ import itertools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any, Protocol
 
 from torch.compiler import is_dynamo_compiling
@@ -73,6 +73,11 @@ def _tell(callback: Callable[..., Any], *args: Any) -> Any:
     except Exception as error:
         report(f"run {callback.__qualname__}", error)
         return None
+
+
+def is_callback(frame: FrameType) -> bool:
+    """Whether the frame does a probe's own work, and not the observed function's."""
+    return frame.f_back is not None and frame.f_back.f_code is _tell.__code__
 
 
 class Observed:

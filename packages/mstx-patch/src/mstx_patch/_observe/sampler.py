@@ -16,6 +16,7 @@ from .._faults import contained
 from .._format import CLOSURE, COLLECTIVE, PHASE, READING, SAMPLE, event_head
 from .._record.memory import memory
 from .._record.recorder import ThreadState, local, recorder
+from .intercept import is_callback
 
 # A sample costs a hundred times what a range does. So the wait for the next grows after each that finds the
 # thread in a phase, and shrinks after each that does not.
@@ -82,7 +83,8 @@ def _describe(frame: FrameType | None) -> bytes | None:
     users = library = None
     while frame is not None and users is None:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES):
+        # Our own work, such as a search of a large heap for the optimizer, is not the fault of their line.
+        if not file.startswith(_LIBRARIES) or is_callback(frame):
             users = frame
         elif library is None and not file.startswith(_OURS):
             library = frame
