@@ -41,7 +41,7 @@ def link(
         for path in (SOURCES / "module.cpp", *SOURCES.glob("bridge/*.cpp"), *SOURCES.glob("runner/*.cpp")):
             units[f"{path.parent.name}_{path.stem}"] = path, PYTHON_FLAGS
     sets = {"baseline": [], **(_flags["INSTRUCTION_SET_FLAGS"] if machine == "x86_64" else {})}
-    for path in (*SOURCES.glob("handlers/*.cpp"), SOURCES / "matmul/blocks.cpp"):
+    for path in (*SOURCES.glob("handlers/*.cpp"), SOURCES / "matmul/blocks.cpp", SOURCES / "matmul/thin.cpp"):
         tuning = HANDLER_TUNING * (path.parent.name == "handlers" and not is_clang)
         for isa, flags in sets.items():
             units[f"{isa}_{path.stem}"] = path, [f"-DDVM_ISA={isa}", *flags, *tuning]

@@ -62,7 +62,8 @@ def test_option_overrides_its_variable(monkeypatch):
     monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
     monkeypatch.setenv("DVM_FUSION_ARENA_MB", " 1.5 ")
     options = Options.read({"cpu_matmul": False})
-    assert (options.uses_own_matmul, options.arena_mb, Options.read().uses_own_matmul) == (False, 1.5, True)
+    assert (options.matmul_dtypes, options.arena_mb) == ((), 1.5)
+    assert torch.float32 in Options.read().matmul_dtypes
 
 
 def test_unsupported_op_runs_in_aten_with_a_reason(caplog):

@@ -1,70 +1,129 @@
 """Our matmul against ATen's."""
 
+import math
 import random
 
 import pytest
 import torch
 
 from dvm_fusion import _vm
+from dvm_fusion._options import Options
 from tests.harness.compilers import assert_same_bits
 
 from .test_vm import strided
 
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
-def test_random_shapes_and_strides(instruction_set):
+
+def multiply(instruction_set, a, b, *bias, out=None):
+    out = a.new_empty(*a.shape[:-1], b.shape[-1]) if out is None else out
+    _vm.matmul(instruction_set, _vm.DTYPES.index(str(a.dtype).removeprefix("torch.")), *bias, a, b, out)
+    return out
+
+
+def in_each_order(a, b):
+    return [(left, right) for left in (a, a.mT.contiguous().mT) for right in (b, b.mT.contiguous().mT)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_shapes_and_strides(instruction_set, dtype):
     """Small whole numbers keep every order of summation exact."""
-    rng, declined = random.Random(0), 0
-    for _ in range(120):
-        rows, depth, columns = (
-            rng.choice([least, least + 1, 47, 64, 200, 263]) for least in _vm.SMALLEST_MATMUL
-        )
+    rng, sizes = random.Random(str(dtype)), [0, 1, 1, 2, 3, 4, 7, 16, 33, 47, 64, 200, 263, 1100, 9001]
+    candidates = [rng.choices(sizes, k=3) for _ in range(150)]
+    for rows, depth, columns in (s for s in candidates if math.prod(max(size, 8) for size in s) < 5e6):
         batch = rng.choice([(), (), (1,), (3,)])
-        columns += 1000 * (rng.random() < 0.1)
-        a, b = (
-            strided(rng, (*batch, *s), torch.float32, may_broadcast=True)
-            for s in [(rows, depth), (depth, columns)]
-        )
-        bias = (
-            []
-            if batch
-            else [strided(rng, rng.choice([(columns,), (rows, columns)]), torch.float32, may_broadcast=True)]
-        )
-        bias = bias[: rng.randrange(2)]
-        frame = torch.full((*batch, rows + 1, columns + 3), 0.5)
-        if _vm.matmul(instruction_set, *bias, a, b, out := frame[..., :-1, :-3]):
-            assert torch.equal(out, a @ b + sum(bias))
-            out.fill_(0.5)
-        else:
-            declined += 1
-            assert bias[0].stride(-1) != 1
+        biases = [(columns,), (rows, 1), (rows, columns), (*batch, rows, columns), ()]
+        shapes = [(*batch, rows, depth), (*batch, depth, columns), *rng.sample(biases, rng.randrange(2))]
+        a, b, *bias = (strided(rng, shape, dtype, may_broadcast=True) for shape in shapes)
+        out = strided(rng, (*batch, rows, columns), dtype, may_broadcast=False)
+        frame = torch.empty(0, dtype=dtype).set_(out.untyped_storage()).fill_(0.5)
+        multiply(instruction_set, a, b, *bias, out=out)
+        assert torch.equal(out, (a.float() @ b.float() + sum(bias)).to(dtype))
+        out.fill_(0.5)
         assert (frame == 0.5).all()
-    assert 0 < declined < 30
 
 
-def test_same_bits_for_any_number_of_threads(instruction_set):
-    a, b, threads = torch.randn(300, 700), torch.randn(700, 200), torch.get_num_threads()
-    results = [torch.empty(300, 200) for _ in range(4)]
-    try:
-        for count, result in zip((1, 2, 3, 6), results, strict=True):
-            torch.set_num_threads(count)
-            assert _vm.matmul(instruction_set, a, b, result)
-    finally:
-        torch.set_num_threads(threads)
-    assert_same_bits(results[1:], results[:1] * 3)
+@pytest.mark.parametrize("strides", [(0, 0), (0, 1), (1, 0), (2, 2)])
+def test_no_depth_gives_the_bias(instruction_set, strides):
+    a, b, bias = torch.empty_strided((40, 0), strides), torch.empty_strided((0, 50), strides), torch.randn(50)
+    assert torch.equal(multiply(instruction_set, a, b, bias), bias.expand(40, 50))
+
+
+def test_more_sums_than_the_scratch_memory_holds(instruction_set):
+    a, b = torch.randint(-2, 3, (21_000, 520)).float(), torch.randint(-2, 3, (520, 48)).float()
+    assert torch.equal(multiply(instruction_set, a.bfloat16(), b.bfloat16()), (a @ b).bfloat16())
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 37), (3, 70), (37, 2), (37, 70)])
+def test_nan_and_infinity_reach_only_their_own_row_and_column(instruction_set, rows, columns):
+    a, b = torch.ones(rows, 45), torch.ones(45, columns)
+    multiply(instruction_set, a.new_full((70, 70), math.nan), a.new_full((70, 70), math.nan))  # as leftovers
+    a[-1, -1], b[-1, 0], b[0, -1] = math.inf, 0, math.nan
+    for left, right in in_each_order(a, b):
+        torch.testing.assert_close(multiply(instruction_set, left, right), a @ b, equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 32), (4, 5)])
+def test_a_million_terms_that_do_not_cancel(instruction_set, rows, columns):
+    a, b = torch.rand(rows, 1_000_003), torch.rand(1_000_003, columns)
     exact = a.double() @ b.double()
-    assert (results[0] - exact).abs().max() < 2 * (a @ b - exact).abs().max()
+    torch.testing.assert_close(multiply(instruction_set, a, b).double(), exact, rtol=3e-6, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(300, 700, 200), (20, 1100, 500), (1, 1100, 900), (3, 700, 1000)])
+def test_same_bits_for_any_number_of_threads(instruction_set, shape):
+    threads, bias = torch.get_num_threads(), torch.randn(shape[2])
+    for a, b in in_each_order(torch.randn(shape[:2]), torch.randn(shape[1:])):
+        results = []
+        try:
+            for count in (1, 2, 3, 6):
+                torch.set_num_threads(count)
+                results.append(multiply(instruction_set, a, b, bias))
+        finally:
+            torch.set_num_threads(threads)
+        assert_same_bits(results[1:], results[:1] * 3)
+
+
+def test_as_accurate_as_the_library(instruction_set):
+    a, b = torch.randn(300, 700), torch.randn(700, 200)
+    exact = a.double() @ b.double()
+    assert (multiply(instruction_set, a, b) - exact).abs().max() < 2 * (a @ b - exact).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("isa", "has_products", "precision", "setting", "expected"),
+    [
+        ("avx2", False, "bf16", None, DTYPES),
+        ("avx512", True, "ieee", None, DTYPES[:1]),
+        ("avx512", True, "bf16", None, []),
+        ("avx512", True, "bf16", True, DTYPES[:1]),
+        ("avx512", True, "ieee", False, []),
+        ("neon", False, "ieee", None, []),
+        ("neon", False, "ieee", True, DTYPES),
+    ],
+)
+def test_who_multiplies(isa, has_products, precision, setting, expected, monkeypatch):
+    monkeypatch.setattr(_vm, "HAS_BFLOAT16_PRODUCTS", has_products)
+    library = torch.backends.mkldnn.matmul
+    before, library.fp32_precision = library.fp32_precision, precision
+    try:
+        assert list(Options(isa=isa, cpu_matmul=setting).matmul_dtypes) == expected
+    finally:
+        library.fp32_precision = before
 
 
 @pytest.mark.parametrize(
     ("operands", "error", "message"),
     [
         (lambda x: (x, x[1:]), ValueError, "shapes of a matmul do not fit"),
+        (lambda x: (x, x, x[1:]), ValueError, "shapes of a matmul do not fit"),
         (lambda x: (x, x.double()), TypeError, "tensor 1 has dtype torch.float64"),
+        (lambda x: (x.double(), x.double()), TypeError, "takes float32, bfloat16 or float16"),
         (lambda x: (x[None, None], x), ValueError, "an operand of a matmul has too many dimensions"),
-        (lambda x: (None, x, x), TypeError, "tensor 0 is a NoneType"),
-        (lambda x: (x,), TypeError, "expected an instruction set"),
+        (lambda x: (x, x, None), TypeError, "tensor 0 is a NoneType"),
+        (lambda x: (x, x, x, x), TypeError, "expected an instruction set"),
     ],
 )
 def test_wrong_operands_are_refused(operands, error, message):
     with pytest.raises(error, match=message):
-        _vm.matmul(_vm.INSTRUCTION_SETS[0], *operands(torch.ones(40, 40)), torch.empty(40, 40))
+        multiply(_vm.INSTRUCTION_SETS[0], *operands(torch.ones(40, 40)))

@@ -41,16 +41,29 @@ def test_own_matmul(backend, setting, monkeypatch):
     assert (names.count("dvm::matmul"), in_aten) == ((9, 0) if setting == "1" else (0, 9))
 
 
-def test_matmul_that_turns_out_thin_goes_to_aten(backend, monkeypatch):
+def test_matmul_that_turns_out_short_goes_to_aten(backend, monkeypatch):
     monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
-    compiled, weight = (
-        torch.compile(lambda x, w: (x @ w).relu(), backend=backend, dynamic=True),
-        torch.randn(64, 48),
-    )
-    for rows, expected in [(50, "dvm::matmul"), (2, "aten::mm")]:
-        x = torch.randn(rows, 64)
+    compiled = torch.compile(lambda x, w: (x @ w).relu(), backend=backend, dynamic=True)
+    for rows, depth, columns, expected in [
+        (50, 64, 48, "dvm::matmul"),
+        (2, 32, 33, "dvm::matmul"),
+        (32, 64, 2, "dvm::matmul"),
+        (50, 31, 48, "aten::mm"),
+        (31, 64, 30, "aten::mm"),
+    ]:
+        x, weight = torch.randn(rows, depth), torch.randn(depth, columns)
         assert_each_close(compiled(x, weight), (x @ weight).relu())
-        assert expected in event_names(compiled, x, weight)
+        assert {"dvm::matmul", "aten::mm"} & set(event_names(compiled, x, weight)) == {expected}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("has_products", [False, True])
+def test_half_precision_matmul_is_ours_unless_the_processor_has_it(backend, dtype, has_products, monkeypatch):
+    monkeypatch.setattr(_vm, "HAS_BFLOAT16_PRODUCTS", has_products)
+    args = [torch.randint(-2, 3, shape).to(dtype) for shape in [(40, 64), (48, 64), (48,)]]
+    compiled = torch.compile(lambda *x: F.linear(*x).relu(), backend=backend, options={"cpu_matmul": True})
+    assert torch.equal(compiled(*args), F.linear(*args).relu())
+    assert ("dvm::matmul" in event_names(compiled, *args)) != has_products
 
 
 def test_wrong_matmul_setting(backend, monkeypatch):

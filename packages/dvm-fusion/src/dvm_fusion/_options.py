@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
+import torch
+
 from . import _vm
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -77,9 +79,13 @@ class Options:
     layout_optimization: bool | None = setting(None, flag)  # None: in inference alone
 
     @property
-    def uses_own_matmul(self) -> bool:
-        """MKL, which torch calls on x86-64, uses its best kernels on Intel's processors alone."""
-        return _vm.IS_AMD and self.isa != "baseline" if self.cpu_matmul is None else self.cpu_matmul
+    def matmul_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those that our matmul takes. Torch's library wins wherever it may multiply in bfloat16."""
+        is_on = self.isa in ("avx2", "avx512") if self.cpu_matmul is None else self.cpu_matmul
+        if not _vm.HAS_BFLOAT16_PRODUCTS:
+            return (torch.float32, torch.bfloat16, torch.float16) * is_on
+        may_round = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+        return (torch.float32,) * bool(self.cpu_matmul or (is_on and not may_round))
 
     @classmethod
     def names(cls) -> list[str]:

@@ -8,10 +8,10 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 """By number: name, result type ("-" for none), source types, and the dtype of a load or store."""
 DTYPES: tuple[str, ...]
 MAX_AXES: int
-IS_AMD: bool
+HAS_BFLOAT16_PRODUCTS: bool
 MATMUL_NAME: str
-SMALLEST_MATMUL: tuple[int, int, int]
-"""The rows, depth and columns below which our matmul declines."""
+SHORTEST_MATMUL: int
+"""Our matmul declines a depth below this, and a result with fewer rows and fewer columns."""
 
 _Library: TypeAlias = tuple[Kernel, int, int, bytes, tuple[int, int, int]]
 """The kernel it was generated from, the addresses of `wrapper` and `set_prof_enabled`, its key, a tiling."""
@@ -19,8 +19,8 @@ _Library: TypeAlias = tuple[Kernel, int, int, bytes, tuple[int, int, int]]
 def arena_bytes() -> int: ...
 def empty_cache() -> None: ...
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
-def matmul(instruction_set: str, /, *operands_then_out: torch.Tensor) -> bool:
-    """mm, addmm or bmm of float32 tensors. False if their shapes or strides are better left to ATen."""
+def matmul(instruction_set: str, dtype: int, /, *operands_then_out: torch.Tensor) -> None:
+    """mm, addmm or bmm on our kernel, whatever the shapes. `dtype` is a position in `DTYPES`."""
 
 class Kernel:
     def __init__(self, name: str, bytecode: bytes, instruction_set: str, /) -> None: ...

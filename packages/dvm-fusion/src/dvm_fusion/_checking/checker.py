@@ -34,7 +34,7 @@ def check(got: Sequence[torch.Tensor], reference: LoadedPlan, args: Sequence[Any
 
 def with_checks(plan: Plan, options: Options) -> Plan:
     """The calls only borrow, so that memory is shared just as it is without them."""
-    chosen = {"isa": options.isa, "cpu_matmul": options.uses_own_matmul, "npu_matmul": options.npu_matmul}
+    chosen = {"isa": options.isa, "cpu_matmul": bool(options.matmul_dtypes), "npu_matmul": options.npu_matmul}
     values = list(plan.values)
     before: dict[int, list[Step]] = defaultdict(list)
     for start, end, inputs, outputs, reference, origin in plan.regions:

@@ -1,7 +1,6 @@
 // dvm_fusion._vm: the Python face of the native core. _vm.pyi describes it.
 #include <cstring>
 
-#include "matmul/blocks.h"
 #include "runner/runner.h"
 
 namespace dvm {
@@ -205,11 +204,14 @@ PyObject* launch_library(PyObject*, PyObject* const* args, Py_ssize_t count) {
 
 PyObject* matmul(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return translating_errors(nullptr, [&] {
-    expect(count == 4 || count == 5, "an instruction set, perhaps a bias, a, b and out");
+    expect(count == 5 || count == 6, "an instruction set, a dtype, perhaps a bias, a, b and out");
+    const int64_t dtype = to_integer(args[1]);
+    expect(dtype >= 0 && dtype < kDTypes, "a position in DTYPES");
     Arguments operands;
-    for (Py_ssize_t t = 1; t < count; ++t)
-      operands.add(view_tensor(args[t], t - 1, DType::kFloat32, t == count - 1, operands.copies));
-    return PyBool_FromLong(multiply(instruction_set_named(to_string(args[0])), operands));
+    for (Py_ssize_t t = 2; t < count; ++t)
+      operands.add(view_tensor(args[t], t - 2, DType(dtype), t == count - 1, operands.copies));
+    matmul_of(instruction_set_named(to_string(args[0])), DType(dtype), operands).run(on_torch_threads());
+    return Py_NewRef(Py_None);
   });
 }
 
@@ -233,9 +235,9 @@ Owned describe(const Opcode& opcode) {
                            has_dtype ? dtype_name(opcode.dtype) : ""));
 }
 
-bool is_amd() {
+bool has_bfloat16_products() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
+  return __builtin_cpu_supports("avx512bf16");
 #else
   return false;
 #endif
@@ -262,8 +264,8 @@ PyMODINIT_FUNC PyInit__vm() {
     offer("DTYPES", tuple_of(kDTypes, [&](size_t i) { return text(dtype_name(DType(i))); }));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
     offer("MATMUL_NAME", text(kMatmulName));
-    offer("SMALLEST_MATMUL", own(Py_BuildValue("(iii)", int(kFewestRows), int(kLeastDepth), int(kFewestColumns))));
-    offer("IS_AMD", own(PyBool_FromLong(is_amd())));
+    offer("SHORTEST_MATMUL", own(PyLong_FromLong(kShortestMatmul)));
+    offer("HAS_BFLOAT16_PRODUCTS", own(PyBool_FromLong(has_bfloat16_products())));
     return module.release();
   });
 }

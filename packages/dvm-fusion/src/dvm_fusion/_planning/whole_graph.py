@@ -140,9 +140,9 @@ class GraphPlanner:
 
     def add_matmul(self, node: fx.Node, layout: Layout) -> None:
         op, left = label(node), as_argument(node.args[-2], traced)
-        sizes = zip((*left.shape[-2:], layout.shape[-1]), _vm.SMALLEST_MATMUL, strict=True)
-        is_thin = any(type(size) is int and size < least for size, least in sizes)
-        is_ours = self.options.uses_own_matmul and layout.dtype == torch.float32 and not is_thin
+        sizes = left.shape[-1], *layout.shape[-2:]
+        is_shallow, *is_short = (type(size) is int and size < _vm.SHORTEST_MATMUL for size in sizes)
+        is_ours = layout.dtype in self.options.matmul_dtypes and not (is_shallow or all(is_short))
         moved, reason = bytes_touched(node), "" if is_ours else "a library kernel is used"
         origin = origin_of(_vm.MATMUL_NAME if is_ours else f"aten::{op}", [node], moved, moved)
         operands = tuple(ref.value for ref in as_argument(node.args, self.argument))

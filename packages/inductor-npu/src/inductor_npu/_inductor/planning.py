@@ -78,8 +78,7 @@ class PlanningPass(CustomGraphPass):
         """Part of the graph cache's key. Inductor caches nothing for None."""
         fingerprint, own = registry.registry_fingerprint(), registry.source_digest(Path(__file__).parents[1])
         return (
-            fingerprint
-            and f"inductor_npu {fingerprint} {own} {self._options} {self._options.uses_own_matmul}"
+            fingerprint and f"inductor_npu {fingerprint} {own} {self._options} {self._options.matmul_dtypes}"
         )
 
     def plan_in(self, compiled: Any, inputs: int) -> plan.Plan:

@@ -1,136 +1,92 @@
-// One thread's share of a matmul, in Goto's way: a panel of b stays in L1, a block of a in
-// L2, and a strip of the result in the processor's registers.
-#include "matmul/blocks.h"
-
-#include "math/transpose.h"
-#include "vm/machine.h"
+// A matmul in blocks: a packed block of b stays in L2 while the strips of a go past it.
+#include "matmul/microkernel.h"
 
 namespace dvm {
 namespace {
 
-constexpr int64_t kWidth = kLanes<Floats>, kPanel = 2 * kWidth, kLine = 16;
+// In floats. The packed block takes half of the L2 that such processors have.
+constexpr int64_t kPackedBlock = kVectorBytes == 64 ? 128 << 10 : 64 << 10;
+constexpr int64_t kGroupPitch = kBlockDepth + 16;  // not a power of two, or the rows would share cache sets
+constexpr int64_t kStaged = kMatmulScratch - kPackedBlock - kGroupRows * kGroupPitch;
+constexpr int64_t kMostBlockColumns = 1024;
+constexpr int64_t kFewRows = 512;  // under so many, a block is soon done, and L2 holds the next one too
 
-DVM_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-DVM_INLINE Matrix part(Matrix m, int64_t row, int64_t column) {
-  return {m.data + row * m.down + column * m.along, m.down, m.along};
-}
-
-DVM_INLINE void pack(float* to, int64_t pitch, Matrix from, int64_t rows, int64_t columns) {
-  if (from.along != 1 && from.down == 1) return transpose(to, pitch, from.data, from.along, rows, columns);
-  for (int64_t r = 0; r < rows; ++r, to += pitch, from.data += from.down) {
-    int64_t c = 0;
-    if (from.along == 1)
-      for (; c + kWidth <= columns; c += kWidth) store(to + c, load<Floats>(from.data + c));
-    for (; c < columns; ++c) to[c] = from.data[c * from.along];
-  }
-}
-
-// out = a b + addend, where the addend may be null.
-template <int Rows>
-void multiply_strip(const float* a, const float* b, int64_t depth, Matrix addend, Matrix out) {
-  Floats sums[Rows][2] = {};
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) __builtin_prefetch(out.data + r * out.down, 1);
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k) {
-    const Floats left = load<Floats>(b + k * kPanel), right = load<Floats>(b + k * kPanel + kWidth);
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const Floats factor = splat<Floats>(a[r * kPackedPitch + k]);
-      sums[r][0] = mad(factor, left, sums[r][0]);
-      sums[r][1] = mad(factor, right, sums[r][1]);
-    }
-  }
-#pragma GCC unroll 12
-  for (int v = 0; v < 2 * Rows; ++v) {
-    const int r = v / 2, c = v % 2 * kWidth;
-    const Floats sum = sums[r][v % 2];
-    store(out.data + r * out.down + c, addend.data ? sum + load<Floats>(addend.data + r * addend.down + c) : sum);
-  }
-}
-
-constexpr decltype(&multiply_strip<1>) kStrips[kStripRows] = {multiply_strip<1>, multiply_strip<2>, multiply_strip<3>,
-                                                              multiply_strip<4>, multiply_strip<5>, multiply_strip<6>};
-
-// Asks for the memory of the next panel, a little with each strip of this one.
-class PanelFetcher {
+class Blocks {
  public:
-  PanelFetcher(Matrix b, int64_t depth, int64_t columns, int64_t strips) : next_(b.data) {
-    if (columns <= 0 || (b.along != 1 && b.down != 1)) return;
-    runs_ = b.along == 1 ? depth : columns, length_ = b.along == 1 ? columns : depth;
-    pitch_ = b.along == 1 ? b.down : b.along;
-    share_ = (runs_ + strips - 1) / strips;
+  Blocks(const MatmulTask& task, float* scratch)
+      : task_(task), panels_(scratch), group_{scratch + kPackedBlock, kGroupPitch} {
+    depth_ = even_piece(task.depth, kBlockDepth, 16);
+    const int64_t floats = task.rows < kFewRows && task.columns > task.rows ? kPackedBlock / 2 : kPackedBlock;
+    width_ = even_piece(task.columns, least(floats / depth_ / kPanel * kPanel, kMostBlockColumns), kPanel);
+    staged_ = {group_[kGroupRows], width_ + 16};
+    keeps_sums_ = !task.out.has_float_rows() && depth_ < task.depth;
+    height_ =
+        keeps_sums_ ? even_piece(task.rows, kStaged / staged_.pitch / kGroupRows * kGroupRows, kGroupRows) : task.rows;
   }
 
-  DVM_INLINE void advance() {
-    for (int64_t n = 0; n < share_ && runs_; ++n, --runs_, next_ += pitch_)
-      for (int64_t at = 0; at < length_; at += kLine) __builtin_prefetch(next_ + at, 0, 2);
+  void run() {
+    for (int64_t row = 0; row < task_.rows; row += height_) {
+      for (int64_t column = 0; column < task_.columns; column += width_) {
+        const MatmulTask part =
+            task_.part(row, column, least(height_, task_.rows - row), least(width_, task_.columns - column));
+        int64_t k = 0;
+        do {
+          const int64_t turns = turns_in(part, k) * pieces(part.rows, strip_of(part));
+          prefetchers_.block = k + depth_ < task_.depth ? prefetch_block(k + depth_, column, turns)
+                                                        : prefetch_block(0, column + width_, turns);
+          multiply_block(part, k);
+        } while ((k += depth_) < task_.depth);
+      }
+    }
   }
 
  private:
-  const float* next_;
-  int64_t runs_ = 0, length_ = 0, pitch_ = 0, share_ = 0;
+  static int64_t strip_of(const MatmulTask& part) { return strip_rows(pieces(least(part.columns, kPanel), kWidth)); }
+  int64_t depth_at(int64_t k) const { return least(depth_, task_.depth - k); }
+
+  // For one strip.
+  int64_t turns_in(const MatmulTask& part, int64_t k) const {
+    return pieces(part.columns, kPanel) * pieces(depth_at(k), Prefetcher::kTermsPerTurn);
+  }
+
+  Prefetcher prefetch_block(int64_t k, int64_t column, int64_t turns) const {
+    if (column >= task_.columns || task_.rows >= kFewRows) return {};
+    return {task_.b.from(k, column), depth_at(k), least(width_, task_.columns - column), turns};
+  }
+
+  void multiply_block(const MatmulTask& part, int64_t k) {
+    const int64_t depth = depth_at(k), strip = strip_of(part), turns = turns_in(part, k);
+    const bool in_place = part.out.has_float_rows(), is_last = k + depth == part.depth;
+    pack_panels(panels_, part.b.from(k, 0), depth, part.columns);
+    for (int64_t row = 0; row < part.rows; row += kGroupRows) {
+      const int64_t rows = least(kGroupRows, part.rows - row), next = row + rows;
+      const Matrix left = part.a.from(row, k), bias = part.bias.from(row, 0);
+      const Rows a = left.has_float_rows() ? rows_of(left) : (read(group_, left, rows, depth), group_);
+      const Rows sums = in_place ? rows_of(part.out.from(row, 0)) : staged_.from(keeps_sums_ * row, 0);
+      const Rows addend = k                                     ? sums
+                          : !bias.data || bias.has_float_rows() ? rows_of(bias)
+                                                                : (read(sums, bias, rows, part.columns), sums);
+      if (next < part.rows)
+        prefetchers_.strip = {part.a.from(next, k), least(kGroupRows, part.rows - next), depth,
+                              turns * pieces(rows, strip)};
+      for (int64_t r = 0; r < rows; r += strip)
+        multiply_panels(a.from(r, 0), panels_, addend.from(r, 0), sums.from(r, 0), least(strip, rows - r), part.columns,
+                        depth, prefetchers_);
+      if (is_last && !in_place) write(part.out.from(row, 0), sums, rows, part.columns);
+    }
+  }
+
+  const MatmulTask& task_;
+  float* panels_;
+  Rows group_;   // rows of a that cannot be read in place
+  Rows staged_;  // sums that cannot be made in place
+  bool keeps_sums_;
+  int64_t height_, width_, depth_;
+  Prefetchers prefetchers_;
 };
-
-// `p` has packed operands, and at most one panel of columns.
-void multiply_panel(const MatmulTask& p, PanelFetcher fetcher) {
-  for (int64_t row = 0; row < p.rows; row += kStripRows) {
-    const int64_t rows = least(kStripRows, p.rows - row);
-    const Matrix addend = p.bias.data ? part(p.bias, row, 0) : p.bias, out = part(p.out, row, 0);
-    const float* a = p.a.data + row * kPackedPitch;
-    fetcher.advance();
-    if (p.columns == kPanel) {
-      kStrips[rows - 1](a, p.b.data, p.depth, addend, out);
-      continue;
-    }
-    float edge[kStripRows * kPanel] = {};
-    const Matrix staged{edge, kPanel, 1};
-    if (addend.data) pack(edge, kPanel, addend, rows, p.columns);
-    kStrips[rows - 1](a, p.b.data, p.depth, addend.data ? staged : addend, staged);
-    pack(out.data, out.down, staged, rows, p.columns);
-  }
-}
-
-// `p` has at most a block of columns and of depth.
-void multiply_block(const MatmulTask& p, float* packed_a, float* packed_b) {
-  const bool reuses_b = p.rows > kBlockRows;
-  for (int64_t row = 0; row < p.rows; row += kBlockRows) {
-    const int64_t rows = least(kBlockRows, p.rows - row), strips = (rows + kStripRows - 1) / kStripRows;
-    pack(packed_a, kPackedPitch, part(p.a, row, 0), rows, p.depth);
-    for (int64_t column = 0; column < p.columns; column += kPanel) {
-      const int64_t columns = least(kPanel, p.columns - column), next = column + columns;
-      float* const panel = packed_b + reuses_b * column * p.depth;
-      if (row == 0 && columns == kPanel) {
-        pack(panel, kPanel, part(p.b, 0, column), p.depth, kPanel);
-      } else if (row == 0) {
-        std::memset(panel, 0, p.depth * kPanel * sizeof(float));
-        pack(panel, kPanel, part(p.b, 0, column), p.depth, columns);
-      }
-      const Matrix coming = row == 0 ? part(p.b, 0, next) : Matrix{panel + kPanel * p.depth, kPanel, 1};
-      multiply_panel({{packed_a, 0, 0},
-                      {panel, 0, 0},
-                      p.bias.data ? part(p.bias, row, column) : p.bias,
-                      part(p.out, row, column),
-                      rows,
-                      columns,
-                      p.depth},
-                     PanelFetcher(coming, p.depth, least(kPanel, p.columns - next), strips));
-    }
-  }
-}
 
 }  // namespace
 
-void DVM_ISA::multiply(const MatmulTask& p, float* scratch) {
-  for (int64_t column = 0; column < p.columns; column += kBlockColumns) {
-    for (int64_t k = 0; k < p.depth; k += kBlockDepth) {
-      const Matrix out = part(p.out, 0, column), addend = k ? out : p.bias.data ? part(p.bias, 0, column) : p.bias;
-      multiply_block({part(p.a, 0, k), part(p.b, k, column), addend, out, p.rows,
-                      least(kBlockColumns, p.columns - column), least(kBlockDepth, p.depth - k)},
-                     scratch, scratch + kBlockRows * kPackedPitch);
-    }
-  }
-}
+void DVM_ISA::multiply(const MatmulTask& task, float* scratch) { Blocks(task, scratch).run(); }
 
 }  // namespace dvm

@@ -1,17 +1,23 @@
-// A whole float32 mm, addmm or bmm, shared out among the threads. Nothing here touches Python.
+// A whole matmul, shared out among the threads. Nothing here touches Python.
 #pragma once
+
+#include <optional>
 
 #include "vm/driver.h"
 
 namespace dvm {
 
+// Torch's library is faster where the depth is less than this, or both sides of the result are.
+constexpr int64_t kShortestMatmul = 32;
+
+// out = a b + bias. Each is a matrix or a batch of them, and all have one dtype. The bias broadcasts.
 struct Matmul {
   const InstructionSet& set;
-  const Operand &a, &b, &out;
-  const Operand* bias;  // may be null
+  DType dtype;
+  Operand a, b, out;
+  std::optional<Operand> bias;
 
-  // False for thin shapes and odd strides, which torch's library handles better.
-  bool suits_our_kernel() const;
+  bool beats_the_library() const;
   void run(const Execution& execution) const;
 };
 

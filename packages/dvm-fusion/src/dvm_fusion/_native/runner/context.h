@@ -24,6 +24,7 @@ class Context {
 
   void set(int value, Owned object) { slots_[value].object = std::move(object); }
   Owned object(int value);
+  DType dtype(int index) const { return DType(plan_.values[index].dtype); }
   Operand operand(int value, size_t position, DType dtype, bool written);
   Layout layout(int value);
 

@@ -122,6 +122,9 @@ Plan decode_plan(PyObject* description, std::shared_ptr<Kernel> (*kernel_of)(PyO
     require(value.kind != Value::kView ||
                 (plan.values[value.base].kind != Value::kView && plan.values[value.base].dtype == value.dtype),
             "a view of a view, or of another dtype");
+  for (const Step& step : plan.steps)
+    if (const auto* multiply = std::get_if<Multiply>(&step))
+      require(plan.values[multiply->result].dtype >= 0, "a matmul's result has no dtype");
   for (const int event : plan.arena_order)
     require(plan.values[event < 0 ? ~event : event].kind == Value::kBuffer, "only buffers live in the arena");
   return plan;

@@ -6,8 +6,6 @@
 #include <chrono>
 #include <optional>
 
-#include "matmul/matmul.h"
-
 namespace dvm {
 namespace {
 
@@ -125,14 +123,20 @@ struct Call {
 
   void operator()(const Multiply& step) {
     if (step.set) {
+      const DType dtype = context.dtype(step.result);
       Arguments& arguments = context.arguments;
-      for (const int value : step.operands)
-        arguments.add(context.operand(value, arguments.data.size(), DType::kFloat32, false));
-      arguments.add(context.operand(step.result, arguments.data.size(), DType::kFloat32, true));
-      if (profiled) arguments.profiled = tensors(step.operands);
-      const bool done = multiply(*step.set, arguments);
+      for (const int value : step.operands) arguments.add(context.operand(value, arguments.data.size(), dtype, false));
+      arguments.add(context.operand(step.result, arguments.data.size(), dtype, true));
+      const Matmul matmul = matmul_of(*step.set, dtype, arguments);
+      const bool is_ours = matmul.beats_the_library();
+      if (is_ours) {
+        std::optional<ProfilerRange> range;
+        if (profiled) range.emplace(own(PyUnicode_FromString(kMatmulName)).get(), tensors(step.operands).get());
+        const WithoutGil released;
+        matmul.run(on_torch_threads());
+      }
       arguments.clear();
-      if (done) return;
+      if (is_ours) return;
     }
     const Owned out = own(Py_BuildValue("{s:O}", "out", context.object(step.result).get()));
     own(PyObject_Call(step.library.get(), tensors(step.operands).get(), out.get()));
@@ -153,16 +157,11 @@ struct Call {
 
 }  // namespace
 
-bool multiply(const InstructionSet& set, const Arguments& operands) {
+Matmul matmul_of(const InstructionSet& set, DType dtype, const Arguments& operands) {
   const auto from_end = [&](size_t n) { return Operand{operands.data.rbegin()[n], operands.layouts.rbegin()[n]}; };
-  const Operand out = from_end(0), b = from_end(1), a = from_end(2), bias = from_end(operands.data.size() - 1);
-  const Matmul matmul{set, a, b, out, operands.data.size() == 4 ? &bias : nullptr};
-  if (!matmul.suits_our_kernel()) return false;
-  std::optional<ProfilerRange> range;
-  if (operands.profiled) range.emplace(own(PyUnicode_FromString(kMatmulName)).get(), operands.profiled.get());
-  const WithoutGil released;
-  matmul.run(on_torch_threads());
-  return true;
+  Matmul matmul{set, dtype, from_end(2), from_end(1), from_end(0), std::nullopt};
+  if (operands.data.size() == 4) matmul.bias = from_end(3);
+  return matmul;
 }
 
 std::unique_ptr<Context> Runner::take_context(const std::vector<Owned>& symbols) {

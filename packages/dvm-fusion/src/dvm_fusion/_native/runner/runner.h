@@ -1,6 +1,7 @@
 // Runs a plan from its first step to its last.
 #pragma once
 
+#include "matmul/matmul.h"
 #include "runner/context.h"
 
 namespace dvm {
@@ -22,7 +23,7 @@ class Runner {
 
 constexpr const char* kMatmulName = "dvm::matmul";  // in the profiler
 
-// Returns false, and does nothing, for operands that torch's library handles better. The result is last.
-bool multiply(const InstructionSet& set, const Arguments& operands);
+// The operands are perhaps a bias, then a, b and the result.
+Matmul matmul_of(const InstructionSet& set, DType dtype, const Arguments& operands);
 
 }  // namespace dvm

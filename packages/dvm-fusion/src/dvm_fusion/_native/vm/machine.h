@@ -142,13 +142,14 @@ struct Frame {
 
 struct MatmulTask;
 
-#define DVM_DECLARE_INSTRUCTION_SET(name)   \
-  namespace name {                          \
-  void add_arithmetic(OpcodeTable&);        \
-  void add_chains(OpcodeTable&);            \
-  void add_memory(OpcodeTable&);            \
-  void add_reductions(OpcodeTable&);        \
-  void multiply(const MatmulTask&, float*); \
+#define DVM_DECLARE_INSTRUCTION_SET(name)        \
+  namespace name {                               \
+  void add_arithmetic(OpcodeTable&);             \
+  void add_chains(OpcodeTable&);                 \
+  void add_memory(OpcodeTable&);                 \
+  void add_reductions(OpcodeTable&);             \
+  void multiply(const MatmulTask&, float*);      \
+  void multiply_thin(const MatmulTask&, float*); \
   }
 DVM_DECLARE_INSTRUCTION_SET(baseline)
 DVM_DECLARE_INSTRUCTION_SET(avx2)

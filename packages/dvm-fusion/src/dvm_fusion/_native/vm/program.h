@@ -82,6 +82,7 @@ inline int type_bytes(Type type) { return type == Type::kDouble || type == Type:
 struct InstructionSet {
   const char* name;
   void (*multiply)(const MatmulTask&, float* scratch);
+  void (*multiply_thin)(const MatmulTask&, float* scratch);
   OpcodeTable table;
 };
 

@@ -1,0 +1,130 @@
+// A matrix times a few vectors. Memory bounds it, so the matrix is read once, in its own order.
+#include "matmul/packing.h"
+
+namespace dvm {
+namespace {
+
+constexpr int64_t kRowsAtOnce = 4096, kDepthAtOnce = 8192, kStreams = 4;
+
+template <class V>
+DVM_INLINE float sum_of_lanes(V v) {
+  if constexpr (kLanes<V> == 2) {
+    return v[0] + v[1];
+  } else {
+    return sum_of_lanes(half(v, 0) + half(v, 1));
+  }
+}
+
+template <class Format>
+DVM_INLINE Floats load_first(const typename Format::Stored* from, int64_t count) {
+  Floats lanes{};
+  for (int64_t i = 0; i < count; ++i) lanes[i] = Format::read(from[i]);
+  return lanes;
+}
+
+// For a matrix that lies row by row. `sums` and `b` have a row for each column, and `b` ends in zeros.
+template <class Format, int Columns>
+void add_dot_products(Rows sums, Matrix a, Rows b, int64_t rows, int64_t depth) {
+  using Stored = typename Format::Stored;
+  for (int64_t row = 0; row < rows; row += kStreams) {
+    const Stored* streams[kStreams];
+    for (int r = 0; r < kStreams; ++r) streams[r] = static_cast<Stored*>(a.data) + least(row + r, rows - 1) * a.down;
+    Floats partial[kStreams][Columns] = {};
+    const auto add_terms = [&](int64_t k, auto fetch) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kStreams; ++r) {
+        const Floats factors = fetch(streams[r] + k);
+#pragma GCC unroll 4
+        for (int c = 0; c < Columns; ++c) partial[r][c] = mad(factors, load<Floats>(b[c] + k), partial[r][c]);
+      }
+    };
+    const uintptr_t ahead = kStreams * a.down * sizeof(Stored);
+    int64_t k = 0;
+    for (; k + kWidth <= depth; k += kWidth) {
+      add_terms(k, [&](const Stored* at) {
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + ahead), 0, 2);
+        return load_widened<Format>(at);
+      });
+    }
+    if (k < depth) add_terms(k, [&](const Stored* at) { return load_first<Format>(at, depth - k); });
+#pragma GCC unroll 12
+    for (int n = 0; n < kStreams * Columns; ++n)
+      sums[n % Columns][row + n / Columns] += sum_of_lanes(partial[n / Columns][n % Columns]);
+  }
+}
+
+// For a matrix that lies column by column: adds `Terms` of them, scaled.
+template <class Format, int Columns, int Terms>
+DVM_INLINE void add_columns(Rows sums, Matrix a, Rows b, int64_t rows) {
+  using Stored = typename Format::Stored;
+  Floats factors[Columns][Terms];
+  for (int n = 0; n < Columns * Terms; ++n) factors[n / Terms][n % Terms] = splat<Floats>(b[n / Terms][n % Terms]);
+  const auto add_terms = [&](int64_t row, auto fetch) __attribute__((always_inline)) {
+    Floats terms[Terms];
+#pragma GCC unroll 4
+    for (int k = 0; k < Terms; ++k) terms[k] = fetch(static_cast<Stored*>(a.data) + k * a.along + row);
+#pragma GCC unroll 4
+    for (int c = 0; c < Columns; ++c) {
+      Floats sum = load<Floats>(sums[c] + row);
+#pragma GCC unroll 4
+      for (int k = 0; k < Terms; ++k) sum = mad(terms[k], factors[c][k], sum);
+      store(sums[c] + row, sum);
+    }
+  };
+  const uintptr_t ahead = Terms * a.along * sizeof(Stored);
+  int64_t row = 0;
+  for (; row + kWidth <= rows; row += kWidth) {
+    add_terms(row, [&](const Stored* at) {
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + ahead), 0, 2);
+      return load_widened<Format>(at);
+    });
+  }
+  if (row < rows) add_terms(row, [&](const Stored* at) { return load_first<Format>(at, rows - row); });
+}
+
+template <class Format, int Columns>
+void add_scaled_columns(Rows sums, Matrix a, Rows b, int64_t rows, int64_t depth, Rows partial) {
+  for (int c = 0; c < Columns; ++c) std::memset(partial[c], 0, pieces(rows, kWidth) * sizeof(Floats));
+  int64_t k = 0;
+  for (; k + kStreams <= depth; k += kStreams)
+    add_columns<Format, Columns, kStreams>(partial, a.from(0, k), b.from(0, k), rows);
+  for (; k < depth; ++k) add_columns<Format, Columns, 1>(partial, a.from(0, k), b.from(0, k), rows);
+  for (int c = 0; c < Columns; ++c)
+    for (int64_t row = 0; row < rows; ++row) sums[c][row] += partial[c][row];
+}
+
+template <class Format, int Columns>
+void multiply_rows(const MatmulTask& task, float* scratch) {
+  const Rows sums{scratch, kRowsAtOnce + 16}, partial = sums.from(Columns, 0), b{partial[Columns], kDepthAtOnce + 16};
+  if (task.bias.data) {
+    read(sums, task.bias.transposed(), Columns, task.rows);
+  } else {
+    for (int c = 0; c < Columns; ++c) std::memset(sums[c], 0, task.rows * sizeof(float));
+  }
+  const int64_t step = task.a.along == 1 ? kDepthAtOnce : kBlockDepth;
+  for (int64_t k = 0; k < task.depth; k += step) {
+    const int64_t depth = least(step, task.depth - k);
+    for (int c = 0; c < Columns; ++c) store(b[c] + depth / kWidth * kWidth, Floats{});
+    read(b, task.b.from(k, 0).transposed(), Columns, depth);
+    if (task.a.along == 1) {
+      add_dot_products<Format, Columns>(sums, task.a.from(0, k), b, task.rows, depth);
+    } else {
+      add_scaled_columns<Format, Columns>(sums, task.a.from(0, k), b, task.rows, depth, partial);
+    }
+  }
+  write(task.out.transposed(), sums, Columns, task.rows);
+}
+
+}  // namespace
+
+void DVM_ISA::multiply_thin(const MatmulTask& task, float* scratch) {
+  with_format(task.a.dtype, [&](auto format) {
+    using Format = decltype(format);
+    constexpr decltype(&multiply_rows<Format, 1>) kKernels[kThinColumns] = {
+        multiply_rows<Format, 1>, multiply_rows<Format, 2>, multiply_rows<Format, 3>};
+    for (int64_t row = 0; row < task.rows; row += kRowsAtOnce)
+      kKernels[task.columns - 1](task.part(row, 0, least(kRowsAtOnce, task.rows - row), task.columns), scratch);
+  });
+}
+
+}  // namespace dvm
