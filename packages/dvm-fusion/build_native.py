@@ -35,13 +35,13 @@ def link(
         is_clang = b"clang" in subprocess.check_output([*compiler, "--version"])
     except FileNotFoundError:
         sys.exit(f"dvm-fusion needs a C++17 compiler to build, and {compiler[0]!r} was not found. Set CXX.")
-    plain = [*SOURCES.glob("vm/*.cpp"), program or SOURCES / "matmul/matmul.cpp"]
+    plain = [*SOURCES.glob("vm/*.cpp"), *SOURCES.glob("contractions/*.cpp"), *filter(None, [program])]
     units = {f"{path.parent.name}_{path.stem}": (path, []) for path in plain}
     if not program:
         for path in (SOURCES / "module.cpp", *SOURCES.glob("bridge/*.cpp"), *SOURCES.glob("runner/*.cpp")):
             units[f"{path.parent.name}_{path.stem}"] = path, PYTHON_FLAGS
     sets = {"baseline": [], **(_flags["INSTRUCTION_SET_FLAGS"] if machine == "x86_64" else {})}
-    for path in (*SOURCES.glob("handlers/*.cpp"), SOURCES / "matmul/blocks.cpp", SOURCES / "matmul/thin.cpp"):
+    for path in (*SOURCES.glob("handlers/*.cpp"), *SOURCES.glob("microkernels/*.cpp")):
         tuning = HANDLER_TUNING * (path.parent.name == "handlers" and not is_clang)
         for isa, flags in sets.items():
             units[f"{isa}_{path.stem}"] = path, [f"-DDVM_ISA={isa}", *flags, *tuning]

@@ -7,18 +7,23 @@ import pytest
 import torch
 
 from dvm_fusion import _vm
+from dvm_fusion._ir.contractions import MATRIX_ORDER, Matmul, pack
 from dvm_fusion._options import Options
-from tests.harness.compilers import assert_same_bits
 
+from .contractions import (
+    DTYPES,
+    assert_threads_change_no_bit,
+    assert_writes_only,
+    contract,
+    expected,
+    packing,
+)
 from .test_vm import strided
-
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def multiply(instruction_set, a, b, *bias, out=None):
     out = a.new_empty(*a.shape[:-1], b.shape[-1]) if out is None else out
-    _vm.matmul(instruction_set, _vm.DTYPES.index(str(a.dtype).removeprefix("torch.")), *bias, a, b, out)
-    return out
+    return contract(instruction_set, Matmul(), [a, b, *(bias or [None])], [out])[0]
 
 
 def in_each_order(a, b):
@@ -36,11 +41,32 @@ def test_random_shapes_and_strides(instruction_set, dtype):
         shapes = [(*batch, rows, depth), (*batch, depth, columns), *rng.sample(biases, rng.randrange(2))]
         a, b, *bias = (strided(rng, shape, dtype, may_broadcast=True) for shape in shapes)
         out = strided(rng, (*batch, rows, columns), dtype, may_broadcast=False)
-        frame = torch.empty(0, dtype=dtype).set_(out.untyped_storage()).fill_(0.5)
-        multiply(instruction_set, a, b, *bias, out=out)
-        assert torch.equal(out, (a.float() @ b.float() + sum(bias)).to(dtype))
-        out.fill_(0.5)
-        assert (frame == 0.5).all()
+        with assert_writes_only(out):
+            multiply(instruction_set, a, b, *bias, out=out)
+            assert torch.equal(out, (a.float() @ b.float() + sum(bias)).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_several_products_scaled_or_packed(instruction_set, dtype):
+    rng = random.Random(str(dtype))
+    for _ in range(40):
+        rows, depth = rng.choice([1, 2, 5, 16, 50, 130]), rng.choice([1, 7, 64, 131, 1100, 2500])
+        widths = rng.choices([1, 3, 20, 64, 100, 300], k=rng.randint(1, 3))
+        layout = packing(instruction_set, dtype) if rng.random() < 0.5 else None
+        operation = Matmul(*rng.choice([(1, 1), (1, 1), (0.5, 1), (-2, 0.25)]), layout)
+        operands = [strided(rng, (rows, depth), dtype, may_broadcast=True)]
+        for width in widths:
+            b, bias = (strided(rng, shape, dtype, may_broadcast=True) for shape in [(depth, width), (width,)])
+            operands += [pack(b, layout, MATRIX_ORDER) if layout else b, rng.choice([bias, None])]
+        results = [strided(rng, (rows, width), dtype, may_broadcast=False) for width in widths]
+        contract(instruction_set, operation, operands, results)
+        torch.testing.assert_close(results, expected(operation, operands, results), rtol=0, atol=0)
+
+
+def test_a_matrix_and_its_transpose_are_packed_apart(instruction_set):
+    a, b = torch.randint(-2, 3, (900, 48)).float(), torch.randint(-2, 3, (48, 48)).float()
+    results = contract(instruction_set, Matmul(), [a, b, None, b.t(), None], [a.clone(), a.clone()])
+    torch.testing.assert_close(results, [a @ b, a @ b.t()], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("strides", [(0, 0), (0, 1), (1, 0), (2, 2)])
@@ -71,17 +97,11 @@ def test_a_million_terms_that_do_not_cancel(instruction_set, rows, columns):
 
 
 @pytest.mark.parametrize("shape", [(300, 700, 200), (20, 1100, 500), (1, 1100, 900), (3, 700, 1000)])
-def test_same_bits_for_any_number_of_threads(instruction_set, shape):
-    threads, bias = torch.get_num_threads(), torch.randn(shape[2])
-    for a, b in in_each_order(torch.randn(shape[:2]), torch.randn(shape[1:])):
-        results = []
-        try:
-            for count in (1, 2, 3, 6):
-                torch.set_num_threads(count)
-                results.append(multiply(instruction_set, a, b, bias))
-        finally:
-            torch.set_num_threads(threads)
-        assert_same_bits(results[1:], results[:1] * 3)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_same_bits_for_any_number_of_threads(instruction_set, shape, dtype):
+    a, b, bias = (torch.randn(sizes, dtype=dtype) for sizes in (shape[:2], shape[1:], shape[2:]))
+    for operands in in_each_order(a, b):
+        assert_threads_change_no_bit(multiply, instruction_set, *operands, bias)
 
 
 def test_as_accurate_as_the_library(instruction_set):
@@ -91,19 +111,23 @@ def test_as_accurate_as_the_library(instruction_set):
 
 
 @pytest.mark.parametrize(
-    ("isa", "has_products", "precision", "setting", "expected"),
+    ("isa", "features", "precision", "setting", "expected"),
     [
-        ("avx2", False, "bf16", None, DTYPES),
-        ("avx512", True, "ieee", None, DTYPES[:1]),
-        ("avx512", True, "bf16", None, []),
-        ("avx512", True, "bf16", True, DTYPES[:1]),
-        ("avx512", True, "ieee", False, []),
-        ("neon", False, "ieee", None, []),
-        ("neon", False, "ieee", True, DTYPES),
+        ("avx2", "", "bf16", None, DTYPES),
+        ("avx512", "avx512_bf16", "ieee", None, DTYPES),
+        ("avx2", "avx512_bf16", "ieee", None, DTYPES[::2]),
+        ("avx512", "avx512_bf16", "bf16", None, DTYPES[1:]),
+        ("avx512", "avx512_bf16 amx_bf16", "ieee", None, DTYPES[::2]),
+        ("avx512", "avx512_bf16 amx_bf16 amx_fp16", "ieee", None, DTYPES[:1]),
+        ("avx512", "avx512_bf16 amx_bf16", "bf16", True, DTYPES),
+        ("avx512", "avx512_bf16", "ieee", False, []),
+        ("neon", "", "ieee", None, []),
+        ("neon", "", "ieee", True, DTYPES),
     ],
 )
-def test_who_multiplies(isa, has_products, precision, setting, expected, monkeypatch):
-    monkeypatch.setattr(_vm, "HAS_BFLOAT16_PRODUCTS", has_products)
+def test_who_multiplies(isa, features, precision, setting, expected, monkeypatch):
+    monkeypatch.setattr(_vm, "HAS_BFLOAT16_PRODUCTS", bool(features))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
     library = torch.backends.mkldnn.matmul
     before, library.fp32_precision = library.fp32_precision, precision
     try:
@@ -117,11 +141,11 @@ def test_who_multiplies(isa, has_products, precision, setting, expected, monkeyp
     [
         (lambda x: (x, x[1:]), ValueError, "shapes of a matmul do not fit"),
         (lambda x: (x, x, x[1:]), ValueError, "shapes of a matmul do not fit"),
-        (lambda x: (x, x.double()), TypeError, "tensor 1 has dtype torch.float64"),
+        (lambda x: (x, x.half()), ValueError, "operands of a matmul differ in dtype"),
         (lambda x: (x.double(), x.double()), TypeError, "takes float32, bfloat16 or float16"),
         (lambda x: (x[None, None], x), ValueError, "an operand of a matmul has too many dimensions"),
-        (lambda x: (x, x, None), TypeError, "tensor 0 is a NoneType"),
-        (lambda x: (x, x, x, x), TypeError, "expected an instruction set"),
+        (lambda x: (x, x, x.bool()), TypeError, "takes float32, bfloat16 or float16"),
+        (lambda x: (x, x, x, x), ValueError, "wrong number of settings, operands or results"),
     ],
 )
 def test_wrong_operands_are_refused(operands, error, message):

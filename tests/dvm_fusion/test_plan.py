@@ -16,7 +16,7 @@ from torch.utils._sympy import functions
 from dvm_fusion import _vm
 from dvm_fusion._entry.pipeline import make_plan
 from dvm_fusion._ir.evaluate import evaluated
-from dvm_fusion._ir.plan import Buffer, Call, Launch, Matmul, Ref, View
+from dvm_fusion._ir.plan import Buffer, Call, Contraction, Launch, Ref, View
 from dvm_fusion._ir.serialize import MissingObject, from_json, to_json
 from dvm_fusion._loader import LoadedPlan
 from dvm_fusion._options import Options
@@ -41,18 +41,17 @@ def arguments(rows=6):
 def test_plan_prints_its_values_lifetimes_and_steps():
     assert str(plan_of(block, *arguments())).splitlines() == [
         "%0: float32[6, 40] by [40, 1], external, steps -1 to 0",
-        "%1: float32[48, 40] by [40, 1], external, steps -1 to 4",
+        "%1: float32[48, 40] by [40, 1], external, steps -1 to 3",
         "%2: float32[40, 48] by [1, 40], view of %1 at 0",
-        "%3: float32[6, 48] by [48, 1], arena, steps 0 to 2",
+        "%3: float32[6, 48] by [48, 1], arena, steps 0 to 1",
         "%4: float32[6, 48] by [48, 1], view of %3 at 0",
-        "%5: float32[6, 48] by [48, 1], external, steps 2 to 4",
+        "%5: float32[6, 48] by [48, 1], external, steps 1 to 3",
         "%6: float32[6, 48] by [48, 1], view of %5 at 0",
-        "%7: float32[6, 40] by [40, 1], tensor, steps 4 to 5",
-        "0. %3 = dvm::matmul(%0, %2)",
-        "1. dvm_gelu(%4)",
-        "2. %5 = aten.cumsum.default(%4, 0)",
-        "3. dvm_mul_softmax(%6)",
-        "4. %7 = dvm::matmul(%6, %1)",
+        "%7: float32[6, 40] by [40, 1], tensor, steps 3 to 4",
+        "0. %3 = dvm::matmul(%0, %2), then dvm_gelu(%4)",
+        "1. %5 = aten.cumsum.default(%4, 0)",
+        "2. dvm_mul_softmax(%6)",
+        "3. %7 = dvm::matmul(%6, %1)",
         "return %7",
     ]
 
@@ -106,11 +105,11 @@ def test_json_refuses_what_it_cannot_read():
     assert from_json(text, objects) == [module]
     with pytest.raises(MissingObject):
         from_json(text)
-    with pytest.raises(ValueError, match="has format 1, not 2"):
+    with pytest.raises(ValueError, match="has format 1, not 3"):
         from_json("[1,0,[],[]]")
     for item in ('{"function":["os","getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
         with pytest.raises(ValueError, match="holds the unknown item"):
-            from_json(f"[2,[],{item}]")
+            from_json(f"[3,[],{item}]")
 
 
 def with_step(plan, position, **changes):
@@ -122,17 +121,17 @@ def with_step(plan, position, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda plan: dataclasses.replace(plan, steps=plan.steps[2:]), "%4 is read before it is made"),
+        (lambda plan: dataclasses.replace(plan, steps=plan.steps[1:]), "%4 is read before it is made"),
         (lambda plan: dataclasses.replace(plan, bindings=()), r"s\d+ is used before it is read"),
         (lambda plan: dataclasses.replace(plan, outputs=Ref(4)), "%4 leaves the arena"),
-        (lambda plan: with_step(plan, 0, operands=(0, 99)), "there is no %99"),
-        (lambda plan: with_step(plan, 1, operands=()), "dvm_gelu lacks operands"),
-        (lambda plan: with_step(plan, 2, result=0), "%0 is made twice"),
+        (lambda plan: with_step(plan, 0, arguments=(0, 99, None)), "there is no %99"),
+        (lambda plan: with_step(plan, 2, operands=()), "dvm_mul_softmax lacks operands"),
+        (lambda plan: with_step(plan, 1, result=0), "%0 is made twice"),
     ],
 )
 def test_invalid_plan_is_refused(damage, message):
     plan = plan_of(block, *arguments(), dynamic=True)
-    assert [type(step) for step in plan.steps] == [Matmul, Launch, Call, Launch, Matmul]
+    assert [type(step) for step in plan.steps] == [Contraction, Call, Launch, Contraction]
     with pytest.raises(ValueError, match=f"invalid plan: {message}"):
         LoadedPlan(damage(plan), OPTIONS)
 

@@ -48,7 +48,7 @@ def test_fields_of_an_explanation():
 
 
 def test_options():
-    assert Options.names() == "check isa cpu_matmul npu_matmul arena_mb layout_optimization".split()
+    assert Options.names() == "check isa cpu_matmul npu_matmul arena_mb layout_optimization freezing".split()
 
 
 def test_nothing_else_is_public():

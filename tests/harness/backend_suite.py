@@ -254,8 +254,8 @@ def test_every_mode_is_accepted(backend, mode):
     assert len(watch(compiled, torch.ones(3)).kernels) == 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_convolutions_run_channels_last_and_results_keep_eagers_strides(backend, dynamic):
+@pytest.mark.parametrize(("dynamic", "ours"), [(False, True), (True, True), (True, False)])
+def test_convolutions_run_channels_last_and_results_keep_eagers_strides(backend, dynamic, ours):
     def fn(x, first, second):
         y = F.max_pool2d(F.conv2d(x, first).relu(), 2)
         z = F.conv2d(y, second, padding=1) + y
@@ -263,14 +263,16 @@ def test_convolutions_run_channels_last_and_results_keep_eagers_strides(backend,
 
     weights = [torch.randint(-2, 3, shape).float() for shape in [(8, 3, 3, 3), (8, 8, 3, 3)]]
     calls = [(torch.randint(-2, 3, (n, 3, 5 * n, 12)).float(), *weights) for n in (2, 3)[: 1 + dynamic]]
-    aten = {"convolution", "max_pool2d_with_indices", "cumsum"}
+    aten = {"cumsum"} if ours else {"convolution", "max_pool2d_with_indices", "cumsum"}
     for wanted in (True, False):
-        options = {} if wanted else {"layout_optimization": False}
+        options = {"cpu_matmul": ours} | ({} if wanted else {"layout_optimization": False})
         check(backend, fn, *calls, aten=aten, dynamic=dynamic, options=options)
         compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
         compiled(*calls[-1])
         with torch.profiler.profile(record_shapes=True) as profile:
             compiled(*calls[-1])
-        seen = [e.structured_input_strides[0][1] for e in profile.events() if e.name == "aten::convolution"]
-        assert [stride == 1 for stride in seen] == [wanted] * 2
+        seen = [
+            e.structured_input_strides[0][1] for e in profile.events() if e.name.endswith("::convolution")
+        ]
+        assert [stride == 1 for stride in seen] == [wanted and not ours, wanted]
         torch.compiler.reset()

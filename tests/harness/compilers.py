@@ -22,6 +22,7 @@ class Activity:
     result: object
     kernels: list  # ours, by name, one for each launch
     aten: set  # the ATen ops that computed something
+    contractions: list  # ours
 
 
 def watch(fn, *args, **kwargs):
@@ -30,7 +31,10 @@ def watch(fn, *args, **kwargs):
     events = profile.function_events
     outermost = (e for e in events if not (e.cpu_parent and e.cpu_parent.name.startswith("aten::")))
     aten = {e.name.removeprefix("aten::") for e in outermost if e.name.startswith("aten::")}
-    return Activity(result, [e.name for e in events if e.name.startswith(KERNEL_PREFIXES)], aten - PLUMBING)
+    kernels, contractions = (
+        [e.name for e in events if e.name.startswith(p)] for p in (KERNEL_PREFIXES, "dvm::")
+    )
+    return Activity(result, kernels, aten - PLUMBING, contractions)
 
 
 def tensors_in(*values):

@@ -144,6 +144,7 @@ def check_samples(backend, name, samples, *, extreme=False):
         fused=len(samples) * (not forward.aten),
         backward_in_aten=len(samples) * any(activity.aten for activity in backward),
         launches=len(forward.kernels),
+        contractions=len(forward.contractions),
     )
 
 

@@ -71,9 +71,17 @@ VIEWS_AND_MOVES = _entries(
     zeros_like""",
     "pad.constant",
 )
+CONTRACTIONS = _entries(
+    (),
+    "addmm addmm.decomposed baddbmm bmm einsum matmul mm tensordot",
+    "avg_pool1d avg_pool2d conv1d conv2d linear max_pool1d max_pool2d scaled_dot_product_attention",
+)
 ENTRIES = [*ELEMENTWISE, *REDUCTIONS, *NORMS_AND_SOFTMAXES, *LOSSES, *VIEWS_AND_MOVES]
-# The entry sets the seed, which a graph cannot do.
-_WITHOUT_SEEDING = {"nn.functional.rrelu": torch.nn.functional.rrelu}
+# These entries set the seed, which a graph cannot do.
+_WITHOUT_SEEDING = {
+    f"nn.functional.{name}": getattr(torch.nn.functional, name)
+    for name in ("rrelu", "scaled_dot_product_attention")
+}
 
 
 class Sample(NamedTuple):

@@ -57,13 +57,14 @@ def test_matmul_that_turns_out_short_goes_to_aten(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("has_products", [False, True])
-def test_half_precision_matmul_is_ours_unless_the_processor_has_it(backend, dtype, has_products, monkeypatch):
-    monkeypatch.setattr(_vm, "HAS_BFLOAT16_PRODUCTS", has_products)
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_half_precision_matmul_is_ours_unless_the_processor_has_amx(backend, dtype, has_amx, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has_amx, "amx_fp16": has_amx})
     args = [torch.randint(-2, 3, shape).to(dtype) for shape in [(40, 64), (48, 64), (48,)]]
-    compiled = torch.compile(lambda *x: F.linear(*x).relu(), backend=backend, options={"cpu_matmul": True})
+    compiled = torch.compile(lambda *x: F.linear(*x).relu(), backend=backend)
     assert torch.equal(compiled(*args), F.linear(*args).relu())
-    assert ("dvm::matmul" in event_names(compiled, *args)) != has_products
+    is_ours = not has_amx and _vm.INSTRUCTION_SETS[0].startswith("avx")
+    assert ("dvm::matmul" in event_names(compiled, *args)) == is_ours
 
 
 def test_wrong_matmul_setting(backend, monkeypatch):

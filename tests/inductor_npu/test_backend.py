@@ -55,7 +55,7 @@ def test_merged_axes_become_strides_and_not_gathers(kernels):
         (lambda x: (x * 3).index_put((torch.arange(3),), x[:3] * 2) + 1, {"index_put_"}),
         (lambda x: x.scatter_add(0, torch.zeros(2, 6).long(), x) * 2, {"scatter_add"}),
         (lambda x: (x + 1).as_strided((3, 3), (2, 5), 4) * 2, set()),
-        (lambda x: F.avg_pool1d(x + 1, 2).sort().values * 2, {"avg_pool2d", "sort"}),
+        (lambda x: F.avg_pool1d(x + 1, 2).sort().values * 2, {"sort"}),
         (lambda x: (x + 1).to(torch.float8_e4m3fn).t().reshape(-1), {"_to_copy", "clone"}),
         (lambda x: (x[None, :1] @ x[None]).relu(), set()),
     ],

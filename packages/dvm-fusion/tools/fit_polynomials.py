@@ -1,4 +1,4 @@
-"""Print the polynomials of `exp` and `erf` for floats in vmath.h."""
+"""Print the polynomials of `exp` and `erf` for floats in vmath.h, and that of 2^x in heads.cpp."""
 
 import math
 
@@ -23,6 +23,8 @@ def minimax(x: Array, y: Array, weight: Array, degree: int) -> str:
 if __name__ == "__main__":
     r = np.linspace(-0.3466, 0.3466, 4000)
     print("(exp(r) - 1) / r in r:", minimax(r, np.expm1(r) / r, abs(r) / np.exp(r), 4))
+    f = np.linspace(-0.5, 0.5, 4000)
+    print("(2^f - 1) / f in f:", minimax(f, (2**f - 1) / f, abs(f) / 2**f, 4))
     near = np.linspace(1e-4, 1, 4000)
     ratio = np.vectorize(math.erf)(near) / near
     print("erf(x) / x - 1 in x^2:", minimax(near**2, ratio - 1, 1 / ratio, 6))

@@ -10,7 +10,9 @@ import sympy
 import torch
 
 from . import _vm
+from ._ir import contractions
 from ._ir import plan as ir
+from ._ir.constants import constants_of
 from ._ir.evaluate import evaluator, symbols_in
 from ._ir.plan import Plan, Ref
 from ._ir.primitives import dtype_name
@@ -19,6 +21,7 @@ from ._options import Options
 from ._planning.memory import share_memory
 from ._planning.planner import plan_tensor_graph
 from ._targets.ascend.program import AscendProgram
+from ._targets.host.constants import Constants
 from ._targets.host.launcher import Launcher
 from ._torch import without_python_frame
 
@@ -90,15 +93,31 @@ class _Loader:
             return "constant", (make or tuple)(tuple(part[1] for part in parts))
         return "tuple", make, parts
 
+    def launch(self, step: ir.Launch) -> tuple[Any, ...]:
+        launcher = self.launcher_for(step, [self.plan.values[value].layout for value in step.operands])
+        self.launchers.append(launcher)
+        numbers = launcher.bytecode.sizes, launcher.bytecode.scalars, launcher.symbols
+        return launcher.native, launcher, step.operands, *map(self.positions, numbers)
+
+    def contraction(self, step: ir.Contraction) -> tuple[Any, ...]:
+        values = [
+            tuple(-1 if value is None else value for value in each) for each in (step.arguments, step.results)
+        ]
+        dtypes = tuple(_vm.DTYPES.index(dtype_name(dtype)) for dtype in step.dtypes)
+        how = contractions.name_of(step.operation), tuple(map(float, step.operation.settings))
+        where = (None, False) if step.reason else (self.options.isa, self.options.multiplies_pairs)
+        library = getattr(torch, step.library) if step.library else None, contractions.SHORTEST_MATMUL
+        neighbours = (each and self.launch(each) for each in (step.prologue, step.epilogue))
+        return step.origin.name, *how, *values, dtypes, *where, *library, *neighbours
+
     def step(self, step: ir.Step) -> tuple[Any, ...]:
         if isinstance(step, ir.Launch):
-            launcher = self.launcher_for(step, [self.plan.values[value].layout for value in step.operands])
-            self.launchers.append(launcher)
-            numbers = launcher.bytecode.sizes, launcher.bytecode.scalars, launcher.symbols
-            return "launch", launcher.native, launcher, step.operands, *map(self.positions, numbers)
-        if isinstance(step, ir.Matmul):
-            isa = None if step.reason else self.options.isa
-            return "matmul", step.operands, step.result, getattr(torch, step.op), isa
+            return "launch", *self.launch(step)
+        if isinstance(step, ir.Contraction):
+            return "contract", *self.contraction(step)
+        if isinstance(step, ir.Call) and step.target is constants_of:
+            body, *weights = step.args
+            step = ir.Call(Constants.shared(body, self.body(body)), tuple(weights), {}, step.result)
         if isinstance(step, ir.DeviceLaunch):
             graph = dataclasses.replace(step.graph, device="cpu")
             on_host = functools.cache(functools.partial(load_tensor_graph, graph, self.options))

@@ -77,15 +77,28 @@ class Options:
     )
     arena_mb: float = setting(256.0, _megabytes, "DVM_FUSION_ARENA_MB")
     layout_optimization: bool | None = setting(None, flag)  # None: in inference alone
+    freezing: bool = setting(False, flag)
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether our micro-kernel takes bfloat16 as it is."""
+        return self.isa == "avx512" and _vm.HAS_BFLOAT16_PRODUCTS
 
     @property
     def matmul_dtypes(self) -> tuple[torch.dtype, ...]:
-        """Those that our matmul takes. Torch's library wins wherever it may multiply in bfloat16."""
-        is_on = self.isa in ("avx2", "avx512") if self.cpu_matmul is None else self.cpu_matmul
-        if not _vm.HAS_BFLOAT16_PRODUCTS:
-            return (torch.float32, torch.bfloat16, torch.float16) * is_on
+        """Those of our contractions. Torch's library wins where it has faster instructions than we use."""
+        if self.cpu_matmul is not None:
+            return (torch.float32, torch.bfloat16, torch.float16) * self.cpu_matmul
+        has = torch.cpu.get_capabilities().get
         may_round = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
-        return (torch.float32,) * bool(self.cpu_matmul or (is_on and not may_round))
+        is_theirs = {
+            torch.float32: may_round and has("avx512_bf16"),
+            torch.bfloat16: has("amx_bf16") or (has("avx512_bf16") and not self.multiplies_pairs),
+            torch.float16: has("amx_fp16"),
+        }
+        return tuple(
+            dtype for dtype, theirs in is_theirs.items() if not theirs and self.isa in ("avx2", "avx512")
+        )
 
     @classmethod
     def names(cls) -> list[str]:

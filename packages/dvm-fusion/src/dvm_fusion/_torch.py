@@ -53,6 +53,12 @@ def specialized_floats() -> set[str]:
     return TensorifyState.force_specializations
 
 
+def static_inputs() -> tuple[int, ...]:
+    """The positions of the parameters and buffers among the inputs of the graph that is being compiled."""
+    facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    return tuple(facts.static_input_indices) if facts else ()
+
+
 def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 

@@ -9,9 +9,8 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 DTYPES: tuple[str, ...]
 MAX_AXES: int
 HAS_BFLOAT16_PRODUCTS: bool
-MATMUL_NAME: str
-SHORTEST_MATMUL: int
-"""Our matmul declines a depth below this, and a result with fewer rows and fewer columns."""
+PANEL_COLUMNS: tuple[int, ...]
+"""The width of a packed panel, by instruction set."""
 
 _Library: TypeAlias = tuple[Kernel, int, int, bytes, tuple[int, int, int]]
 """The kernel it was generated from, the addresses of `wrapper` and `set_prof_enabled`, its key, a tiling."""
@@ -19,8 +18,6 @@ _Library: TypeAlias = tuple[Kernel, int, int, bytes, tuple[int, int, int]]
 def arena_bytes() -> int: ...
 def empty_cache() -> None: ...
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
-def matmul(instruction_set: str, dtype: int, /, *operands_then_out: torch.Tensor) -> None:
-    """mm, addmm or bmm on our kernel, whatever the shapes. `dtype` is a position in `DTYPES`."""
 
 class Kernel:
     def __init__(self, name: str, bytecode: bytes, instruction_set: str, /) -> None: ...

@@ -19,7 +19,9 @@ class AccuracyError(RuntimeError):
     """A kernel's result differs from its reference's."""
 
 
-def check(got: Sequence[torch.Tensor], reference: LoadedPlan, args: Sequence[Any], *place: Any) -> None:
+def check(got: Sequence[torch.Tensor], reference: LoadedPlan, saved: Any, made: Any, *place: Any) -> None:
+    """Each argument of the reference was either `saved` before the steps, or `made` by them."""
+    args = [late if early is None else early for early, late in zip(saved, made, strict=True)]
     with torch.no_grad(), torch.autocast(got[0].device.type, enabled=False):
         problem = first_difference(got, reference, args)
     if problem is None:
@@ -41,8 +43,17 @@ def with_checks(plan: Plan, options: Options) -> Plan:
         if outputs:
             values += [External(), External()]
             saved, place = len(values) - 2, (origin.name, origin.sources, options.check, options.backend)
-            arguments = outputs, reference, Ref(saved), *place, chosen
-            before[start].append(Call(copies, (inputs,), {}, saved, borrows=True))
+            # An epilogue's operand is made in the same step.
+            is_late = [
+                isinstance(x, Ref) and plan.lifetimes.get(plan.root(x.value), (-1,))[0] >= start
+                for x in inputs
+            ]
+            early, late = (
+                tuple(x if now is wanted else None for x, now in zip(inputs, is_late, strict=True))
+                for wanted in (False, True)
+            )
+            arguments = outputs, reference, Ref(saved), late, *place, chosen
+            before[start].append(Call(copies, (early,), {}, saved, borrows=True))
             before[end].append(Call(check, arguments, {}, saved + 1, borrows=True))
     steps = [each for position, step in enumerate(plan.steps) for each in (*before[position], step)]
     steps += before[len(plan.steps)]

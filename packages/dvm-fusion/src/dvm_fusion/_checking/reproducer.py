@@ -1,5 +1,6 @@
 """Writing a reference plan and its arguments as a test that needs only torch and the backend."""
 
+import inspect
 import math
 import operator
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 
+from .._ir.contractions import attention
 from .._ir.plan import Call, Plan, Ref
 from .._ir.reference import memory_of
 from .._torch import PythonPrinter
@@ -82,7 +84,9 @@ def _as_python(plan: Plan) -> str:
             *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
         ]
         is_item = step.target is operator.getitem
-        call = "{}[{}]".format(*arguments) if is_item else f"torch.ops.{step.target}({', '.join(arguments)})"
+        name = "attention" if step.target is attention else f"torch.ops.{step.target}"
+        call = "{}[{}]".format(*arguments) if is_item else f"{name}({', '.join(arguments)})"
+        lines[:0] = [inspect.getsource(attention), ""] * (step.target is attention)
         lines.append(f"    v{step.result} = {call}")
     return "\n".join([*lines, f"    return {_literal(plan.outputs)}"])
 

@@ -13,7 +13,7 @@ from .._loader import LoadedPlan
 from .._lowering.decompositions import decompositions
 from .._options import Options
 from .._torch import trace_to_aten
-from .pipeline import make_plan
+from .pipeline import make_plan, weights_to_freeze
 from .shortcut import Shortcut
 from .updates import protecting_updates
 
@@ -27,7 +27,8 @@ def compile_with(
 
     def compile_phase(phase: str, is_training: bool, aten_module: fx.GraphModule, _: Any) -> Any:
         accept = shortcut.offer(aten_module)
-        observe(phase, plan := make_plan(aten_module, options, is_training=is_training))
+        plan = make_plan(aten_module, options, is_training=is_training, weights=weights_to_freeze(options))
+        observe(phase, plan)
         accept(loaded := LoadedPlan(plan, options))
         # Dynamo may be active when autograd calls the backward, and must not trace what that calls.
         return loaded.boxed() if phase == "forward" else torch.compiler.disable(loaded.boxed())

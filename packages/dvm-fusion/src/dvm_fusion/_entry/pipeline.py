@@ -1,26 +1,45 @@
 """From an ATen graph to its finished plan. Both backends come this way."""
 
 import functools
+from collections.abc import Collection
 
 from torch import fx
 
 from .._checking.checker import with_checks
 from .._ir.plan import Plan
 from .._options import Options
+from .._planning.attention import find_attention
 from .._planning.channels_last import use_channels_last
 from .._planning.dropout import split_dropout
+from .._planning.freezing import Freezer
 from .._planning.in_place import update_in_place
 from .._planning.memory import share_memory
+from .._planning.neighbours import join_neighbours
 from .._planning.whole_graph import GraphPlanner
+from .._torch import static_inputs
 
 
-def make_plan(module: fx.GraphModule, options: Options, *, is_training: bool) -> Plan:
-    """The graph is changed on the way, and is of no further use."""
-    split_dropout(module.graph)
+def make_plan(
+    module: fx.GraphModule, options: Options, *, is_training: bool, weights: Collection[int] = ()
+) -> Plan:
+    """The graph is changed on the way, and is of no further use. `weights` are the inputs to freeze."""
+    graph = module.graph
+    split_dropout(graph)
+    find_attention(graph, options)
+    if freezer := Freezer(graph, weights) if weights and not is_training else None:
+        freezer.fold_batch_norms()
     # In training, the copies with eager's strides would be saved for the backward too.
     if not is_training if options.layout_optimization is None else options.layout_optimization:
-        use_channels_last(module.graph)
-    update_in_place(module.graph)
+        use_channels_last(graph, options)
+    if freezer:
+        freezer.pack_weights(options)
+        freezer.hoist()
+    update_in_place(graph)
     plan_body = functools.partial(make_plan, options=options, is_training=is_training)
-    plan = GraphPlanner(module, options, plan_body).run()
+    plan = join_neighbours(GraphPlanner(module, options, plan_body).run(), is_training=is_training)
     return share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)
+
+
+def weights_to_freeze(options: Options) -> tuple[int, ...]:
+    """Of the graph that AOTAutograd is compiling now."""
+    return static_inputs() if options.freezing else ()

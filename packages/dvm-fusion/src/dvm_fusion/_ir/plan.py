@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from . import loop
+from .contractions import Operation
 from .evaluate import leaves, symbols_in
 from .sizes import Shape, Size
 from .tensor import Graph, type_text
@@ -91,12 +92,26 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Matmul:
-    op: str  # mm, bmm or addmm
-    operands: tuple[int, ...]
-    result: int  # a buffer
+class Contraction:
+    """A matmul, convolution, pooling or attention on the host.
+
+    It computes what its prologue, itself and its epilogue would, one after the other. Where they allow it,
+    those kernels run on each block while it is in cache, and the prologue's result is then not stored.
+    """
+
+    operation: Operation
+    arguments: tuple[int | None, ...]
+    results: tuple[int | None, ...]  # buffers
+    dtypes: tuple[torch.dtype, ...]  # of the arguments, and then of the results
     origin: Origin
-    reason: str = ""  # why torch's library runs it; empty if our kernel does
+    library: str = ""  # the function of torch that takes a single matmul, should that turn out short
+    reason: str = ""  # why that function always runs it; empty if our kernel does
+    prologue: Launch | None = None
+    epilogue: Launch | None = None
+
+    @functools.cached_property
+    def operands(self) -> tuple[int, ...]:
+        return tuple(value for value in self.arguments if value is not None)
 
 
 @dataclass(frozen=True)
@@ -126,7 +141,7 @@ class Call:
         return refs_in((self.args, self.kwargs))
 
 
-Step: TypeAlias = Launch | Matmul | DeviceLaunch | Call
+Step: TypeAlias = Launch | Contraction | DeviceLaunch | Call
 
 
 class Region(NamedTuple):
@@ -144,8 +159,23 @@ def refs_in(nest: Any) -> tuple[int, ...]:
     return tuple(leaf.value for leaf in leaves(nest) if isinstance(leaf, Ref))
 
 
+def parts_of(step: Step) -> tuple[Step, ...]:
+    """In the order in which they would run by themselves."""
+    return (
+        tuple(filter(None, (step.prologue, step, step.epilogue)))
+        if isinstance(step, Contraction)
+        else (step,)
+    )
+
+
+def results_of(step: Step) -> tuple[int, ...]:
+    if isinstance(step, Contraction):
+        return tuple(value for value in step.results if value is not None)
+    return () if isinstance(step, Launch) else (step.result,)
+
+
 def values_of(step: Step) -> tuple[int, ...]:
-    return step.operands if isinstance(step, Launch) else (*step.operands, step.result)
+    return tuple(value for part in parts_of(step) for value in (*part.operands, *results_of(part)))
 
 
 def target_name(target: Any) -> str:
@@ -183,18 +213,21 @@ class Plan:
             yield from body.with_bodies()
 
     def all_steps(self) -> Iterator[Step]:
-        return (step for body in self.with_bodies() for step in body.steps)
+        """With each prologue and epilogue as a step of its own."""
+        return (part for body in self.with_bodies() for step in body.steps for part in parts_of(step))
 
     def kernels(self) -> Iterator[Origin]:
         for step in self.all_steps():
             if isinstance(step, DeviceLaunch):
                 yield from step.kernels
-            elif isinstance(step, Launch) or (isinstance(step, Matmul) and not step.reason):
+            elif isinstance(step, Launch) or (isinstance(step, Contraction) and not step.reason):
                 yield step.origin
 
     def fallbacks(self) -> Iterator[tuple[Origin, str]]:
         """What ATen computes, and why."""
-        return ((s.origin, s.reason) for s in self.all_steps() if isinstance(s, Call | Matmul) and s.reason)
+        return (
+            (s.origin, s.reason) for s in self.all_steps() if isinstance(s, Call | Contraction) and s.reason
+        )
 
     def validate(self) -> None:
         """Raise ValueError unless each step finds its values and symbols defined."""
@@ -217,14 +250,15 @@ class Plan:
             need(root in defined, f"%{number} is read before it is made")
             know(() if isinstance(value, External) else (value.layout, getattr(value, "offset", 0)))
 
-        for step in self.steps:
+        for step in (part for whole in self.steps for part in parts_of(whole)):
             stores = step.kernel.stores if isinstance(step, Launch) else ()
             for position, value in enumerate(step.operands):
                 use(value, writes=any(store.access.tensor == position for store in stores))
             if isinstance(step, Launch):
                 need(len(step.operands) == len(step.kernel.tensors), f"{step.origin.name} lacks operands")
-            elif isinstance(step, Matmul):
-                use(step.result, writes=True)
+            elif isinstance(step, Contraction):
+                for value in results_of(step):
+                    use(value, writes=True)
             else:
                 know((step.args, step.kwargs) if isinstance(step, Call) else step.graph.symbols)
                 need(step.result not in defined, f"%{step.result} is made twice")
@@ -248,14 +282,18 @@ class Plan:
             lines.append(f"%{number}: {value.layout or 'object'}, {place}")
         lines += [f"{s} = %{value}" + f".{way}({d})" * bool(way) for s, value, way, d, _ in self.bindings]
         for position, step in enumerate(self.steps):
-            arguments = [f"%{value}" for value in step.operands]
-            if isinstance(step, Call):
-                name = target_name(step.target)
-                arguments = [*map(repr, step.args), *(f"{key}={item!r}" for key, item in step.kwargs.items())]
-            elif isinstance(step, DeviceLaunch):
-                name = " + ".join(kernel.name for kernel in step.kernels) or "views"
-            else:
-                name = step.origin.name
-            result = "" if isinstance(step, Launch) else f"%{step.result} = "
-            lines.append(f"{position}. {result}{name}({', '.join(arguments)})")
+            lines.append(f"{position}. " + ", then ".join(map(_step_text, parts_of(step))))
         return "\n".join([*lines, f"return {self.outputs!r}"])
+
+
+def _step_text(step: Step) -> str:
+    arguments = [f"%{value}" for value in step.operands]
+    if isinstance(step, Call):
+        name = target_name(step.target)
+        arguments = [*map(repr, step.args), *(f"{key}={item!r}" for key, item in step.kwargs.items())]
+    elif isinstance(step, DeviceLaunch):
+        name = " + ".join(kernel.name for kernel in step.kernels) or "views"
+    else:
+        name = step.origin.name
+    results = ", ".join(f"%{value}" for value in results_of(step))
+    return f"{results}{' = ' * bool(results)}{name}({', '.join(arguments)})"

@@ -202,22 +202,8 @@ PyObject* launch_library(PyObject*, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
-PyObject* matmul(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  return translating_errors(nullptr, [&] {
-    expect(count == 5 || count == 6, "an instruction set, a dtype, perhaps a bias, a, b and out");
-    const int64_t dtype = to_integer(args[1]);
-    expect(dtype >= 0 && dtype < kDTypes, "a position in DTYPES");
-    Arguments operands;
-    for (Py_ssize_t t = 2; t < count; ++t)
-      operands.add(view_tensor(args[t], t - 2, DType(dtype), t == count - 1, operands.copies));
-    matmul_of(instruction_set_named(to_string(args[0])), DType(dtype), operands).run(on_torch_threads());
-    return Py_NewRef(Py_None);
-  });
-}
-
 PyMethodDef functions[] = {
     fast("launch_library", launch_library),
-    fast("matmul", matmul),
     {"arena_bytes", [](PyObject*, PyObject*) { return PyLong_FromLongLong(idle_arena_bytes()); }, METH_NOARGS,
      "arena_bytes()\n--\n\nThe bytes that compiled graphs keep between calls for their intermediate values."},
     {"empty_cache", [](PyObject*, PyObject*) { return empty_idle_arenas(), Py_NewRef(Py_None); }, METH_NOARGS,
@@ -233,14 +219,6 @@ Owned describe(const Opcode& opcode) {
   const bool has_dtype = opcode.kind == Kind::kLoad || opcode.kind == Kind::kStore;
   return own(Py_BuildValue("(sCss)", opcode.name, int(opcode.result), sources.c_str(),
                            has_dtype ? dtype_name(opcode.dtype) : ""));
-}
-
-bool has_bfloat16_products() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
 }
 
 }  // namespace
@@ -263,9 +241,9 @@ PyMODINIT_FUNC PyInit__vm() {
     offer("OPCODES", tuple_of(table.count, [&](size_t i) { return describe(table.opcodes[i]); }));
     offer("DTYPES", tuple_of(kDTypes, [&](size_t i) { return text(dtype_name(DType(i))); }));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
-    offer("MATMUL_NAME", text(kMatmulName));
-    offer("SHORTEST_MATMUL", own(PyLong_FromLong(kShortestMatmul)));
-    offer("HAS_BFLOAT16_PRODUCTS", own(PyBool_FromLong(has_bfloat16_products())));
+    offer("PANEL_COLUMNS",
+          tuple_of(sets.size(), [&](size_t i) { return own(PyLong_FromLong(sets[i].microkernels->panel_columns)); }));
+    offer("HAS_BFLOAT16_PRODUCTS", own(PyBool_FromLong(sets.front().multiplies_pairs)));
     return module.release();
   });
 }

@@ -1,4 +1,4 @@
-"""Running 2-D convolutions, and the ops between them, on channels-last tensors, for which oneDNN is faster.
+"""Running 2-D convolutions, and the ops between them, on channels-last tensors, which are faster to convolve.
 
 Only the example values change, and with them the strides of what kernels store. Kernels take any strides,
 so it does no harm if ATen returns others. Whatever could observe strides gets a copy with eager's.
@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._torch import is_dense, mutates, statically_known_true, tree_leaves, tree_map
+from .._options import Options
+from .._torch import is_dense, statically_known_true, tree_leaves, tree_map
+from .contractions import find_contraction
+from .editing import empty_like, updates_in_place
 from .partition import label
 
 aten = torch.ops.aten
@@ -34,9 +37,7 @@ def _as_channels_last(value: Any) -> Any:
     if not _is_dense_nchw(value):
         return value
     _, channels, height, width = value.shape
-    strides = height * width * channels, 1, width * channels, channels
-    with value.fake_mode:
-        return value.new_empty_strided(value.shape, strides)
+    return empty_like(value, value.shape, (height * width * channels, 1, width * channels, channels))
 
 
 def _can_follow(node: fx.Node) -> bool:
@@ -46,13 +47,23 @@ def _can_follow(node: fx.Node) -> bool:
     return fits and (is_pointwise or label(node) in _TAKE_ANY_STRIDES)
 
 
-def use_channels_last(graph: fx.Graph) -> None:
+def _feeding(graph: fx.Graph, convolutions: set[fx.Node]) -> set[fx.Node]:
+    """The nodes whose values can reach a convolution or a pooling in channels-last order."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in convolutions or "pool2d" in label(node) or (node in found and _can_follow(node)):
+            found.update(node.all_input_nodes)
+    return found
+
+
+def use_channels_last(graph: fx.Graph, options: Options) -> None:
     convolutions = {*graph.find_nodes(op="call_function", target=aten.convolution.default)}
     # An update in place would miss the copies.
-    if not convolutions or any(mutates(n.target) and n.target is not aten.copy_.default for n in graph.nodes):
+    if not convolutions or updates_in_place(graph):
         return
     eagers: dict[fx.Node, Any] = {}  # the example that each changed node had
     copies: dict[fx.Node, fx.Node] = {}
+    feeding = _feeding(graph, convolutions)
 
     def copy(node: fx.Node, user: fx.Node, order: torch.memory_format, example: Any) -> None:
         if node not in copies:
@@ -64,7 +75,10 @@ def use_channels_last(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         changed, example = [arg for arg in node.all_input_nodes if arg in eagers], node.meta.get("val", 0)
         starts = node in convolutions and _is_dense_nchw(example) and example.dtype != torch.float64
-        for arg in node.all_input_nodes[:2] if starts else ():
+        # Our convolution reads and writes any order. The library's follows its operands.
+        is_ours = starts and bool(find_contraction(node, options))
+        starts = starts and (not is_ours or node in feeding or bool(changed))
+        for arg in node.all_input_nodes[:2] if starts and not is_ours else ():
             is_needed = arg not in eagers and _is_dense_nchw(value := arg.meta["val"])
             if is_needed and not statically_known_true(value.shape[2] * value.shape[3] == 1):
                 copy(arg, node, torch.channels_last, _as_channels_last(value))

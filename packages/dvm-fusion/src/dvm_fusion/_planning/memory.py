@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from .._ir import loop
 from .._ir.evaluate import symbols_in
-from .._ir.plan import Buffer, External, Launch, Layout, Matmul, Plan, View, refs_in
+from .._ir.plan import Buffer, Contraction, External, Launch, Layout, Plan, View, refs_in, values_of
 from .._ir.sizes import Affine, product
 
 
 def _escapes(plan: Plan) -> Counter[int]:
     """How often each root is handed to someone who may keep it, alias it or change it."""
-    calls = [step for step in plan.steps if not isinstance(step, Launch | Matmul)]
+    calls = [step for step in plan.steps if not isinstance(step, Launch | Contraction)]
     handed = [value for step in calls if not getattr(step, "borrows", False) for value in step.operands]
     return Counter(map(plan.root, (*handed, *refs_in(plan.outputs))))
 
@@ -67,25 +67,40 @@ def _overwrite_dead_operands(plan: Plan) -> Plan:
         is_ours = isinstance(owner := plan.values[root], Buffer) or getattr(owner, "is_owned", False)
         return is_ours and ends[root] == position and not escapes[root]
 
-    def overwrite(step: Launch, store: loop.Store, position: int) -> Launch:
+    def overwrite(step: Launch, store: loop.Store, position: int, busy: set[int]) -> Launch:
         kernel, result = step.kernel, step.operands[store.access.tensor or 0]
         new, roots = plan.values[result], [home(value) for value in step.operands]
         # Each escape would make a tensor of its own, and autograd would not know them as one.
         if not isinstance(new, Buffer) or plan.lifetimes[result][0] != position or escapes[result] > 1:
             return step
-        for source in set(range(len(roots))) - {each.access.tensor for each in kernel.stores}:
+        sources = set(range(len(roots))) - {each.access.tensor for each in kernel.stores}
+        # The youngest operand is the likeliest to be in cache.
+        for source in sorted(sources, key=lambda at: -plan.lifetimes[plan.root(step.operands[at])][0]):
             root, old = roots[source], plan.values[step.operands[source]].layout
             is_free = is_dead(root, position) and roots.count(root) == 1 and _fills(kernel, store)
-            if is_free and old and _can_overwrite(kernel, store, new.layout, source, old):
+            if (
+                is_free
+                and root not in busy
+                and old
+                and _can_overwrite(kernel, store, new.layout, source, old)
+            ):
                 homes[result], ends[root], escapes[root] = root, ends[result], escapes[result]
                 return _reading_from(step, source, store)
+        return step
+
+    def overwrite_all(step: Launch, position: int, busy: set[int]) -> Launch:
+        for number in range(len(step.kernel.stores)):
+            step = overwrite(step, step.kernel.stores[number], position, busy)
         return step
 
     steps, values = list(plan.steps), list(plan.values)
     for position, step in enumerate(steps):
         if isinstance(step, Launch):
-            for number in range(len(step.kernel.stores)):
-                steps[position] = step = overwrite(step, step.kernel.stores[number], position)
+            steps[position] = overwrite_all(step, position, set())
+        elif isinstance(step, Contraction) and step.epilogue:
+            # The contraction still reads its operands while the epilogue writes.
+            busy = set(map(home, values_of(replace(step, results=(), epilogue=None))))
+            steps[position] = replace(step, epilogue=overwrite_all(step.epilogue, position, busy))
     for number, value in enumerate(values):
         if not isinstance(value, External) and plan.root(number) in homes:
             values[number] = View(value.layout, home(number), getattr(value, "offset", 0))

@@ -11,6 +11,8 @@ import torch
 from torch import fx
 
 from .._ir import tensor as ir
+from .._ir.constants import constants_of
+from .._ir.contractions import unpack
 from .._ir.tensor import Node, Unsupported
 from .._lowering.lower import Lowerer, why_unregistered
 from .._lowering.registry import DVM_OP_REGISTRY
@@ -135,7 +137,7 @@ class Support:
             self._storage_users[storage_identity(value)] += 1
 
     def _role(self, node: fx.Node) -> Role:
-        if node.op != "call_function":
+        if node.op != "call_function" or node.target in (constants_of, unpack):
             return Role.OTHER
         if node.target is operator.getitem:
             role = self.roles[node.all_input_nodes[0]]

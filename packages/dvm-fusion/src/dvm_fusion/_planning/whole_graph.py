@@ -1,4 +1,4 @@
-"""Planning an ATen graph: its groups become kernels, and every other node a matmul step or a call."""
+"""Planning an ATen graph: its groups become kernels, and every other node a contraction or a call."""
 
 import functools
 import logging
@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import _vm
 from .._ir import tensor as ir
+from .._ir.contractions import name_of, unpack
 from .._ir.names import kernel_name
-from .._ir.plan import Binding, Buffer, External, Layout, Matmul, Origin, Plan, Ref, Region
-from .._ir.primitives import COMPUTE_DTYPE
+from .._ir.plan import Binding, Buffer, Contraction, External, Layout, Origin, Plan, Ref, Region
 from .._ir.sizes import canonical
 from .._lowering.lower import traced_size
 from .._options import Options
 from .._torch import hint, is_dense, mutates
+from .contractions import Found, find_contraction
 from .origins import as_argument, bytes_touched, origin_of, tensors_at, unfused_plan
 from .partition import Group, label, lower_group, partition
 from .planner import Planner
@@ -26,7 +26,6 @@ from .support import COPY_INTO, Role, Support, may_overlap, traced
 log = logging.getLogger("dvm_fusion")
 aten = torch.ops.aten
 
-_MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 # Those that only call their bodies. Others, such as flex_attention, trace or transform them.
 _CONTROL_FLOW = frozenset("cond while_loop while_loop_stack_output invoke_subgraph scan map_impl".split())
 # Known to return new tensors and to keep nothing. A schema is no proof of that: see `_unsafe_view`.
@@ -59,6 +58,7 @@ class GraphPlanner:
         self.strided_views: dict[fx.Node, int | None] = {}
         self.bodies: dict[fx.GraphModule, Plan] = {}
         self.regions: list[Region] = []
+        self.absorbed: set[fx.Node] = set()  # those that pick a contraction's results
         updates = [node for node in module.graph.nodes if mutates(node.target)]
         self.mutable = {support.base(each) for node in updates for each in (node, *node.all_input_nodes)}
 
@@ -138,19 +138,34 @@ class GraphPlanner:
         if self.options.check:
             self.add_region(start, group, lowered.inputs, graph.symbols)
 
-    def add_matmul(self, node: fx.Node, layout: Layout) -> None:
-        op, left = label(node), as_argument(node.args[-2], traced)
-        sizes = left.shape[-1], *layout.shape[-2:]
-        is_shallow, *is_short = (type(size) is int and size < _vm.SHORTEST_MATMUL for size in sizes)
-        is_ours = layout.dtype in self.options.matmul_dtypes and not (is_shallow or all(is_short))
-        moved, reason = bytes_touched(node), "" if is_ours else "a library kernel is used"
-        origin = origin_of(_vm.MATMUL_NAME if is_ours else f"aten::{op}", [node], moved, moved)
-        operands = tuple(ref.value for ref in as_argument(node.args, self.argument))
-        self.values[node] = result = self.planner.add(Buffer(layout))
-        start = len(self.planner.steps)
-        self.planner.steps.append(Matmul(op, operands, result, origin, reason))
+    def add_contraction(self, node: fx.Node, found: Found) -> bool:
+        """False if the sizes of a result are not known before it runs."""
+        results = {result: self.layout(result, node) for result in found.results if result}
+        buffers = {result: Buffer(layout) for result, layout in results.items() if layout}
+        if len(buffers) < len(results):
+            return False
+        for each in node.all_input_nodes if self.options.check else ():
+            self.argument(each)  # the check reads them before the step
+        arguments = tuple(self.argument(each).value if each else None for each in found.arguments)
+        self.values.update({result: self.planner.add(buffer) for result, buffer in buffers.items()})
+        self.absorbed.update(user for user in node.users if user.target is operator.getitem)
+        name = f"aten::{label(node)}" if found.reason else f"dvm::{name_of(found.operation)}"
+        step = Contraction(
+            found.operation,
+            arguments,
+            tuple(self.values[each] if each else None for each in found.results),
+            tuple(
+                traced(each).dtype if each else torch.float32 for each in (*found.arguments, *found.results)
+            ),
+            origin_of(name, [node], moved := bytes_touched(node), moved),
+            found.library,
+            found.reason,
+        )
+        self.planner.steps.append(step)
         if self.options.check:
-            self.add_region(start, Group([node], {node: None}), node.all_input_nodes, ())
+            group = Group([node], dict.fromkeys(results))
+            self.add_region(len(self.planner.steps) - 1, group, node.all_input_nodes, ())
+        return True
 
     def add_call(self, node: fx.Node) -> None:
         borrows, layout, reason = _borrows(node), self.layout(node), self.support.reasons.get(node, "")
@@ -162,10 +177,12 @@ class GraphPlanner:
         self.values[node] = call
 
     def add_node(self, node: fx.Node) -> None:
-        is_matmul = node.target in _MATMULS and not node.kwargs and _borrows(node)
-        if is_matmul and (layout := self.layout(node, node)) and layout.dtype in COMPUTE_DTYPE:
-            self.add_matmul(node, layout)
-        elif node.op == "call_function":
+        # Packed weights are unpacked only for a reader that asks, as a view is made.
+        if node in self.absorbed or node.target is unpack:
+            return
+        if (found := find_contraction(node, self.options)) and self.add_contraction(node, found):
+            return
+        if node.op == "call_function":
             self.add_call(node)
         elif node.op == "get_attr" and isinstance(constant := self.attribute(node), torch.Tensor):
             self.values[node] = self.planner.call(operator.getitem, (constant,), 0)

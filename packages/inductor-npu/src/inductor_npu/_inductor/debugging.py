@@ -16,7 +16,8 @@ def write_debug_files(made: plan.Plan, summary: Summary, options: Options) -> No
     specs = {
         KernelSpec.of(step, [body.values[value].layout for value in step.operands], options): body
         for body in made.with_bodies()
-        for step in body.steps
+        for whole in body.steps
+        for step in plan.parts_of(whole)
         if isinstance(step, plan.Launch)
     }
     for number, (spec, body) in enumerate(specs.items()):

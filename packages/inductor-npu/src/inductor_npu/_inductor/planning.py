@@ -18,7 +18,7 @@ from torch._inductor.fx_passes.post_grad import decompose_auto_functionalized
 from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dvm_fusion._extension import make_plan, plan, registry, serialize
+from dvm_fusion._extension import make_plan, plan, registry, serialize, weights_to_freeze
 
 from .._options import Options
 from .._summary import Summary, add_to_total
@@ -54,17 +54,16 @@ class PlanningPass(CustomGraphPass):
     def __init__(self, module: fx.GraphModule, options: Options, *, is_training: bool) -> None:
         self._module, self._options, self._is_training = module, options, is_training
         self._objects: list[Any] = []
+        self._weights = weights_to_freeze(options)
 
     def __call__(self, graph: fx.Graph) -> None:
         if graph.owning_module is not self._module:  # a body, which is planned with the graph that calls it
             return
         _call_custom_ops_in_place(graph)
-        made = make_plan(self._module, self._options, is_training=self._is_training)
-        on_our_matmul = (
-            step for step in made.all_steps() if isinstance(step, plan.Matmul) and not step.reason
-        )
+        made = make_plan(self._module, self._options, is_training=self._is_training, weights=self._weights)
+        ours = (step for step in made.all_steps() if isinstance(step, plan.Contraction) and not step.reason)
         summary = Summary(
-            Counter([*made.fused_ops, *(step.origin.ops[0] for step in on_our_matmul)]),
+            Counter([*made.fused_ops, *(op for step in ours for op in step.origin.ops)]),
             Counter((origin.ops[0], reason) for origin, reason in made.fallbacks()),
         )
         add_to_total(summary)
@@ -77,9 +76,8 @@ class PlanningPass(CustomGraphPass):
     def uuid(self) -> str | None:
         """Part of the graph cache's key. Inductor caches nothing for None."""
         fingerprint, own = registry.registry_fingerprint(), registry.source_digest(Path(__file__).parents[1])
-        return (
-            fingerprint and f"inductor_npu {fingerprint} {own} {self._options} {self._options.matmul_dtypes}"
-        )
+        settings = self._options, self._options.matmul_dtypes, self._options.multiplies_pairs, self._weights
+        return fingerprint and f"inductor_npu {fingerprint} {own} {settings}"
 
     def plan_in(self, compiled: Any, inputs: int) -> plan.Plan:
         """From what Inductor compiled just now, or found in its cache."""

@@ -38,18 +38,49 @@ DVM_INLINE void transpose_square(float* to, int64_t to_pitch, const float* from,
 #endif
 }
 
+#if defined(__AVX512F__)
+// The same for two squares that lie side by side in `to`.
+DVM_INLINE void transpose_squares(float* to, int64_t to_pitch, const float* from, int64_t from_pitch) {
+  __m512 v[8], fours[2][4];
+#pragma GCC unroll 8
+  for (int c = 0; c < 8; ++c) {
+    const float* row = from + (c / 4 * 8 + c % 4) * from_pitch;
+    v[c] = _mm512_insertf32x8(_mm512_castps256_ps512(load<__m256>(row)), load<__m256>(row + 4 * from_pitch), 1);
+  }
+#pragma GCC unroll 2
+  for (int h = 0; h < 2; ++h) {
+    const __m512* w = v + 4 * h;
+    const __m512 low_ab = _mm512_unpacklo_ps(w[0], w[1]), high_ab = _mm512_unpackhi_ps(w[0], w[1]);
+    const __m512 low_xy = _mm512_unpacklo_ps(w[2], w[3]), high_xy = _mm512_unpackhi_ps(w[2], w[3]);
+    fours[h][0] = _mm512_shuffle_ps(low_ab, low_xy, 0x44), fours[h][1] = _mm512_shuffle_ps(low_ab, low_xy, 0xee);
+    fours[h][2] = _mm512_shuffle_ps(high_ab, high_xy, 0x44), fours[h][3] = _mm512_shuffle_ps(high_ab, high_xy, 0xee);
+  }
+#pragma GCC unroll 4
+  for (int r = 0; r < 4; ++r) {
+    store(to + r * to_pitch, _mm512_shuffle_f32x4(fours[0][r], fours[1][r], 0x88));
+    store(to + (r + 4) * to_pitch, _mm512_shuffle_f32x4(fours[0][r], fours[1][r], 0xdd));
+  }
+}
+#endif
+
 // The same for `rows` by `columns` elements of `to`.
 template <class T>
 DVM_INLINE void transpose(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t rows, int64_t columns) {
   static_assert(sizeof(T) == sizeof(float));
   const int64_t whole_rows = rows / kSquare * kSquare, whole_columns = columns / kSquare * kSquare;
-  for (int64_t c = 0; c < whole_columns; c += kSquare)
+  int64_t c = 0;
+#if defined(__AVX512F__)
+  for (; c + 2 * kSquare <= whole_columns; c += 2 * kSquare)
+    for (int64_t r = 0; r < whole_rows; r += kSquare)
+      transpose_squares(reinterpret_cast<float*>(to + r * to_pitch + c), to_pitch,
+                        reinterpret_cast<const float*>(from + c * from_pitch + r), from_pitch);
+#endif
+  for (; c < whole_columns; c += kSquare)
     for (int64_t r = 0; r < whole_rows; r += kSquare)
       transpose_square(reinterpret_cast<float*>(to + r * to_pitch + c), to_pitch,
                        reinterpret_cast<const float*>(from + c * from_pitch + r), from_pitch);
   for (int64_t r = whole_columns < columns ? 0 : whole_rows; r < rows; ++r)
-    for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
-      to[r * to_pitch + c] = from[c * from_pitch + r];
+    for (c = r < whole_rows ? whole_columns : 0; c < columns; ++c) to[r * to_pitch + c] = from[c * from_pitch + r];
 }
 
 constexpr bool is_few(int64_t count) { return count >= 2 && count <= 4; }

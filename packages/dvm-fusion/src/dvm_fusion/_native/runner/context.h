@@ -24,14 +24,16 @@ class Context {
 
   void set(int value, Owned object) { slots_[value].object = std::move(object); }
   Owned object(int value);
-  DType dtype(int index) const { return DType(plan_.values[index].dtype); }
   Operand operand(int value, size_t position, DType dtype, bool written);
   Layout layout(int value);
 
-  struct StepState {
-    bool is_evaluated = false;
+  struct Tilings {
     TilingCache on_vm, in_library;
     std::weak_ptr<Kernel> library_kernel;  // which the second cache belongs to
+  };
+  struct StepState {
+    bool is_evaluated = false;
+    Tilings kernel, prologue;  // an epilogue has the first
   };
   std::vector<StepState> steps;
   Arguments arguments;

@@ -19,25 +19,19 @@ bool visit_key(const Program& program, const int64_t* sizes, const Layout* layou
   });
 }
 
-[[noreturn]] void raise(const Kernel& kernel, const Failure& failure) {
-  if (failure.fault == Fault::kOutOfMemory) throw std::bad_alloc();
-  if (failure.fault == Fault::kDivisionByZero) {
-    PyErr_Format(PyExc_RuntimeError, "ZeroDivisionError in %U", kernel.name.get());  // as eager words it
-  } else {
-    PyErr_Format(PyExc_IndexError, "%U: index %lld is out of range for a dimension of size %lld", kernel.name.get(),
-                 static_cast<long long>(failure.index), static_cast<long long>(failure.size));
-  }
-  throw PythonError{};
-}
-
 void run(const Kernel& kernel, const Tiling& tiling, void* const* tensors, const Scalar* scalars,
-         const Execution& execution) {
+         const Execution& execution, std::optional<Fused>* deferred) {
+  if (const Program& program = kernel.program; deferred) {
+    deferred->emplace(program, tiling, std::vector(tensors, tensors + program.tensors.size()),
+                      std::vector(scalars, scalars + program.scalars.size()), execution);
+    return;
+  }
   Failure failure;
   {
     const WithoutGil released(tiling.work >= kWorkWithoutGil);
     failure = execute(kernel.program, tiling, tensors, scalars, execution);
   }
-  if (failure.fault != Fault::kNone) raise(kernel, failure);
+  raise_any(kernel, failure);
 }
 
 // What a library launches on.
@@ -64,7 +58,7 @@ struct HostStream : Stream {
       execution.always_parallel = choice.threads == 2;
       execution.sweeps = sweeps;
       run(kernel, *tiling_for(kernel.program, self.cache, sizes, self.arguments.layouts.data(), choice.tile), tensors,
-          scalars, execution);
+          scalars, execution, self.arguments.deferred);
     });
   }
 
@@ -90,6 +84,18 @@ void tell_of_profiler(const Library& library, bool running) {
 }
 
 }  // namespace
+
+void raise_any(const Kernel& kernel, const Failure& failure) {
+  if (failure.fault == Fault::kNone) return;
+  if (failure.fault == Fault::kOutOfMemory) throw std::bad_alloc();
+  if (failure.fault == Fault::kDivisionByZero) {
+    PyErr_Format(PyExc_RuntimeError, "ZeroDivisionError in %U", kernel.name.get());  // as eager words it
+  } else {
+    PyErr_Format(PyExc_IndexError, "%U: index %lld is out of range for a dimension of size %lld", kernel.name.get(),
+                 static_cast<long long>(failure.index), static_cast<long long>(failure.size));
+  }
+  throw PythonError{};
+}
 
 Symbol to_symbol(PyObject* number) {
   return {PyFloat_Check(number) ? 0 : to_integer(number), checked(PyFloat_AsDouble(number))};
@@ -117,11 +123,11 @@ void launch(const Kernel& kernel, TilingCache& cache, const Arguments& arguments
   std::optional<ProfilerRange> range;
   if (arguments.profiled) range.emplace(kernel.name.get(), arguments.profiled.get());
   run(kernel, *tiling_for(kernel.program, cache, arguments.sizes.data(), arguments.layouts.data(), 0),
-      arguments.data.data(), arguments.scalars.data(), on_torch_threads());
+      arguments.data.data(), arguments.scalars.data(), on_torch_threads(), arguments.deferred);
 }
 
 void launch(const Library& library, TilingCache& cache, const Arguments& arguments) {
-  tell_of_profiler(library, bool(arguments.profiled));
+  if (!arguments.deferred) tell_of_profiler(library, bool(arguments.profiled));
   const std::vector<TensorInfo>& tensors = library.kernel->program.tensors;
   std::vector<void*> pointers(tensors.size());
   const size_t inputs = std::count_if(tensors.begin(), tensors.end(), [](const TensorInfo& t) { return !t.written; });

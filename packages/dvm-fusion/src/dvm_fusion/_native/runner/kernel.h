@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "bridge/torch.h"
+#include "contractions/fused.h"
 
 namespace dvm {
 
@@ -47,11 +48,13 @@ struct Arguments {
   std::vector<void*> data;
   std::vector<Layout> layouts;
   std::vector<Owned> copies;
-  Owned profiled;  // the tensors as a tuple, while the profiler runs
+  Owned profiled;                            // the tensors as a tuple, while the profiler runs
+  std::optional<Fused>* deferred = nullptr;  // if set, the launch is only left there, ready to run
 
   void add(const Operand& operand) { data.push_back(operand.data), layouts.push_back(operand.layout); }
   void clear() {
     sizes.clear(), scalars.clear(), symbols.clear(), data.clear(), layouts.clear(), copies.clear(), profiled.reset();
+    deferred = nullptr;
   }
 };
 
@@ -66,6 +69,8 @@ inline Scalar to_scalar(const Symbol& number, Type type) {
 // A `tile` of 0 leaves that choice to the tiler.
 std::shared_ptr<const Tiling> tiling_for(const Program& program, TilingCache& cache, const int64_t* sizes,
                                          const Layout* layouts, int64_t tile);
+
+void raise_any(const Kernel& kernel, const Failure& failure);
 
 void launch(const Kernel& kernel, TilingCache& cache, const Arguments& arguments);
 void launch(const Library& library, TilingCache& cache, const Arguments& arguments);

@@ -65,6 +65,43 @@ struct Decoder {
             vector_of(in.next(), [&](PyObject* item) { return argument(Fields(item)); })};
   }
 
+  LaunchKernel launch(Fields in) const {
+    LaunchKernel made{kernel_of(in.next()),  in.object(),           in.positions(values),
+                      in.positions(numbers), in.positions(numbers), in.positions(numbers)};
+    const Program& program = made.kernel->program;
+    require(made.operands.size() == program.tensors.size() && made.sizes.size() == size_t(program.size_count) &&
+                made.scalars.size() == program.scalars.size(),
+            "a launch does not fit its kernel");
+    return made;
+  }
+
+  Contract contract(Fields in) const {
+    const auto real = [](PyObject* item) { return checked(PyFloat_AsDouble(item)); };
+    const auto set = [](PyObject* name) { return name == Py_None ? nullptr : &instruction_set_named(to_string(name)); };
+    const auto fused = [&](PyObject* item) {
+      return item == Py_None ? std::nullopt : std::optional(launch(Fields(item)));
+    };
+    Contract made{in.object(),
+                  contraction_named(to_string(in.next())),
+                  vector_of(in.next(), real),
+                  in.positions(values, -1),
+                  in.positions(values, -1),
+                  in.positions(kDTypes),
+                  set(in.next()),
+                  bool(in.position(2)),
+                  in.object(),
+                  in.position(INT32_MAX),
+                  fused(in.next()),
+                  fused(in.next())};
+    require(made.dtypes.size() == made.operands.size() + made.results.size(), "a contraction lacks dtypes");
+    require(made.library.get() == Py_None ? bool(made.set)
+                                          : made.operands.size() == 3 && made.results.size() == 1 &&
+                                                std::min({made.operands[0], made.operands[1], made.results[0]}) >= 0,
+            "only a single matmul can go to the library");
+    require(!made.has_pairs || (made.set && made.set->multiplies_pairs), "this processor does not multiply bfloat16");
+    return made;
+  }
+
   Step step(Fields in) const {
     const std::string kind = to_string(in.next());
     if (kind == "evaluate") {
@@ -75,21 +112,8 @@ struct Decoder {
       return Evaluate{vector_of(in.next(), source), in.positions(numbers), in.object(), in.positions(numbers)};
     }
     if (kind == "conform") return Conform{in.position(values), in.object()};
-    if (kind == "launch") {
-      LaunchKernel launch{kernel_of(in.next()),  in.object(),           in.positions(values),
-                          in.positions(numbers), in.positions(numbers), in.positions(numbers)};
-      const Program& program = launch.kernel->program;
-      require(launch.operands.size() == program.tensors.size() && launch.sizes.size() == size_t(program.size_count) &&
-                  launch.scalars.size() == program.scalars.size(),
-              "a launch does not fit its kernel");
-      return launch;
-    }
-    if (kind == "matmul") {
-      Multiply multiply{in.positions(values), in.position(values), in.object(), nullptr};
-      require(multiply.operands.size() == 2 || multiply.operands.size() == 3, "a matmul has two or three operands");
-      if (PyObject* set = in.next(); set != Py_None) multiply.set = &instruction_set_named(to_string(set));
-      return multiply;
-    }
+    if (kind == "launch") return launch(in);
+    if (kind == "contract") return contract(in);
     if (kind == "call")
       return CallPython{in.object(), argument(Fields(in.next())), argument(Fields(in.next())), in.position(values)};
     require(kind == "free", "a step of an unknown kind");
@@ -122,9 +146,6 @@ Plan decode_plan(PyObject* description, std::shared_ptr<Kernel> (*kernel_of)(PyO
     require(value.kind != Value::kView ||
                 (plan.values[value.base].kind != Value::kView && plan.values[value.base].dtype == value.dtype),
             "a view of a view, or of another dtype");
-  for (const Step& step : plan.steps)
-    if (const auto* multiply = std::get_if<Multiply>(&step))
-      require(plan.values[multiply->result].dtype >= 0, "a matmul's result has no dtype");
   for (const int event : plan.arena_order)
     require(plan.values[event < 0 ? ~event : event].kind == Value::kBuffer, "only buffers live in the arena");
   return plan;

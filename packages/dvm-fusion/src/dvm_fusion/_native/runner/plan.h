@@ -5,6 +5,7 @@
 
 #include <variant>
 
+#include "contractions/contraction.h"
 #include "runner/kernel.h"
 
 namespace dvm {
@@ -50,11 +51,17 @@ struct LaunchKernel {
   Positions operands, sizes, scalars, symbols;
 };
 
-struct Multiply {
-  Positions operands;  // perhaps a bias, then a and b
-  int result;
-  Owned library;              // takes the operands, and the result as `out`
-  const InstructionSet* set;  // null: always the library
+struct Contract {
+  Owned name;  // in the profiler
+  Prepare prepare;
+  std::vector<double> settings;
+  Positions operands, results;  // -1 for one that is absent
+  Positions dtypes;             // of both
+  const InstructionSet* set;    // null: always the library
+  bool has_pairs;
+  Owned library;  // for a short matmul: takes perhaps a bias, a, b, and the result as `out`; or None
+  int shortest;
+  std::optional<LaunchKernel> prologue, epilogue;
 };
 
 struct CallPython {
@@ -67,7 +74,7 @@ struct Free {
   Positions values;
 };
 
-using Step = std::variant<Evaluate, Conform, LaunchKernel, Multiply, CallPython, Free>;
+using Step = std::variant<Evaluate, Conform, LaunchKernel, Contract, CallPython, Free>;
 
 struct Plan {
   int inputs, numbers;

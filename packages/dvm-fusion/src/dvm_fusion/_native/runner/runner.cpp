@@ -36,6 +36,9 @@ struct Call {
   Context& context;
   const bool profiled = profiler_is_running();
   size_t position = 0;
+  // What a contraction's operands and its neighbours' code live in.
+  std::vector<Owned> borrowed_copies{};
+  std::vector<std::shared_ptr<const Library>> borrowed_libraries{};
 
   Owned build(const Argument& argument) {
     if (argument.kind == Argument::kConstant) return share(argument.object.get());
@@ -46,7 +49,8 @@ struct Call {
   }
 
   Owned tensors(const Positions& values) {
-    return tuple_of(values.size(), [&](size_t i) { return context.object(values[i]); });
+    return tuple_of(values.size(),
+                    [&](size_t i) { return values[i] < 0 ? share(Py_None) : context.object(values[i]); });
   }
 
   void evaluate(const Evaluate& step, std::vector<Owned> symbols) {
@@ -84,62 +88,137 @@ struct Call {
     own(PyObject_Call(step.diverted.get(), arguments.get(), nullptr));
   }
 
-  void launch_natively(const LaunchKernel& step) {
+  void launch_natively(const LaunchKernel& step, Context::Tilings& tilings, std::optional<Fused>* deferred = nullptr) {
     const Kernel& kernel = *step.kernel;
     Arguments& arguments = context.arguments;
-    Context::StepState& state = context.steps[position];
     for (size_t t = 0; t < step.operands.size(); ++t) {
       const TensorInfo& info = kernel.program.tensors[t];
       arguments.add(context.operand(step.operands[t], t, info.dtype, info.written));
     }
-    if (profiled) arguments.profiled = tensors(step.operands);
+    arguments.deferred = deferred;
+    if (profiled && !deferred) arguments.profiled = tensors(step.operands);
     if (const std::shared_ptr<const Library> library = kernel.library) {
       for (const int symbol : step.symbols) arguments.symbols.push_back(context.number(symbol));
-      if (state.library_kernel.lock() != library->kernel) state.in_library = {}, state.library_kernel = library->kernel;
-      launch(*library, state.in_library, arguments);
+      if (tilings.library_kernel.lock() != library->kernel)
+        tilings.in_library = {}, tilings.library_kernel = library->kernel;
+      launch(*library, tilings.in_library, arguments);
+      if (deferred) borrowed_libraries.push_back(library);
     } else {
       for (const int size : step.sizes) arguments.sizes.push_back(context.number(size).integer);
       for (size_t s = 0; s < step.scalars.size(); ++s)
         arguments.scalars.push_back(to_scalar(context.number(step.scalars[s]), kernel.program.scalars[s]));
-      launch(kernel, state.on_vm, arguments);
+      launch(kernel, tilings.on_vm, arguments);
     }
+    if (deferred) keep_copies();
     arguments.clear();
   }
 
-  void operator()(const LaunchKernel& step) {
-    Kernel& kernel = *step.kernel;
-    if (kernel.is_diverted()) return divert(step);
+  void keep_copies() {
+    for (Owned& copy : context.arguments.copies) borrowed_copies.push_back(std::move(copy));
+  }
+
+  template <class Body>
+  static void in_the_name_of(PyObject* name, Body body) {
     try {
-      if (!kernel.is_timed()) return launch_natively(step);
-      const auto start = std::chrono::steady_clock::now();
-      launch_natively(step);
-      kernel.seconds_until_diverted -= std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      --kernel.launches_until_diverted;
+      body();
     } catch (const Error&) {
-      translating_errors(kernel.name.get(), []() -> PyObject* { throw; });
+      translating_errors(name, []() -> PyObject* { throw; });
       throw PythonError{};
     }
   }
 
-  void operator()(const Multiply& step) {
-    if (step.set) {
-      const DType dtype = context.dtype(step.result);
-      Arguments& arguments = context.arguments;
-      for (const int value : step.operands) arguments.add(context.operand(value, arguments.data.size(), dtype, false));
-      arguments.add(context.operand(step.result, arguments.data.size(), dtype, true));
-      const Matmul matmul = matmul_of(*step.set, dtype, arguments);
-      const bool is_ours = matmul.beats_the_library();
-      if (is_ours) {
-        std::optional<ProfilerRange> range;
-        if (profiled) range.emplace(own(PyUnicode_FromString(kMatmulName)).get(), tensors(step.operands).get());
-        const WithoutGil released;
-        matmul.run(on_torch_threads());
-      }
-      arguments.clear();
-      if (is_ours) return;
+  void launch_alone(const LaunchKernel& step, Context::Tilings& tilings) {
+    Kernel& kernel = *step.kernel;
+    if (kernel.is_diverted()) return divert(step);
+    in_the_name_of(kernel.name.get(), [&] {
+      if (!kernel.is_timed()) return launch_natively(step, tilings);
+      const auto start = std::chrono::steady_clock::now();
+      launch_natively(step, tilings);
+      kernel.seconds_until_diverted -= std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      --kernel.launches_until_diverted;
+    });
+  }
+
+  void operator()(const LaunchKernel& step) { launch_alone(step, context.steps[position].kernel); }
+
+  // A prologue or an epilogue. It is launched alone unless the contraction splits it, and while it is being timed.
+  struct Neighbour {
+    Call& call;
+    const std::optional<LaunchKernel>& step;
+    Context::Tilings& tilings;
+    std::optional<Fused> fused{};
+
+    Fused* offer() {
+      if (!step || step->kernel->is_timed()) return nullptr;
+      in_the_name_of(step->kernel->name.get(), [&] { call.launch_natively(*step, tilings, &fused); });
+      return &*fused;
     }
-    const Owned out = own(Py_BuildValue("{s:O}", "out", context.object(step.result).get()));
-    own(PyObject_Call(step.library.get(), tensors(step.operands).get(), out.get()));
+
+    bool is_split() const { return fused && fused->is_split(); }
+
+    void launch_unless_split() const {
+      if (step && !is_split()) call.launch_alone(*step, tilings);
+    }
+
+    // Its time is the contraction's, so the profiler only marks that it ran there.
+    void finish() {
+      if (!is_split()) return;
+      std::optional<ProfilerRange> range;
+      if (call.profiled) range.emplace(step->kernel->name.get(), call.tensors(step->operands).get());
+      raise_any(*step->kernel, fused->finish());
+    }
+  };
+
+  std::vector<Tensor> native_tensors(const Contract& step, bool written) {
+    const Positions& values = written ? step.results : step.operands;
+    std::vector<Tensor> found(values.size());
+    for (size_t t = 0, at = written * step.operands.size(); t < values.size(); ++t, ++at)
+      if (const auto dtype = DType(step.dtypes[at]); values[t] >= 0)
+        found[t] = {context.operand(values[t], at, dtype, written), dtype, true};
+    keep_copies();
+    context.arguments.clear();
+    return found;
+  }
+
+  void call_library(const Contract& step) {
+    Positions operands{step.operands[2], step.operands[0], step.operands[1]};
+    if (operands[0] < 0) operands.erase(operands.begin());
+    const Owned out = own(Py_BuildValue("{s:O}", "out", context.object(step.results[0]).get()));
+    own(PyObject_Call(step.library.get(), tensors(operands).get(), out.get()));
+  }
+
+  // False if it leaves the work to the library.
+  bool contract(const Contract& step, Neighbour& prologue, Neighbour& epilogue) {
+    const std::vector<Tensor> operands = native_tensors(step, false), results = native_tensors(step, true);
+    Request request{*step.set->microkernels,
+                    step.has_pairs,
+                    on_torch_threads(),
+                    step.settings,
+                    operands,
+                    results,
+                    nullptr,
+                    nullptr};
+    if (step.library.get() != Py_None && is_short_matmul(request, step.shortest)) return false;
+    request.prologue = prologue.offer(), request.epilogue = epilogue.offer();
+    std::unique_ptr<Contraction> contraction;
+    in_the_name_of(step.name.get(), [&] { contraction = step.prepare(request); });
+    prologue.launch_unless_split();
+    std::optional<ProfilerRange> range;
+    if (profiled) range.emplace(step.name.get(), tensors(step.operands).get());
+    {
+      const WithoutGil released;
+      contraction->run();
+    }
+    prologue.finish(), epilogue.finish();
+    return true;
+  }
+
+  void operator()(const Contract& step) {
+    Context::StepState& state = context.steps[position];
+    Neighbour prologue{*this, step.prologue, state.prologue}, epilogue{*this, step.epilogue, state.kernel};
+    if (!step.set || !contract(step, prologue, epilogue)) prologue.launch_unless_split(), call_library(step);
+    epilogue.launch_unless_split();
+    borrowed_copies.clear(), borrowed_libraries.clear();
   }
 
   void operator()(const CallPython& step) {
@@ -156,13 +235,6 @@ struct Call {
 };
 
 }  // namespace
-
-Matmul matmul_of(const InstructionSet& set, DType dtype, const Arguments& operands) {
-  const auto from_end = [&](size_t n) { return Operand{operands.data.rbegin()[n], operands.layouts.rbegin()[n]}; };
-  Matmul matmul{set, dtype, from_end(2), from_end(1), from_end(0), std::nullopt};
-  if (operands.data.size() == 4) matmul.bias = from_end(3);
-  return matmul;
-}
 
 std::unique_ptr<Context> Runner::take_context(const std::vector<Owned>& symbols) {
   auto found = std::find_if(idle_.begin(), idle_.end(), [&](const auto& context) {

@@ -1,7 +1,6 @@
 // Runs a plan from its first step to its last.
 #pragma once
 
-#include "matmul/matmul.h"
 #include "runner/context.h"
 
 namespace dvm {
@@ -20,10 +19,5 @@ class Runner {
   const Plan plan_;
   std::vector<std::unique_ptr<Context>> idle_;  // the latest is last; guarded by the GIL
 };
-
-constexpr const char* kMatmulName = "dvm::matmul";  // in the profiler
-
-// The operands are perhaps a bias, then a, b and the result.
-Matmul matmul_of(const InstructionSet& set, DType dtype, const Arguments& operands);
 
 }  // namespace dvm

@@ -140,16 +140,15 @@ struct Frame {
   Failure failure;
 };
 
-struct MatmulTask;
+struct Microkernels;
 
-#define DVM_DECLARE_INSTRUCTION_SET(name)        \
-  namespace name {                               \
-  void add_arithmetic(OpcodeTable&);             \
-  void add_chains(OpcodeTable&);                 \
-  void add_memory(OpcodeTable&);                 \
-  void add_reductions(OpcodeTable&);             \
-  void multiply(const MatmulTask&, float*);      \
-  void multiply_thin(const MatmulTask&, float*); \
+#define DVM_DECLARE_INSTRUCTION_SET(name) \
+  namespace name {                        \
+  void add_arithmetic(OpcodeTable&);      \
+  void add_chains(OpcodeTable&);          \
+  void add_memory(OpcodeTable&);          \
+  void add_reductions(OpcodeTable&);      \
+  extern const Microkernels microkernels; \
   }
 DVM_DECLARE_INSTRUCTION_SET(baseline)
 DVM_DECLARE_INSTRUCTION_SET(avx2)

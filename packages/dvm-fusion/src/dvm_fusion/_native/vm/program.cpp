@@ -270,17 +270,18 @@ int dtype_bytes(DType dtype) { return kDTypeFacts[int(dtype)].bytes; }
 const std::vector<InstructionSet>& instruction_sets() {
   static const auto& sets = *[] {
     auto* found = new std::vector<InstructionSet>;  // never freed: kernels may outlive static destructors
-#define DVM_OFFER(isa, name)                                       \
-  found->push_back({name, isa::multiply, isa::multiply_thin, {}}); \
-  isa::add_arithmetic(found->back().table);                        \
-  isa::add_chains(found->back().table);                            \
-  isa::add_memory(found->back().table);                            \
+#define DVM_OFFER(isa, name)                               \
+  found->push_back({name, &isa::microkernels, false, {}}); \
+  isa::add_arithmetic(found->back().table);                \
+  isa::add_chains(found->back().table);                    \
+  isa::add_memory(found->back().table);                    \
   isa::add_reductions(found->back().table);
 #if defined(__x86_64__)
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
       DVM_OFFER(avx512, "avx512")
+      found->back().multiplies_pairs = __builtin_cpu_supports("avx512bf16");
     }
     if (has_avx2) {
       DVM_OFFER(avx2, "avx2")

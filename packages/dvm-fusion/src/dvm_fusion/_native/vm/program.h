@@ -81,8 +81,8 @@ inline int type_bytes(Type type) { return type == Type::kDouble || type == Type:
 
 struct InstructionSet {
   const char* name;
-  void (*multiply)(const MatmulTask&, float* scratch);
-  void (*multiply_thin)(const MatmulTask&, float* scratch);
+  const Microkernels* microkernels;
+  bool multiplies_pairs;  // of bfloat16
   OpcodeTable table;
 };
 

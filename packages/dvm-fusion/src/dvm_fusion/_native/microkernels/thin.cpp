@@ -1,26 +1,10 @@
 // A matrix times a few vectors. Memory bounds it, so the matrix is read once, in its own order.
-#include "matmul/packing.h"
+#include "microkernels/packing.h"
 
 namespace dvm {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 4096, kDepthAtOnce = 8192, kStreams = 4;
-
-template <class V>
-DVM_INLINE float sum_of_lanes(V v) {
-  if constexpr (kLanes<V> == 2) {
-    return v[0] + v[1];
-  } else {
-    return sum_of_lanes(half(v, 0) + half(v, 1));
-  }
-}
-
-template <class Format>
-DVM_INLINE Floats load_first(const typename Format::Stored* from, int64_t count) {
-  Floats lanes{};
-  for (int64_t i = 0; i < count; ++i) lanes[i] = Format::read(from[i]);
-  return lanes;
-}
+constexpr int64_t kRowsAtOnce = 4096, kDepthAtOnce = 8192, kColumnsAtOnce = 512, kStreams = 4;
 
 // For a matrix that lies row by row. `sums` and `b` have a row for each column, and `b` ends in zeros.
 template <class Format, int Columns>
@@ -49,7 +33,7 @@ void add_dot_products(Rows sums, Matrix a, Rows b, int64_t rows, int64_t depth) 
     if (k < depth) add_terms(k, [&](const Stored* at) { return load_first<Format>(at, depth - k); });
 #pragma GCC unroll 12
     for (int n = 0; n < kStreams * Columns; ++n)
-      sums[n % Columns][row + n / Columns] += sum_of_lanes(partial[n / Columns][n % Columns]);
+      sums[n % Columns][row + n / Columns] += fold_lanes(partial[n / Columns][n % Columns], kAdd);
   }
 }
 
@@ -94,36 +78,39 @@ void add_scaled_columns(Rows sums, Matrix a, Rows b, int64_t rows, int64_t depth
 }
 
 template <class Format, int Columns>
-void multiply_rows(const MatmulTask& task, float* scratch) {
+void multiply_rows(const MatmulTask& task, int64_t row, int64_t rows, float* scratch) {
   const Rows sums{scratch, kRowsAtOnce + 16}, partial = sums.from(Columns, 0), b{partial[Columns], kDepthAtOnce + 16};
   if (task.bias.data) {
-    read(sums, task.bias.transposed(), Columns, task.rows);
+    read(sums, task.bias.from(row, task.column).transposed(), Columns, rows);
   } else {
-    for (int c = 0; c < Columns; ++c) std::memset(sums[c], 0, task.rows * sizeof(float));
+    for (int c = 0; c < Columns; ++c) std::memset(sums[c], 0, rows * sizeof(float));
   }
-  const int64_t step = task.a.along == 1 ? kDepthAtOnce : kBlockDepth;
+  const Matrix a = task.a.matrix.from(row, 0);
+  const int64_t step = a.along == 1 ? kDepthAtOnce : kColumnsAtOnce;
   for (int64_t k = 0; k < task.depth; k += step) {
     const int64_t depth = least(step, task.depth - k);
     for (int c = 0; c < Columns; ++c) store(b[c] + depth / kWidth * kWidth, Floats{});
-    read(b, task.b.from(k, 0).transposed(), Columns, depth);
-    if (task.a.along == 1) {
-      add_dot_products<Format, Columns>(sums, task.a.from(0, k), b, task.rows, depth);
+    read(b, task.b.matrix.from(task.column, k), Columns, depth);
+    if (a.along == 1) {
+      add_dot_products<Format, Columns>(sums, a.from(0, k), b, rows, depth);
     } else {
-      add_scaled_columns<Format, Columns>(sums, task.a.from(0, k), b, task.rows, depth, partial);
+      add_scaled_columns<Format, Columns>(sums, a.from(0, k), b, rows, depth, partial);
     }
   }
-  write(task.out.transposed(), sums, Columns, task.rows);
+  write(task.out.from(row, task.column).transposed(), sums, Columns, rows);
 }
+
+static_assert(kThinColumns * (2 * kRowsAtOnce + kDepthAtOnce + 48) <= kThinScratch);
 
 }  // namespace
 
 void DVM_ISA::multiply_thin(const MatmulTask& task, float* scratch) {
-  with_format(task.a.dtype, [&](auto format) {
+  with_format(task.a.matrix.dtype, [&](auto format) {
     using Format = decltype(format);
     constexpr decltype(&multiply_rows<Format, 1>) kKernels[kThinColumns] = {
         multiply_rows<Format, 1>, multiply_rows<Format, 2>, multiply_rows<Format, 3>};
-    for (int64_t row = 0; row < task.rows; row += kRowsAtOnce)
-      kKernels[task.columns - 1](task.part(row, 0, least(kRowsAtOnce, task.rows - row), task.columns), scratch);
+    for (int64_t r = 0; r < task.rows; r += kRowsAtOnce)
+      kKernels[task.columns - 1](task, task.row + r, least(kRowsAtOnce, task.rows - r), scratch);
   });
 }
 

@@ -1,0 +1,93 @@
+#include "contractions/contraction.h"
+
+namespace dvm {
+namespace {
+
+constexpr int64_t kTaskFloats = 64 << 10;  // of a task's queries and results, which stay in L2
+constexpr int64_t kTasksPerThread = 4;
+
+class Attention final : public Contraction {
+ public:
+  explicit Attention(const Request& request) : request_(request) {
+    request.expect(4, 5, 2, true);
+    const Tensor &q = request.operands[0], &k = request.operands[1], &v = request.operands[2];
+    const Tensor &out = request.results[0], &log_sums = request.results[1];
+    const int64_t batch = q.size(4), queries = q.size(2), keys = k.size(2), head = q.size(1), value_head = v.size(1);
+    heads_ = q.size(3);
+    if (!k.is_given || !v.is_given || k.dtype != q.dtype || v.dtype != q.dtype ||
+        (log_sums.is_given && log_sums.dtype != DType::kFloat32))
+      refuse_request("the operands of attention differ in dtype");
+    if (heads_ && (!k.size(3) || heads_ % k.size(3) || !v.size(3) || heads_ % v.size(3)))
+      refuse_request("the heads of attention do not fall into groups");
+    q.expect({batch, heads_, queries, head}, false, "attention");
+    k.expect({batch, k.size(3), keys, head}, false, "attention");
+    v.expect({batch, v.size(3), keys, value_head}, false, "attention");
+    for (const int mask : {3, 4}) request.operands[mask].expect({batch, heads_, queries, keys}, true, "attention");
+    out.expect({batch, heads_, queries, value_head}, false, "attention");
+    log_sums.expect({batch, heads_, queries}, false, "attention");
+    whole_ = {{},
+              {},
+              {},
+              {},
+              {},
+              {},
+              {},
+              0,
+              queries,
+              keys,
+              head,
+              value_head,
+              float(request.settings[0]),
+              float(request.settings[1]),
+              bool(request.whole(2, 0)),
+              request.whole(3, 0) || !keys,
+              request.in_pairs()};
+
+    const int64_t matrices = batch * heads_;
+    if (!matrices || !queries) return;
+    const double cost = double(matrices) * std::max<int64_t>(queries, 8) * keys * (head + value_head + 16);
+    threads_ = threads_for(request.execution, cost / kCostPerThread);
+    // Each task packs all keys and values again.
+    const int64_t most = std::max(kTaskFloats / std::max<int64_t>(head + value_head, 1), kMostPanelColumns);
+    const int64_t wanted = threads_ > 1 ? std::min(ceil_div(kTasksPerThread * threads_, matrices), threads_) : 1;
+    height_ = round_up(ceil_div(queries, std::max(ceil_div(queries, most), wanted)), kMostPanelColumns);
+    parts_ = ceil_div(queries, height_), tasks_ = matrices * parts_;
+  }
+
+  void run() override {
+    if (!tasks_) return;
+    const auto attend = request_.kernels.attend;
+    run_tasks(request_.execution, threads_, tasks_, attend(task_at(parts_ - 1), nullptr),
+              [&](Shares::Queue& queue, float* scratch) {
+                for (int64_t number; queue.take(number);) attend(task_at(number), scratch);
+              });
+  }
+
+ private:
+  // A head's last queries come first, because under a causal mask they take longest.
+  AttentionTask task_at(int64_t number) const {
+    const int64_t n = number / parts_ / heads_, head = number / parts_ % heads_;
+    const auto of_head = [&](const Tensor& tensor) {
+      return tensor.matrix().moved(n * tensor.stride(4) + head * tensor.size(3) / heads_ * tensor.stride(3));
+    };
+    AttentionTask task = whole_;
+    const std::vector<Tensor>& operands = request_.operands;
+    task.q = of_head(operands[0]), task.k = of_head(operands[1]), task.v = of_head(operands[2]);
+    task.bias = of_head(operands[3]), task.keep = of_head(operands[4]), task.out = of_head(request_.results[0]);
+    const Tensor& log_sums = request_.results[1];
+    task.log_sums = log_sums.matrix().transposed().moved(n * log_sums.stride(3) + head * log_sums.stride(2));
+    task.first_query = (parts_ - 1 - number % parts_) * height_;
+    task.queries = std::min(height_, task.queries - task.first_query);
+    return task;
+  }
+
+  const Request& request_;
+  AttentionTask whole_;
+  int64_t heads_, threads_ = 1, height_ = 0, parts_ = 0, tasks_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Contraction> prepare_attention(const Request& request) { return std::make_unique<Attention>(request); }
+
+}  // namespace dvm

@@ -1,0 +1,77 @@
+// A loop kernel as a contraction's prologue or epilogue: it runs on each block while that is in cache.
+#pragma once
+
+#include <optional>
+
+#include "microkernels/tasks.h"
+#include "vm/worker.h"
+
+namespace dvm {
+
+// A whole tensor, seen as one matrix whose rows lie end to end.
+struct Dense {
+  const void* data;
+  int64_t element_bytes, rows, columns;
+  bool is_transposed;  // against the matrices that the contraction cuts from it
+
+  struct Block {
+    int64_t row, column, rows, columns;
+  };
+
+  // `corner` points into the tensor.
+  Block block_at(const void* corner, int64_t height, int64_t width) const {
+    const int64_t offset = (static_cast<const char*>(corner) - static_cast<const char*>(data)) / element_bytes;
+    return {offset / columns, offset % columns, is_transposed ? width : height, is_transposed ? height : width};
+  }
+};
+
+class Fused {
+ public:
+  Fused(const Program& program, const Tiling& tiling, std::vector<void*> tensors, std::vector<Scalar> scalars,
+        const Execution& execution)
+      : program_(program),
+        tiling_(tiling),
+        tensors_(std::move(tensors)),
+        scalars_(std::move(scalars)),
+        execution_(execution) {}
+
+  bool touches(const void* data, int64_t bytes) const;
+  bool has_reductions() const { return program_.has_reduced_axes; }
+  bool stores_only(const void* data) const;
+
+  // Readies it to run in blocks, if its points are the elements of these matrices, which have one shape.
+  // Otherwise the kernel has to be launched by itself.
+  bool split_over(const std::vector<Dense>& matrices);
+  bool is_split() const { return launch_.has_value(); }
+  Failure finish() { return dvm::finish(*launch_); }
+
+  // One thread's part. It is set up when it gets its first block.
+  class Thread {
+   public:
+    Thread(Fused* fused, Scratch& scratch) : fused_(fused), scratch_(scratch) {}
+
+    void run(Dense::Block block, void* into = nullptr) {
+      if (!worker_) worker_.emplace(*fused_->launch_, scratch_);
+      worker_->run_block(block.row, block.column, block.rows, block.columns, into);
+    }
+
+   private:
+    Fused* fused_;
+    Scratch& scratch_;
+    std::optional<Worker> worker_;
+  };
+
+ private:
+  bool overlaps(size_t tensor, const void* data, int64_t bytes) const;
+  bool cut_rows(int64_t columns);
+  bool walks(const Dense& matrix) const;
+
+  const Program& program_;
+  Tiling tiling_;
+  const std::vector<void*> tensors_;
+  const std::vector<Scalar> scalars_;
+  const Execution execution_;
+  std::optional<Launch> launch_;
+};
+
+}  // namespace dvm

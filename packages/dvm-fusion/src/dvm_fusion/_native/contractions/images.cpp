@@ -1,0 +1,50 @@
+#include "contractions/images.h"
+
+namespace dvm {
+
+Images::Images(const Tensor& tensor, int rank) : data(tensor.data), dtype(tensor.dtype) {
+  if (!tensor.is_given || tensor.layout.rank != rank || (rank != 3 && rank != 4))
+    refuse_request("images and filters have three dimensions, or all have four");
+  span_of(tensor.layout);
+  const int from_end[4] = {rank, rank - 1, rank == 4 ? 2 : 5, 1};
+  for (int d = 0; d < 4; ++d) sizes[d] = tensor.size(from_end[d]), strides[d] = tensor.stride(from_end[d]);
+}
+
+std::optional<int64_t> Images::pixel_stride() const {
+  if (sizes[3] == 1) return strides[2];
+  if (sizes[2] == 1 || strides[2] == sizes[3] * strides[3]) return strides[3];
+  return std::nullopt;
+}
+
+Matrix Images::by_pixel() const {
+  if (!pixel_stride()) refuse_request("the rows of a result lie apart");
+  return {data, dtype, *pixel_stride(), strides[1]};
+}
+
+std::optional<Dense> Images::dense() const {
+  const int64_t images = sizes[0], channels = sizes[1], bytes = dtype_bytes(dtype);
+  const auto lies = [&](int64_t channel, int64_t pixel) {
+    return (images == 1 || strides[0] == channels * pixels()) && (channels == 1 || strides[1] == channel) &&
+           (pixels() == 1 || pixel_stride() == pixel);
+  };
+  if (channels > 1 && lies(1, channels)) return Dense{data, bytes, images * pixels(), channels, false};
+  if (lies(pixels(), 1)) return Dense{data, bytes, images * channels, pixels(), true};
+  return std::nullopt;
+}
+
+Windows windows_of(const Request& request, const Images& in, const Images& out, int64_t height, int64_t width) {
+  const auto slide = [&](int axis, int64_t taps) {
+    const Slide made{in.sizes[2 + axis],     in.strides[2 + axis],       taps,
+                     request.whole(axis, 1), request.whole(2 + axis, 0), request.whole(4 + axis, 1),
+                     out.sizes[2 + axis]};
+    // The last window may hang over the padding, as under a pooling's ceil_mode, but it begins before that ends.
+    if (taps < 1 || taps > INT32_MAX || made.places > INT32_MAX ||
+        made.first(made.places - 1) >= made.size + made.padding)
+      refuse_request("the windows do not fit the image");
+    return made;
+  };
+  if (in.sizes[0] != out.sizes[0] || in.dtype != out.dtype) refuse_request("the result does not fit the images");
+  return {slide(0, height), slide(1, width), in.sizes[1], in.strides[1], in.strides[0], in.sizes[1]};
+}
+
+}  // namespace dvm

@@ -1,0 +1,341 @@
+// Attention for some queries of one head, a block of keys at a time, with an online softmax.
+//
+// Both products are computed transposed, with a lane for each query. The softmax then runs down the columns,
+// and the scores are already the panel that the second product needs.
+#include "math/vmath.h"
+#include "microkernels/microkernel.h"
+
+namespace dvm {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kNegligible = 100;  // a score that is so far below the largest has a weight of exactly 0
+
+// 2^x for x <= 0 or NaN. It gives 0 in place of subnormals, which would slow the next product down.
+DVM_INLINE Floats power_of_two(Floats x) {
+  constexpr float kShift = vmath::kRounder<Floats> + 127;
+  x = larger(x, splat<Floats>(-127));
+  const Floats shifted = x + kShift;
+  return vmath::polynomial(x - (shifted - kShift), 1.0f, 6.931469776e-01f, 2.402224201e-01f, 5.550733769e-02f,
+                           9.671517535e-03f, 1.326473524e-03f) *
+         (Floats)((Words)shifted << 23);
+}
+
+struct Flag : format::Plain<uint8_t, float> {
+  static DVM_INLINE float read(uint8_t x) { return x != 0; }
+};
+
+void read_mask(Rows to, Matrix from, int64_t rows, int64_t columns) {
+  from.dtype == DType::kBool ? read_as<Flag>(to, from, rows, columns) : read(to, from, rows, columns);
+}
+
+// A row of scores whose largest is minus infinity has no weight at all.
+DVM_INLINE Floats finite_top(Floats top) { return top == -kInfinity ? Floats{} : top; }
+
+// The least and the greatest element of a mask's block. NaN makes them infinite.
+struct Range {
+  float low, high;
+};
+
+// For each vector of keys.
+void find_ranges(Range* ranges, Matrix mask, int64_t queries, int64_t keys, Rows spare) {
+  if (!mask.down) queries = 1;
+  const Rows rows = mask.has_float_rows() ? rows_of(mask) : (read_mask(spare, mask, queries, keys), spare);
+  for (int64_t key = 0; key < keys; key += kWidth) {
+    const int64_t count = least(kWidth, keys - key);
+    Floats low = splat<Floats>(kInfinity), high = -low;
+    Bits<Floats> nan{};
+    for (int64_t q = 0; q < queries; ++q) {
+      const Floats x = count == kWidth ? load<Floats>(rows[q] + key) : load_bytes(rows[q] + key, 4 * count);
+      low = smaller(low, x), high = larger(high, x), nan |= x != x;
+    }
+    const auto is_key = lane_numbers<Floats>() < float(count);
+    *ranges++ = any(nan) ? Range{-kInfinity, kInfinity}
+                         : Range{-fold_lanes(is_key ? -low : -kInfinity, kLarger),
+                                 fold_lanes(is_key ? high : -kInfinity, kLarger)};
+  }
+}
+
+// The greatest magnitude among the terms, or NaN.
+template <class Terms>
+float magnitude(Rows words, int64_t rows, int64_t columns) {
+  Words top{};
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = 0; c < columns; c += kWidth) {
+      const auto word = (Words)load_bytes(words[r] + c, 4 * least(kWidth, columns - c));
+      top = kLarger(top, word & 0x7fffffff);
+      if (Terms::kTerms == 2) top = kLarger(top, word << 16 & 0x7fffffff);
+    }
+  }
+  const uint32_t raw = fold_lanes(top, kLarger);
+  return load<float>(&raw);
+}
+
+template <class Terms>
+class Head {
+ public:
+  Head(const AttentionTask& task, Allocator& scratch)
+      : task_(task), is_masked_(task.bias.data || task.keep.data || !(task.scale > 0 && task.scale < kInfinity)) {
+    const int64_t panels = pieces(task.queries, kPanel);
+    queries_ = scratch.take(panels * words(task.head), kPanel);
+    results_ = scratch.take(panels * task.value_head, kPanel);
+    tops_ = scratch.take(panels, kPanel), sums_ = scratch.take(panels, kPanel);
+    keys_ = scratch.take(kKeyBlock, padded(words(task.head)));
+    values_ = scratch.take(task.value_head, words(kKeyBlock) + 16);
+    scores_ = scratch.take(kKeyBlock + 1, kPanel);
+    mask_ = scratch.take(kKeyBlock, kPanel);
+  }
+
+  void run() {
+    for (int64_t query = 0; query < task_.queries; query += kPanel) begin(panel_at(query));
+    const int64_t keys = visible(task_.queries);
+    for (key_ = 0; key_ < keys; key_ += kKeyBlock) {
+      count_ = least(kKeyBlock, task_.keys - key_), bound_ = -1;
+      Terms::read_strip(keys_, task_.k.from(key_, 0), count_, task_.head);
+      Terms::read_strip(values_, task_.v.from(key_, 0).transposed(), task_.value_head, count_);
+      for (int64_t query = 0; query < task_.queries; query += kPanel) attend_to_block(panel_at(query));
+    }
+    for (int64_t query = 0; query < task_.queries; query += kPanel) end(panel_at(query));
+  }
+
+ private:
+  struct Panel {
+    int64_t query, count;  // among the head's queries
+    Rows queries, results;
+    float *tops, *sums;  // each query's largest score so far, and the sum of its weights
+  };
+
+  static int64_t words(int64_t terms) { return pieces(terms, Terms::kTerms); }
+
+  Panel panel_at(int64_t query) const {
+    const int64_t n = query / kPanel;
+    return {task_.first_query + query,
+            least(kPanel, task_.queries - query),
+            queries_.from(n * words(task_.head), 0),
+            results_.from(n * task_.value_head, 0),
+            tops_[n],
+            sums_[n]};
+  }
+
+  // To the first so many of this task's queries.
+  int64_t visible(int64_t queries) const {
+    return task_.is_causal ? least(task_.keys, task_.first_query + queries) : task_.keys;
+  }
+
+  // Without a mask the scores stay unscaled, which saves a pass over them.
+  float unit() const { return is_masked_ ? 1 : task_.scale; }
+
+  void begin(const Panel& panel) {
+    clear_padding(panel.queries, panel.count, words(task_.head));
+    Terms::read_panel(panel.queries, task_.q.from(panel.query, 0), panel.count, task_.head);
+    zero_bytes(panel.results.data, 4 * task_.value_head * kPanel);
+    fill_floats(panel.tops, -kInfinity, kPanel), fill_floats(panel.sums, 0, kPanel);
+  }
+
+  // No scaled score of this block is larger. It is NaN if an operand is not finite, which eager lets through a mask.
+  float bound() {
+    if (bound_ != -1) return bound_;
+    if (largest_query_ == -1) {
+      largest_query_ = 0;
+      for (int64_t query = 0; query < task_.queries; query += kPanel) {
+        const Panel panel = panel_at(query);
+        const float own = magnitude<Terms>(panel.queries, words(task_.head), panel.count);
+        largest_query_ = kLarger(largest_query_, own) + 0 * own;
+      }
+    }
+    const float product = largest_query_ * magnitude<Terms>(keys_, count_, words(task_.head)) * 2 * task_.head;
+    bound_ = product * __builtin_fabsf(task_.scale);
+    return bound_ += 0 * bound_ + 0 * magnitude<Terms>(values_, task_.value_head, words(count_));
+  }
+
+  // Drops the last keys where the masks leave them a weight of exactly 0, and says which masks change a score.
+  void study_masks(const Panel& panel, int64_t& count, bool& adds, bool& fills) {
+    Range biases[kKeyBlock / kWidth], keeps[kKeyBlock / kWidth];
+    for (int64_t v = 0; v < kKeyBlock / kWidth; ++v) biases[v] = {0, 0}, keeps[v] = {1, 1};
+    const Rows spare{mask_.data, kKeyBlock};
+    if (task_.bias.data) find_ranges(biases, task_.bias.from(panel.query, key_), panel.count, count, spare);
+    if (task_.keep.data) find_ranges(keeps, task_.keep.from(panel.query, key_), panel.count, count, spare);
+    float floor = kInfinity;
+    for (int64_t q = 0; q < panel.count; ++q) floor = panel.tops[q] < floor ? panel.tops[q] : floor;
+    const auto is_negligible = [&](float score) { return score == -kInfinity || score - floor < -kNegligible; };
+    int64_t vectors = pieces(count, kWidth);
+    for (; vectors; --vectors) {
+      const Range bias = biases[vectors - 1], keep = keeps[vectors - 1];
+      const bool may_hide = (!keep.high || is_negligible(bias.high)) && (keep.low || is_negligible(task_.fill));
+      if (!may_hide || !(keep.high ? is_negligible(bias.high + bound()) : bound() >= 0)) break;
+    }
+    count = least(count, vectors * kWidth);
+    for (int64_t v = 0; v < vectors; ++v) adds |= biases[v].low != 0 || biases[v].high != 0, fills |= !keeps[v].low;
+  }
+
+  template <class Change>
+  DVM_INLINE void change_scores(const Panel& panel, int64_t first, int64_t count, Change change) {
+    for (int64_t k = first; k < count; ++k)
+      for (int64_t c = 0; c < panel.count; c += kWidth)
+        store(scores_[k] + c, change(load<Floats>(scores_[k] + c), k, c));
+  }
+
+  void apply_masks(const Panel& panel, int64_t count, bool adds, bool fills) {
+    const float scale = task_.scale, fill = task_.fill;
+    const auto mask = [this](int64_t k, int64_t c) { return load<Floats>(mask_[k] + c); };
+    const auto fetch = [&](Matrix from) {
+      clear_padding(mask_, panel.count, count);
+      read_mask(mask_, from.from(panel.query, key_).transposed(), count, panel.count);
+    };
+    if (adds) {
+      fetch(task_.bias);
+      change_scores(panel, 0, count, [&](Floats x, int64_t k, int64_t c) { return x * scale + mask(k, c); });
+    } else if (is_masked_) {
+      change_scores(panel, 0, count, [&](Floats x, int64_t, int64_t) { return x * scale; });
+    }
+    if (fills) {
+      fetch(task_.keep);
+      change_scores(panel, 0, count, [&](Floats x, int64_t k, int64_t c) { return mask(k, c) != 0 ? x : fill; });
+    }
+    if (!task_.is_causal) return;
+    change_scores(panel, most(panel.query + 1 - key_, 0), count, [&](Floats x, int64_t k, int64_t c) {
+      return lane_numbers<Floats>() < float(key_ + k - panel.query - c) ? -kInfinity : x;
+    });
+  }
+
+  // Turns one vector of columns of the scores into weights, in words.
+  void weigh(const Panel& panel, int64_t c, int64_t count) {
+    const Rows scores = scores_.from(0, c);
+    store(scores[count], splat<Floats>(-kInfinity));  // the keys come two at a time
+    const Floats before = load<Floats>(panel.tops + c);
+    Floats tops[2] = {before, before}, sums[2] = {};
+    for (int64_t k = 0; k < count; k += 2)
+      for (int i = 0; i < 2; ++i) tops[i] = larger(tops[i], load<Floats>(scores[k + i]));
+    const Floats top = larger(tops[0], tops[1]), origin = finite_top(top);
+    const float factor = unit() * float(vmath::kLog2E);
+    for (int64_t k = 0; k < count; k += 2) {
+      Floats weights[2];
+      for (int i = 0; i < 2; ++i) sums[i] += weights[i] = power_of_two((load<Floats>(scores[k + i]) - origin) * factor);
+      if constexpr (Terms::kTerms == 2) {
+        store(scores[k / 2], Terms::words_of(weights));
+      } else {
+        store(scores[k], weights[0]), store(scores[k + 1], weights[1]);
+      }
+    }
+    const Floats correction = power_of_two((before - origin) * factor);
+    store(panel.tops + c, top);
+    store(panel.sums + c, load<Floats>(panel.sums + c) * correction + (sums[0] + sums[1]));
+    if (!key_ || !any(correction != 1)) return;
+    for (int64_t d = 0; d < task_.value_head; ++d)
+      store(panel.results[d] + c, load<Floats>(panel.results[d] + c) * correction);
+  }
+
+  void attend_to_block(const Panel& panel) {
+    int64_t count = least(count_, visible(panel.query - task_.first_query + panel.count) - key_);
+    bool adds = false, fills = false;
+    if (count > 0 && is_masked_) study_masks(panel, count, adds, fills);
+    if (count <= 0) return;
+    const int64_t columns = padded(panel.count);
+    multiply_panels<Terms>(keys_, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), idle_);
+    apply_masks(panel, count, adds, fills);
+    for (int64_t c = 0; c < columns; c += kWidth) weigh(panel, c, count);
+    multiply_panels<Terms>(values_, {scores_, 0}, panel.results, panel.results, task_.value_head, columns, words(count),
+                           idle_);
+  }
+
+  void end(const Panel& panel) {
+    for (int64_t c = 0; c < panel.count; c += kWidth) {
+      Floats sum = load<Floats>(panel.sums + c);
+      if (task_.zeroes_hidden_rows) sum = sum == 0 ? 1 : sum;
+      const Floats factor = 1 / sum;
+      for (int64_t d = 0; d < task_.value_head; ++d)
+        store(panel.results[d] + c, load<Floats>(panel.results[d] + c) * factor);
+      if (task_.log_sums.data)
+        store(panel.sums + c, finite_top(load<Floats>(panel.tops + c)) * unit() + vmath::log(sum));
+    }
+    write(task_.out.from(panel.query, 0).transposed(), panel.results, task_.value_head, panel.count);
+    if (task_.log_sums.data) write(task_.log_sums.from(panel.query, 0).transposed(), {panel.sums, 0}, 1, panel.count);
+  }
+
+  const AttentionTask& task_;
+  const bool is_masked_;
+  Rows queries_, results_, tops_, sums_;  // by panel
+  Rows keys_, values_;                    // of the block, as strips
+  Rows scores_, mask_;                    // of the block, for one panel
+  int64_t key_ = 0, count_ = 0;           // the block
+  float bound_ = -1, largest_query_ = -1;
+  Prefetchers idle_;
+};
+
+// A few queries would leave most lanes empty. Their keys and values are streamed through instead, in place.
+class FewQueries {
+ public:
+  static bool suit(const AttentionTask& task) {
+    return !task.first_query && task.queries <= kThinColumns && task.k.along == 1 && task.v.along == 1;
+  }
+
+  FewQueries(const AttentionTask& task, Allocator& scratch)
+      : task_(task), keys_(task.is_causal ? least(task.keys, task.queries) : task.keys) {
+    scratch_ = scratch.take(1, kThinScratch).data;
+    scores_ = scratch.take(task.queries, padded(keys_));
+    mask_ = scratch.take(2, padded(keys_));
+  }
+
+  void run() {
+    multiply(task_.k, task_.q, matrix_of(scores_).transposed(), keys_, task_.head);
+    for (int64_t query = 0; query < task_.queries; ++query) weigh(query);
+    multiply(task_.v.transposed(), matrix_of(scores_), task_.out.transposed(), task_.value_head, keys_);
+  }
+
+ private:
+  void multiply(Matrix a, Matrix b, Matrix out, int64_t rows, int64_t depth) const {
+    const Factor left{Factor::kMatrix, a}, right{Factor::kMatrix, b};
+    DVM_ISA::multiply_thin({left, right, {}, out, 0, 0, rows, task_.queries, depth, 0, 0, 1, 1, false}, scratch_);
+  }
+
+  void weigh(int64_t query) {
+    float* const scores = scores_[query];
+    const int64_t visible = task_.is_causal ? least(keys_, query + 1) : keys_;
+    if (task_.bias.data) read_mask(mask_, task_.bias.from(query, 0), 1, keys_);
+    if (task_.keep.data) read_mask(mask_.from(1, 0), task_.keep.from(query, 0), 1, keys_);
+    Floats tops = splat<Floats>(-kInfinity), sums{};
+    for (int64_t k = 0; k < keys_; k += kWidth) {
+      Floats x = load<Floats>(scores + k) * task_.scale;
+      if (task_.bias.data) x += load<Floats>(mask_[0] + k);
+      if (task_.keep.data) x = load<Floats>(mask_[1] + k) != 0 ? x : task_.fill;
+      x = lane_numbers<Floats>() < float(visible - k) ? x : -kInfinity;
+      store(scores + k, x), tops = larger(tops, x);
+    }
+    const Floats origin = finite_top(splat<Floats>(fold_lanes(tops, kLarger)));
+    for (int64_t block = 0; block < keys_; block += kKeyBlock * kWidth) {
+      Floats partial{};
+      for (int64_t k = block; k < least(block + kKeyBlock * kWidth, keys_); k += kWidth) {
+        const Floats weights = power_of_two((load<Floats>(scores + k) - origin) * float(vmath::kLog2E));
+        store(scores + k, weights), partial += weights;
+      }
+      sums += partial;
+    }
+    float sum = fold_lanes(sums, kAdd);
+    if (task_.zeroes_hidden_rows && sum == 0) sum = 1;
+    for (int64_t k = 0; k < keys_; k += kWidth) store(scores + k, load<Floats>(scores + k) * (1 / sum));
+    if (task_.log_sums.data) *task_.log_sums.from(query, 0).floats() = (origin + vmath::log(splat<Floats>(sum)))[0];
+  }
+
+  const AttentionTask& task_;
+  const int64_t keys_;
+  float* scratch_;
+  Rows scores_, mask_;
+};
+
+template <class Method>
+int64_t attend_by(const AttentionTask& task, float* memory) {
+  Allocator scratch{memory};
+  Method method(task, scratch);
+  if (memory) method.run();
+  return scratch.used;
+}
+
+}  // namespace
+
+int64_t DVM_ISA::attend(const AttentionTask& task, float* scratch) {
+  return (FewQueries::suit(task) ? attend_by<FewQueries>
+          : task.in_pairs        ? attend_by<Head<Pairs>>
+                                 : attend_by<Head<Singles>>)(task, scratch);
+}
+
+}  // namespace dvm

@@ -1,0 +1,139 @@
+// The innermost loop of every contraction: a strip of rows times a panel of columns, summed in registers.
+#pragma once
+
+#include <array>
+
+#include "microkernels/words.h"
+
+namespace dvm {
+namespace {
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kPanelVectors = 4, kRegisters = 32;
+#else
+constexpr int kPanelVectors = 2, kRegisters = 16;
+#endif
+constexpr int64_t kPanel = kPanelVectors * kWidth;
+constexpr int kMostStripRows = 12;
+
+// The sums leave a register for each vector of the panel, and one for the strip's word.
+constexpr int strip_rows(int64_t vectors) { return vectors == 1 ? kMostStripRows : 9 * vectors < kRegisters ? 8 : 6; }
+
+// Brings a block into L2 a few lines at a time, so that the wait for memory hides behind arithmetic.
+class Prefetcher {
+ public:
+  static constexpr int64_t kWordsPerTurn = 32;
+
+  Prefetcher() = default;
+  Prefetcher(Matrix block, int64_t rows, int64_t columns, int64_t turns) {
+    if (block.along != 1) block = block.transposed(), std::swap(rows, columns);
+    if (block.along != 1 || rows <= 0 || columns <= 0 || turns <= 0) return;
+    const int64_t bytes = block.element_bytes();
+    run_ = reinterpret_cast<uintptr_t>(block.data), pitch_ = block.down * bytes, length_ = columns * bytes;
+    runs_ = rows, lines_per_turn_ = least(pieces(rows * pieces(length_, kLine), turns), kMostLinesPerTurn);
+  }
+
+  DVM_INLINE void take_turn() {
+    for (int64_t lines = lines_per_turn_; lines > 0 && runs_;) {
+      const int64_t end = least(done_ + lines * kLine, length_);
+      for (int64_t at = done_; at < end; at += kLine, --lines)
+        __builtin_prefetch(reinterpret_cast<const void*>(run_ + at), 0, 2);
+      if ((done_ = end) == length_) done_ = 0, run_ += pitch_, --runs_;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 64, kMostLinesPerTurn = 32;
+  uintptr_t run_ = 0;
+  int64_t pitch_ = 0, length_ = 0, done_ = 0, runs_ = 0, lines_per_turn_ = 0;
+};
+
+struct Prefetchers {
+  Prefetcher strip, block;
+};
+
+// out = a panel + addend, where the addend may be absent.
+template <class Terms, int Height, int Vectors>
+void multiply_strip(Rows a, Rows panel, int64_t words, const Rows& addend, const Rows& out, Prefetchers& prefetchers) {
+  Floats sums[Height][Vectors] = {};
+#pragma GCC unroll 32
+  for (int v = 0; v < Height * Vectors; ++v) __builtin_prefetch(out[v / Vectors] + v % Vectors * kWidth, 1);
+  for (int64_t k = 0; k < words;) {
+    prefetchers.strip.take_turn(), prefetchers.block.take_turn();
+#pragma GCC unroll 2
+    for (const int64_t end = least(k + Prefetcher::kWordsPerTurn, words); k < end; ++k, panel.data += panel.pitch) {
+      Floats b[Vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);
+#pragma GCC unroll 12
+      for (int r = 0; r < Height; ++r) {
+        const auto word = (Floats)splat<Words>(load<uint32_t>(a[r] + k));
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = Terms::add_products(sums[r][v], word, b[v]);
+      }
+    }
+  }
+  const Rows from = addend, to = out;
+#pragma GCC unroll 32
+  for (int v = 0; v < Height * Vectors; ++v) {
+    const int r = v / Vectors, c = v % Vectors * kWidth;
+    const Floats sum = sums[r][v % Vectors];
+    store(to[r] + c, from.data ? sum + load<Floats>(from[r] + c) : sum);
+  }
+}
+
+template <class Terms, size_t... Shape>
+constexpr auto strip_kernels(std::index_sequence<Shape...>) {
+  constexpr auto height = [](int shape) {
+    const int rows = shape / kPanelVectors + 1, tallest = strip_rows(shape % kPanelVectors + 1);
+    return rows < tallest ? rows : tallest;
+  };
+  return std::array{&multiply_strip<Terms, height(Shape), Shape % kPanelVectors + 1>...};
+}
+template <class Terms>
+constexpr auto kStripKernels = strip_kernels<Terms>(std::make_index_sequence<kMostStripRows * kPanelVectors>{});
+
+// Panels of one width, which is a whole number of vectors. The last may be partly filled.
+struct Panels {
+  Rows first;
+  int64_t distance;
+
+  int64_t width() const { return first.pitch; }
+  Panels from(int64_t word) const { return {first.from(word, 0), distance}; }
+};
+
+// Each row of `a` times each column of the panels. It touches nothing beyond `columns`.
+template <class Terms>
+void multiply_panels(Rows a, Panels panels, Rows addend, Rows out, int64_t rows, int64_t columns, int64_t words,
+                     Prefetchers& prefetchers) {
+  const int64_t strip = strip_rows(pieces(least(panels.width(), columns), kWidth));
+  for (int64_t row = 0, height; row < rows; row += height) {
+    // Two strips of middling height are faster than a full one and a sliver.
+    height = rows - row <= strip ? rows - row : least(strip, (rows - row + 1) / 2);
+    Rows panel = panels.first;
+    for (int64_t column = 0; column < columns; column += panel.pitch, panel.data += panels.distance) {
+      const int64_t width = least(panel.pitch, columns - column);
+      const auto kernel = kStripKernels<Terms>[(height - 1) * kPanelVectors + (width - 1) / kWidth];
+      const Rows from = addend.from(row, column), to = out.from(row, column);
+      if (width % kWidth == 0) {
+        kernel(a.from(row, 0), panel, words, from, to, prefetchers);
+        continue;
+      }
+      alignas(64) float memory[kMostStripRows * kPanel];
+      const Rows edge{memory, kPanel};
+      for (int64_t r = 0; r < height && from.data; ++r)
+        for (int64_t c = 0; c < width; c += kWidth)
+          store(edge[r] + c, load_bytes(from[r] + c, 4 * least(kWidth, width - c)));
+      kernel(a.from(row, 0), panel, words, from.data ? edge : Rows{}, edge, prefetchers);
+      for (int64_t r = 0; r < height; ++r) copy_bytes(to[r], edge[r], 4 * width);
+    }
+  }
+}
+
+// The lanes past the last column are computed on too, and leftovers that read as subnormals would be slow.
+DVM_INLINE void clear_padding(Rows panel, int64_t columns, int64_t words) {
+  for (int64_t k = 0; k < words && columns % kWidth; ++k) store(panel[k] + columns / kWidth * kWidth, Floats{});
+}
+
+}  // namespace
+}  // namespace dvm

@@ -1,0 +1,162 @@
+"""Which ATen nodes become contraction steps, and which stay with torch's library."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .._ir import contractions as ir
+from .._ir.primitives import COMPUTE_DTYPE
+from .._options import Options
+from .._torch import is_dense, statically_known_true
+from .partition import label
+from .support import may_overlap, traced
+
+aten = torch.ops.aten
+FLASH_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+LIBRARY = "a library kernel is used"
+
+
+class Found(NamedTuple):
+    operation: ir.Operation
+    arguments: tuple[fx.Node | None, ...]
+    results: tuple[fx.Node | None, ...]
+    library: str = ""  # these two are for a matmul, as in its step
+    reason: str = ""
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """By name, with the defaults filled in."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {each.name: each.default_value for each in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(type(value) in (int, float, bool) for value in values)
+
+
+def _unless_packed(weights: fx.Node) -> tuple[fx.Node, ir.Packing | None]:
+    if weights.target is not ir.unpack:
+        return weights, None
+    packed, packing, *_ = weights.args
+    return packed, ir.Packing(*packing)  # type: ignore[return-value, misc]
+
+
+def _picked(node: fx.Node, count: int) -> tuple[fx.Node | None, ...] | None:
+    """The nodes that take each result out of a tuple, unless it is used in any other way."""
+    users = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    return tuple(map(users.get, range(count))) if len(users) == len(node.users) and 0 in users else None
+
+
+def _matmul(node: fx.Node, options: Options) -> Found | None:
+    a, b = node.args[-2:]
+    alpha, beta = (arguments_of(node).get(name, 1) for name in ("alpha", "beta"))
+    # BLAS leaves the product out for an alpha of 0, and ATen does so only at times.
+    if not _are_numbers(alpha, beta) or not alpha or traced(node).dtype not in COMPUTE_DTYPE:
+        return None
+    assert isinstance(a, fx.Node) and isinstance(b, fx.Node)
+    sizes = traced(a).shape[-1], *traced(node).shape[-2:]
+    is_shallow, *is_short = (type(size) is int and size < ir.SHORTEST_MATMUL for size in sizes)
+    (b, packing), bias = _unless_packed(b), node.args[0] if len(node.args) == 3 else None
+    is_ours = packing or (traced(node).dtype in options.matmul_dtypes and not (is_shallow or all(is_short)))
+    if not is_ours and (alpha, beta) != (1, 1):
+        return None
+    arguments: Any = a, b, bias if beta else None
+    library = label(node) if (alpha, beta, packing) == (1, 1, None) else ""
+    return Found(
+        ir.Matmul(alpha, beta or 1, packing), arguments, (node,), library, "" if is_ours else LIBRARY
+    )
+
+
+def _window(rank: int, *fields: Sequence[Any]) -> ir.Window | None:
+    """From the steps, padding, dilation and taps, each of which may be given once for all axes."""
+    if not all(_are_numbers(*field) for field in fields):
+        return None
+    pairs: Any = zip(fields, (1, 0, 1, 1), strict=True)
+    return ir.Window(*((neutral if rank == 1 else field[0], field[-1]) for field, neutral in pairs))
+
+
+def _has_rows_end_to_end(image: torch.Tensor) -> bool:
+    rows_follow = image.dim() == 3 or statically_known_true(
+        image.stride(2) == image.size(3) * image.stride(3)
+    )
+    return rows_follow or any(statically_known_true(size == 1) for size in image.shape[2:])
+
+
+def _convolution(node: fx.Node, _: Options) -> Found | None:
+    x, weights, bias, steps, padding, dilation, is_transposed, _, groups = arguments_of(node).values()
+    _, channels, *taps = traced(weights).shape
+    if is_transposed or len(taps) > 2 or not _are_numbers(groups) or not statically_known_true(channels > 0):
+        return None
+    window = _window(len(taps), steps, padding, dilation, taps if _are_numbers(*taps) else [0])
+    weights, packing = _unless_packed(weights)
+    if not window or not _has_rows_end_to_end(traced(node)):
+        return None
+    return Found(ir.Convolution(window, groups, packing), (x, weights, bias), (node,))
+
+
+def _pooling(node: fx.Node, _: Options) -> Found | None:
+    given, averages = arguments_of(node), node.target is aten.avg_pool2d.default
+    result, *indices = ((node,) if averages else _picked(node, 2)) or (None,)
+    taps, divisor = given["kernel_size"], given.get("divisor_override") or 0
+    fields = given["stride"] or taps, given["padding"], given.get("dilation", [1]), taps
+    window = _window(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
+    if (
+        not result
+        or any(index and index.users for index in indices)
+        or not window
+        or not _are_numbers(divisor)
+    ):
+        return None
+    if traced(result).dim() != 4 or not _has_rows_end_to_end(traced(result)):
+        return None
+    operation = ir.Pooling(window, averages, given.get("count_include_pad", False), divisor)
+    return Found(operation, (given["self"],), (result,))
+
+
+def _flash_attention(node: fx.Node, _: Options) -> Found | None:
+    q, k, v, dropout, is_causal, bias, scale = arguments_of(node).values()
+    head, results = traced(q).size(-1), _picked(node, 2)
+    if dropout or not results or not _are_numbers(head if scale is None else scale, is_causal):
+        return None
+    if not statically_known_true(head > 0) or (bias and not traced(bias).is_floating_point()):
+        return None
+    operation = ir.Attention(1 / math.sqrt(head) if scale is None else scale, is_causal=is_causal)
+    return Found(operation, (q, k, v, bias, None), results)
+
+
+def _written_attention(node: fx.Node, _: Options) -> Found:
+    tensors: Any = node.args[:5]
+    settings: Any = node.args[5:]
+    scale, fill, zeroes_hidden_rows = settings
+    return Found(ir.Attention(scale, fill, False, zeroes_hidden_rows), tensors, (node, None))
+
+
+_FINDERS: dict[Any, Callable[[fx.Node, Options], Found | None]] = {
+    **dict.fromkeys(MATMULS, _matmul),
+    aten.convolution.default: _convolution,
+    aten.max_pool2d_with_indices.default: _pooling,
+    aten.avg_pool2d.default: _pooling,
+    FLASH_ATTENTION: _flash_attention,
+    ir.attention: _written_attention,
+}
+
+
+def find_contraction(node: fx.Node, options: Options) -> Found | None:
+    if node.op != "call_function" or node.target not in _FINDERS:
+        return None
+    examples = [each.meta.get("val") for each in node.all_input_nodes]
+    tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+    if "val" not in node.meta or not all(is_dense(tensor) and tensor.is_cpu for tensor in tensors):
+        return None
+    dtypes = {tensor.dtype for tensor in tensors[:3]}
+    if len(dtypes) != 1 or not (node.target in MATMULS or dtypes.issubset(options.matmul_dtypes)):
+        return None
+    found = _FINDERS[node.target](node, options)
+    results = (traced(result) for result in (found.results if found else ()) if result)
+    return None if any(map(may_overlap, results)) and node.target not in MATMULS else found

@@ -1,0 +1,61 @@
+"""Running one contraction on tensors of any strides, and what it should give."""
+
+import contextlib
+
+import torch
+
+from dvm_fusion import _vm
+from dvm_fusion._ir.contractions import Packing, name_of
+from dvm_fusion._ir.plan import Contraction, External, Origin, Plan
+from dvm_fusion._loader import LoadedPlan
+from dvm_fusion._options import Options
+from tests.harness.compilers import assert_same_bits
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def contract(instruction_set, operation, operands, results):
+    tensors = [*operands, *results]
+    numbers = tuple(None if tensor is None else number for number, tensor in enumerate(tensors))
+    dtypes = tuple(getattr(tensor, "dtype", torch.float32) for tensor in tensors)
+    step = Contraction(
+        operation, numbers[: len(operands)], numbers[len(operands) :], dtypes, Origin(name_of(operation))
+    )
+    LoadedPlan(
+        Plan(len(tensors), (External(),) * len(tensors), (), (step,), ()), Options(isa=instruction_set)
+    )(*tensors)
+    return results
+
+
+def expected(operation, operands, results):
+    """The reference's results in float64, rounded once."""
+    wide = [each.double() if each is not None and each.is_floating_point() else each for each in operands]
+    exact = operation.reference([result.shape for result in results if result is not None], *wide)
+    return [
+        None if result is None else each.to(result.dtype) for each, result in zip(exact, results, strict=True)
+    ]
+
+
+def packing(instruction_set, dtype):
+    """None where weights are not packed in advance."""
+    terms = {torch.float32: 1, torch.bfloat16: 2 * Options(isa=instruction_set).multiplies_pairs}.get(dtype)
+    return Packing(_vm.PANEL_COLUMNS[_vm.INSTRUCTION_SETS.index(instruction_set)], terms) if terms else None
+
+
+@contextlib.contextmanager
+def assert_writes_only(result):
+    frame = torch.empty(0, dtype=result.dtype).set_(result.untyped_storage()).fill_(0.5)
+    yield
+    result.fill_(0.5)
+    assert (frame == 0.5).all()
+
+
+def assert_threads_change_no_bit(fn, *args):
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 3, 6):
+            torch.set_num_threads(count)
+            results.append(fn(*args))
+    finally:
+        torch.set_num_threads(threads)
+    assert_same_bits(results[1:], results[:1] * 3)

@@ -1,0 +1,1 @@
+from tests.harness.contraction_suite import *  # noqa: F403

@@ -1,0 +1,189 @@
+"""Our convolution and pooling against their references, and those against ATen."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dvm_fusion import _vm
+from dvm_fusion._ir.contractions import Convolution, Pooling, Window, filter_order, pack
+from tests.harness.compilers import assert_same_bits
+
+from .contractions import (
+    DTYPES,
+    assert_threads_change_no_bit,
+    assert_writes_only,
+    contract,
+    expected,
+    packing,
+)
+from .test_vm import strided
+
+PLAIN = Window((1, 1), (1, 1), (1, 1), (3, 3))
+
+
+def laid_out(rng, shape, dtype, *, is_result=False):
+    """Mostly in one of the two usual orders. Small whole numbers keep every order of summation exact."""
+    if not is_result and rng.random() < 0.2:
+        return strided(rng, shape, dtype, may_broadcast=True)
+    spare = rng.choice([0, 0, 3])  # channels that lie between ours
+    whole = torch.randint(-2, 3, (shape[0], shape[1] + spare, *shape[2:])).to(dtype)
+    return (whole.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.6 else whole)[:, : shape[1]]
+
+
+def random_window(rng, rank, *, most_padding=lambda taps: 4):
+    taps = rng.choice([(1, 1), (3, 3), (3, 3), (2, 2), (1, 5), (7, 2), (9, 10)])
+    steps, dilation = (tuple(rng.choices([1, 1, 1, 2, 3], k=2)) for _ in range(2))
+    padding = tuple(
+        rng.choice([0, min(count // 2, most_padding(count)), most_padding(count)]) for count in taps
+    )
+    fields = zip((steps, padding, dilation, taps), (1, 0, 1, 1), strict=True)
+    return Window(*(field if rank == 2 else (neutral, field[1]) for field, neutral in fields))
+
+
+def random_convolutions(rng, dtype, count):
+    while count:
+        rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2, 5, 37, 80])
+        inputs, outputs = rng.choices([1, 1, 2] if groups > 5 else [1, 3, 8, 17, 32, 70, 150], k=2)
+        window, sizes = random_window(rng, rank), rng.choices([1, 2, 7, 14, 33, 70, 600], k=rank)
+        steps, padding, dilation, taps = (field[-rank:] for field in window)
+        axes = zip(sizes, steps, padding, dilation, taps, strict=True)
+        places = [(size + 2 * p - d * (t - 1) - 1) // s + 1 for size, s, p, d, t in axes]
+        images = rng.choice([0, 1, 1, 1, 2, 3])
+        if min(places) < 1 or groups * inputs * math.prod([*sizes, *taps]) * (outputs + 30) > 3e7:
+            continue
+        count -= 1
+        x = laid_out(rng, (images, groups * inputs, *sizes), dtype)
+        filters = laid_out(rng, (groups * outputs, inputs, *taps), dtype)
+        bias = rng.choice([None, strided(rng, (groups * outputs,), dtype, may_broadcast=True)])
+        out = laid_out(rng, (images, groups * outputs, *places), dtype, is_result=True)
+        convolve = (F.conv1d, F.conv2d)[rank - 1]
+        eager = convolve(
+            x.float(),
+            filters.float(),
+            bias if bias is None else bias.float(),
+            steps,
+            padding,
+            dilation,
+            groups,
+        )
+        yield Convolution(window, groups), [x, filters, bias], out, eager.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_convolutions(instruction_set, dtype):
+    rng = random.Random(f"{instruction_set} {dtype}")
+    for operation, operands, out, eager in random_convolutions(rng, dtype, 120):
+        if operation.groups == 1 and rng.random() < 0.3 and (layout := packing(instruction_set, dtype)):
+            operation = operation._replace(packing=layout)
+            operands[1] = pack(operands[1], layout, filter_order(out.dim()))
+        with assert_writes_only(out):
+            contract(instruction_set, operation, operands, [out])
+            assert torch.equal(out, eager), (operation, [(t.shape, t.stride()) for t in (*operands[:2], out)])
+
+
+def test_reference_convolution_is_atens():
+    for operation, operands, out, eager in random_convolutions(random.Random(0), torch.float32, 40):
+        assert torch.equal(expected(operation, operands, [out])[0], eager)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_poolings(instruction_set, dtype):
+    rng = random.Random(f"{instruction_set} {dtype}")
+    for _ in range(80):
+        window = random_window(rng, 2, most_padding=lambda taps: taps // 2)
+        shape = (
+            rng.choice([1, 2]),
+            rng.choice([1, 3, 16, 40, 100]),
+            rng.choice([28, 31]),
+            rng.choice([28, 33, 90]),
+        )
+        x, hangs_over = laid_out(rng, shape, dtype), rng.random() < 0.5
+        x[0, 0, 3, 3], x[0, -1, 9, 20] = math.nan, -math.inf
+        if rng.random() < 0.5:
+            operation = Pooling(window)
+            eager = F.max_pool2d(x, window.taps, *window[:3], hangs_over)
+        else:
+            operation = Pooling(
+                window._replace(dilation=(1, 1)), True, rng.random() < 0.5, rng.choice([0, 0, 3])
+            )
+            eager = F.avg_pool2d(
+                x.float(),
+                window.taps,
+                *window[:2],
+                hangs_over,
+                operation.counts_padding,
+                operation.divisor or None,
+            ).to(dtype)
+        out = laid_out(rng, eager.shape, dtype, is_result=True)
+        with assert_writes_only(out):
+            assert_same_bits(contract(instruction_set, operation, [x], [out]), [eager])
+        torch.testing.assert_close(expected(operation, [x], [out]), [eager], equal_nan=True)
+
+
+def test_maximum_keeps_the_first_of_two_zeros(instruction_set):
+    x, window = torch.tensor([0.0, -0.0, -0.0, 0.0]).view(1, 1, 1, 4), Window((1, 2), (0, 0), (1, 1), (1, 2))
+    got = contract(instruction_set, Pooling(window), [x], [torch.empty(1, 1, 1, 2)])
+    assert_same_bits(got, [F.max_pool2d(x, (1, 2))])
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("groups", [1, 20])
+def test_nan_and_infinity_reach_only_their_own_windows(instruction_set, order, groups):
+    x, filters = torch.ones(2, 20, 9, 9).to(memory_format=order), torch.ones(20, 20 // groups, 3, 3)
+    x[0, 19, 0, 8], x[1, 0, 4, 0] = math.inf, math.nan
+    operation, operands, results = Convolution(PLAIN, groups), [x, filters, None], [torch.empty_like(x)]
+    assert_same_bits(
+        contract(instruction_set, operation, operands, results), expected(operation, operands, results)
+    )
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_a_million_terms_that_do_not_cancel(instruction_set, order):
+    x, filters = torch.rand(1, 111_112, 3, 4).to(memory_format=order), torch.rand(2, 111_112, 3, 3)
+    operation = Convolution(PLAIN._replace(padding=(0, 0)))
+    (got,) = contract(instruction_set, operation, [x, filters, None], [torch.empty(1, 2, 1, 2)])
+    torch.testing.assert_close(got.double(), F.conv2d(x.double(), filters.double()), rtol=3e-6, atol=0)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("groups", "dtype"), [(1, torch.float32), (1, torch.bfloat16), (2, torch.float32), (160, torch.float32)]
+)
+def test_same_bits_for_any_number_of_threads(instruction_set, order, groups, dtype):
+    x = torch.randn(1, 160, 17, 19, dtype=dtype).to(memory_format=order)
+    operands = [x, torch.randn(160, 160 // groups, 3, 3, dtype=dtype), torch.randn(160, dtype=dtype)]
+    assert_threads_change_no_bit(
+        lambda: contract(instruction_set, Convolution(PLAIN, groups), operands, [torch.empty_like(x)])
+    )
+
+
+@pytest.mark.parametrize(
+    ("operation", "shapes", "message"),
+    [
+        (Convolution(PLAIN), [(1, 4, 5, 5), (4, 3, 3, 3), (4,), (1, 4, 5, 5)], "filters do not fit"),
+        (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 2), (4,), (1, 4, 5, 5)], "filters do not fit"),
+        (Convolution(PLAIN, 3), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (1, 4, 5, 5)], "filters do not fit"),
+        (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (3,), (1, 4, 5, 5)], "shapes of a convolution"),
+        (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (2, 4, 5, 5)], "result does not fit"),
+        (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (1, 4, 5, 50)], "windows do not fit"),
+        (
+            Convolution(PLAIN),
+            [(1, 4, 5, 5), (4, 4, 3), (4,), (1, 4, 5, 5)],
+            "three dimensions, or all have four",
+        ),
+        (
+            Convolution(PLAIN, 1, (64, 1)),
+            [(1, 4, 5, 5), (1, 5), (4,), (1, 4, 5, 5)],
+            "shapes of packed weights",
+        ),
+        (Pooling(PLAIN), [(1, 4, 5, 5), (1, 5, 5, 5)], "result does not fit"),
+        (Pooling(PLAIN._replace(steps=(0, 1))), [(1, 4, 5, 5), (1, 4, 5, 5)], "setting is out of range"),
+    ],
+)
+def test_wrong_operands_are_refused(operation, shapes, message):
+    *operands, out = map(torch.ones, shapes)
+    with pytest.raises(ValueError, match=message):
+        contract(_vm.INSTRUCTION_SETS[0], operation, operands, [out])

@@ -1,0 +1,397 @@
+"""Matmul, convolution and attention in compiled graphs. A test module imports all, and defines `backend`."""
+
+import copy
+import gc
+import math
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from dvm_fusion._ir import contractions
+from dvm_fusion._targets.host.constants import Constants
+
+from . import opinfo
+from .compilers import KERNEL_PREFIXES, assert_same_bits, assert_same_call, copied, watch
+from .operator_checks import check_extreme_values, check_samples
+
+FROZEN = {"freezing": True}
+
+
+@pytest.fixture(autouse=True)
+def our_contractions(monkeypatch):
+    """Also on a processor where the library would get some."""
+    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
+
+
+def steps_of(fn, *args):
+    """What one call ran, by name. A kernel that ran on the blocks of a contraction is "inside"."""
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        fn(*args)
+    steps = Counter()
+    for event in profile.function_events:
+        if event.name.startswith("dvm::"):
+            steps[event.name.removeprefix("dvm::")] += 1
+        elif event.name.startswith(KERNEL_PREFIXES):
+            steps[
+                "inside" if event.cpu_parent and event.cpu_parent.name.startswith("dvm::") else "alone"
+            ] += 1
+    return steps
+
+
+def check_steps(backend, fn, *args, aten=(), options=None, dynamic=None, **expected):
+    compiled = torch.compile(fn, backend=backend, fullgraph=True, options=options, dynamic=dynamic)
+    # Under inductor_npu, the first call builds the kernels, and runs them alone.
+    for _ in range(2):
+        assert_same_call(compiled, fn, lambda: copied(args), zeros=False, roundings=8)
+    assert steps_of(compiled, *copied(args)) == Counter(expected)
+    assert watch(compiled, *copied(args)).aten == set(aten)
+    return compiled
+
+
+def randn(*shapes, dtype=torch.float32):
+    return [(torch.randn(shape) / 4).to(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("name", opinfo.CONTRACTIONS)
+@pytest.mark.parametrize("limit", [7, pytest.param(61, marks=pytest.mark.slow)])
+def test_torchs_own_samples(backend, name, limit, monkeypatch):
+    monkeypatch.setattr(contractions, "SHORTEST_MATMUL", 0)  # they are all short
+    for dtype in [torch.float32, torch.bfloat16, torch.float16][: 1 if limit < 10 else 3]:
+        counts = check_samples(backend, name, opinfo.samples(name, dtype, limit=limit))
+        counts += check_extreme_values(backend, name, dtype) if limit > 10 else {}
+        counts += check_samples(
+            backend, name, opinfo.samples(name, dtype, limit=limit // 2, requires_grad=True)
+        )
+        assert counts["contractions"]
+
+
+EPILOGUES = {
+    "activation": lambda y, other: F.gelu(y),
+    "residual": lambda y, other: F.silu(y) + other,
+    "cast": lambda y, other: y.abs().add(1).double().log(),
+    "several results": lambda y, other: (y.tanh(), y * other, y),
+    "by position": lambda y, other: y + other[0] + other[:, :, :1] + torch.arange(y.size(-1)),
+    "update of an input": lambda y, other: other.add_(y.sigmoid()).sum(-1) * 0 + 1,
+    "norm": lambda y, other: F.layer_norm(y + other, y.shape[-1:]),
+    "softmax": lambda y, other: y.softmax(-1),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_any_kernel_is_an_epilogue(backend, name):
+    def fn(x, weight, bias, other):
+        return EPILOGUES[name](F.linear(x, weight, bias), other)
+
+    check_steps(backend, fn, *randn((3, 211, 40), (72, 40), (72,), (3, 211, 72)), matmul=1, inside=1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_epilogue_for_every_cut_of_the_result(backend, dynamic):
+    def fn(x, weight, other):
+        return (F.linear(x, weight) + other).relu()
+
+    compiled = torch.compile(fn, backend=backend, dynamic=dynamic)
+    for rows, depth, columns in [(2, 300, 1001), (19, 64, 2000), (130, 2500, 300), (1500, 33, 40)][
+        :: 3 - 2 * dynamic
+    ]:
+        args = [
+            torch.randint(-2, 3, shape).float()
+            for shape in [(rows, depth), (columns, depth), (rows, columns)]
+        ]
+        assert_same_bits([compiled(*args), compiled(*args)], [fn(*args)] * 2)
+        assert steps_of(compiled, *args) == Counter(matmul=1, inside=1)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: y.softmax(0),
+        lambda y: y.t().contiguous().sin(),
+        lambda y: y * y.t(),
+        lambda y: y.flip(1).sin(),
+    ],
+)
+def test_kernel_that_reads_across_blocks_runs_afterwards(backend, after):
+    check_steps(backend, lambda x, w: after(x @ w), *randn((300, 40), (40, 300)), matmul=1, alone=1)
+
+
+def test_epilogue_overwrites_no_operand_of_its_matmul(backend):
+    def fn(x, weight):
+        x = x.cumsum(0)
+        return ((x @ weight).double() + 1).float().mul(x).cumsum(0)
+
+    args = [torch.randint(-1, 2, shape).float() for shape in [(20, 1100), (1100, 1100)]]
+    check_steps(backend, fn, *args, aten=["cumsum"], matmul=1, inside=1)
+
+    def update(x, weight):
+        x.add_(x @ weight)
+
+    check_steps(backend, update, *args, matmul=1, alone=1)
+
+
+def test_error_in_an_epilogue(backend):
+    compiled = torch.compile(lambda x, w, table, at: x @ w + table[at], backend=backend)
+    args = [*randn((100, 40), (40, 48), (5, 48)), torch.zeros(100, dtype=torch.int64)]
+    compiled(*args)
+    assert steps_of(compiled, *args) == Counter(matmul=1, inside=1)
+    args[3][77] = 5
+    with pytest.raises(IndexError, match="index 5 is out of range"):
+        compiled(*args)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_prologue_makes_the_weights_a_block_at_a_time(backend, rows, is_linear):
+    def fn(x, codes, scales):
+        weight = codes.float() * scales
+        return F.linear(x, weight) if is_linear else x @ weight
+
+    shape = (900, 700) if is_linear else (700, 900)
+    codes, scales = torch.randint(-9, 9, shape, dtype=torch.int8), torch.randint(1, 4, (shape[0], 1)) / 4
+    place = "alone" if rows == 1 and not is_linear else "inside"
+    check_steps(backend, fn, torch.randint(-2, 3, (rows, 700)).float(), codes, scales, matmul=1, **{place: 1})
+
+
+@pytest.mark.parametrize("rows", [2, 50, 700])
+def test_matmuls_of_one_operand_are_one_step(backend, rows):
+    def fn(x, gate, up, narrow):
+        return F.linear(x, narrow), F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+    check_steps(backend, fn, *randn((rows, 64), (200, 64), (200, 64), (40, 64)), matmul=1, inside=1)
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(1, 1), (0.5, 2), (-3, 0)])
+def test_alpha_and_beta(backend, alpha, beta):
+    def fn(c, a, b):
+        return torch.baddbmm(c, a, b, alpha=alpha, beta=beta), torch.addmm(
+            c, a[0], b[1], alpha=alpha, beta=beta
+        )
+
+    c, a, b = randn((40, 50), (3, 40, 33), (3, 33, 50))
+    c[0, 0] = math.nan
+    check_steps(backend, fn, c, a, b, matmul=2)
+
+
+# ---- Convolution
+
+
+def small_cnn():
+    def block(inputs, outputs, size, **settings):
+        norm = nn.BatchNorm2d(outputs)
+        for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
+            nn.init.uniform_(tensor, 0.5, 1.5)
+        return nn.Conv2d(inputs, outputs, size, padding=size // 2, **settings), norm, nn.Hardswish()
+
+    layers = [*block(3, 24, 5, stride=2, bias=False), nn.MaxPool2d(3, 2, 1), *block(24, 48, 1)]
+    layers += [*block(48, 48, 3, groups=48), *block(48, 32, 3), nn.AvgPool2d(2, ceil_mode=True)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 16, 40)).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_take_their_norms_and_activations(backend, order):
+    model, x = small_cnn().to(memory_format=order), torch.randn(2, 3, 27, 27).to(memory_format=order)
+    compiled = torch.compile(model, backend=backend)
+    torch.testing.assert_close([compiled(x), compiled(x)], [model(x)] * 2)
+    steps = steps_of(compiled, x)
+    assert (steps["convolution"], steps["pooling"], watch(compiled, x).aten) == (4, 2, set())
+    assert steps["inside"] >= 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_convolution_of_one_dimension(backend, dynamic):
+    def fn(x, weight, bias):
+        return F.gelu(F.conv1d(x, weight, bias, stride=2, padding=2, dilation=2, groups=2))
+
+    check_steps(
+        backend, fn, *randn((2, 12, 301), (20, 6, 3), (20,)), dynamic=dynamic, convolution=1, inside=1
+    )
+
+
+def test_convolutions_that_stay_with_the_library(backend):
+    def fn(x, weight):
+        pooled, places = F.max_pool2d(F.conv_transpose2d(x, weight), 2, return_indices=True)
+        return pooled, places, F.conv3d(x[None], weight[None, :1, :2])
+
+    compiled, args = torch.compile(fn, backend=backend), randn((1, 4, 6, 6), (4, 4, 3, 3))
+    assert_same_call(compiled, fn, lambda: copied(args))
+    assert watch(compiled, *args).aten == {"convolution", "max_pool2d_with_indices"}
+
+
+# ---- Attention
+
+
+def heads(x, count):
+    return x.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+def repeated(x, times):
+    return x[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
+
+
+def causal(q):
+    return torch.ones(q.size(-2), q.size(-2), dtype=torch.bool).tril()
+
+
+ATTENTIONS = {
+    "sdpa": lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias),
+    "sdpa of copies": lambda q, k, v, bias: F.scaled_dot_product_attention(
+        q.contiguous(), k.contiguous(), v.contiguous(), is_causal=True
+    ),
+    "written": lambda q, k, v, bias: (q @ k.mT / math.sqrt(q.size(-1)) + bias).softmax(-1) @ v,
+    "written with dropout": lambda q, k, v, bias: (
+        F.dropout(F.softmax(bias + q @ k.mT * 0.3, -1, dtype=torch.float32).to(q.dtype), 0.1, False) @ v
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("group", [1, 3])
+def test_attention_copies_no_head(backend, name, group):
+    def fn(q, k, v, bias, weight):
+        k, v = (repeated(heads(x, 6 // group), group) if group > 1 else heads(x, 6) for x in (k, v))
+        mixed = ATTENTIONS[name](heads(q, 6), k, v, bias)
+        return mixed.transpose(1, 2).contiguous().view(q.shape) @ weight
+
+    args = randn((2, 70, 96), (2, 70, 96 // group), (2, 70, 96 // group), (2, 1, 70, 70), (96, 32))
+    check_steps(backend, fn, *args, attention=1, matmul=1)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9, 0.5])
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+def test_written_attention_with_a_boolean_mask(backend, fill, batch):
+    def fn(q, k, v, keep):
+        return torch.where(keep, q @ k.mT, fill).mul(0.5).softmax(-1) @ v
+
+    q, k, v = randn((*batch, 40, 8), (*batch, 50, 8), (*batch, 50, 12))
+    keep = torch.rand(40, 50) < 0.7
+    keep[3], keep[:, 7], k[..., 7, 0] = False, False, math.nan
+    check_steps(backend, fn, q, k, v, keep, attention=1)
+
+
+def test_written_attention_of_any_length(backend):
+    def fn(q, k, v):
+        return (q @ k.mT).masked_fill(~causal(q), -math.inf).softmax(-1) @ v
+
+    compiled = torch.compile(fn, backend=backend)
+    for length in (9, 33, 2, 140):
+        args = randn(*[(2, 3, length, 8)] * 3)
+        assert_same_call(compiled, fn, lambda args=args: copied(args), zeros=False)
+        assert steps_of(compiled, *args)["attention"] == 1
+
+
+@pytest.mark.parametrize(
+    "weights_of",
+    [
+        lambda s, bias: s.softmax(-2),
+        lambda s, bias: (s.tanh() + bias).softmax(-1),
+        lambda s, bias: ((s + bias) * 2).softmax(-1),
+        lambda s, bias: (s.masked_fill(bias > 0, -9) + bias).softmax(-1),
+        lambda s, bias: s.mT.softmax(-1),
+        lambda s, bias: s.softmax(-1) * bias,
+        lambda s, bias: s.half().float().softmax(-1),
+    ],
+)
+def test_other_arithmetic_is_not_taken_for_attention(backend, weights_of):
+    def fn(q, k, v, bias):
+        return weights_of(q @ k.mT, bias) @ v
+
+    compiled = torch.compile(fn, backend=backend)
+    args = [torch.randint(-2, 3, shape) / 4 for shape in [*[(2, 40, 32)] * 3, (40, 40)]]
+    assert_same_call(compiled, fn, lambda: copied(args), zeros=False)
+    assert steps_of(compiled, *args)["matmul"] == 2
+
+
+def test_training_uses_our_attention_and_convolution_forward(backend):
+    def fn(x, filters):
+        y = F.conv1d(x, filters, padding=1).mT.unflatten(-1, (2, -1)).transpose(1, 2).contiguous()
+        return F.scaled_dot_product_attention(y, y * 2, y + 1, is_causal=True).square().sum()
+
+    args = [x.requires_grad_() for x in randn((2, 5, 90), (16, 5, 3))]
+    compiled = torch.compile(fn, backend=backend)
+    ours, eager = (torch.autograd.grad(each(*args), args) for each in (compiled, fn))
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+    assert {"attention", "convolution"} < steps_of(compiled, *args).keys()
+
+
+# ---- Weights
+
+
+def remembered():
+    return [entry for constants in Constants._by_plan.values() for entry in constants._entries.values()]
+
+
+def test_weights_are_read_in_place(backend):
+    model, x = small_cnn(), torch.randn(1, 3, 27, 27)
+    compiled = torch.compile(model, backend=backend)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), model(x))
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data += tensor.data // 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_freezing_folds_the_norms_and_packs_once(backend, dtype):
+    exact, x = small_cnn().to(dtype).double(), torch.randn(2, 3, 27, 27).to(dtype)
+    model = copy.deepcopy(exact).to(dtype)
+    compiled = torch.compile(model, backend=backend, options=FROZEN)
+    errors = [(each(x) - exact(x.double())).norm() for each in (compiled, model)]
+    assert errors[0] < 2 * errors[1]
+    activity = watch(compiled, x)
+    assert activity.kernels and not activity.aten
+    assert not any("batch_norm" in name for name in activity.kernels)
+
+
+def test_frozen_model_sees_the_updates_that_torch_counts(backend):
+    model, other, x = small_cnn(), small_cnn(), torch.randn(1, 3, 27, 27)
+    compiled = torch.compile(lambda net: net(x), backend=backend, options=FROZEN)
+    torch.testing.assert_close([compiled(model), compiled(other)], [model(x), other(x)])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        model.load_state_dict(other.state_dict())
+        torch.testing.assert_close(compiled(model), other(x))
+        model[-1].weight.data = torch.randn_like(model[-1].weight) / 20
+        torch.testing.assert_close(compiled(model), model(x))
+        before = compiled(other)
+        other[0].weight.data.zero_()  # what the manual warns of
+        assert torch.equal(compiled(other), before)
+
+
+def test_packed_weights_are_shared_between_shapes_and_go_with_the_model(backend):
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(50, 70), nn.ReLU(), nn.Linear(70, 33))
+        compiled = torch.compile(lambda net, x: net(x), backend=backend, options=FROZEN)
+        known = [*map(id, before := remembered())]
+        for rows in (5, 1, 90):
+            torch.testing.assert_close(compiled(model, x := torch.randn(rows, 50)), model(x))
+    (packed,) = (weakref.ref(entry.results[0]) for entry in remembered() if id(entry) not in known)
+    del model, before
+    gc.collect()
+    assert packed() is None
+
+
+def test_freezing_leaves_alone_what_changes_or_is_returned(backend):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.bias.add_(1)
+            return super().forward(x) + self.bias.exp(), (self.weight * 2)[0]
+
+    model, x = Counting(40, 48).requires_grad_(False), torch.randn(8, 40)
+    compiled = torch.compile(copy.deepcopy(model), backend=backend, options=FROZEN)
+    for _ in range(3):
+        torch.testing.assert_close(results := compiled(x), model(x))
+        results[1].zero_()
+    assert steps_of(compiled, x)["matmul"] == 1
+
+
+def test_freezing_does_not_touch_training(backend):
+    model, x = nn.Linear(40, 48), torch.randn(33, 40)
+    compiled = torch.compile(model, backend=backend, options=FROZEN)
+    for _ in range(2):
+        ours, eager = (
+            torch.autograd.grad(each(x).square().sum(), model.weight) for each in (compiled, model)
+        )
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+        model.weight.data *= 2
