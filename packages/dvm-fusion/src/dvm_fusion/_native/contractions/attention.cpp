@@ -57,9 +57,12 @@ class Attention final : public Contraction {
   void run() override {
     if (!tasks_) return;
     const auto attend = request_.kernels.attend;
-    run_tasks(request_.execution, threads_, tasks_, attend(task_at(parts_ - 1), nullptr),
+    run_tasks(request_.execution, threads_, tasks_, attend(task_at(parts_ - 1), nullptr, nullptr),
               [&](Shares::Queue& queue, float* scratch) {
-                for (int64_t number; queue.take(number);) attend(task_at(number), scratch);
+                for (int64_t number; queue.take(number);) {
+                  const AttentionTask next = task_at(number + queue.has_more_after(number));
+                  attend(task_at(number), queue.has_more_after(number) ? &next : nullptr, scratch);
+                }
               });
   }
 

@@ -97,7 +97,7 @@ class Convolution final : public Contraction {
   bool block_the_channels(const Request& request, Products& all, Product& product) {
     const int64_t terms = request.in_pairs() ? 2 : 1, taps = windows_.taps();
     int64_t block = 64 * terms;
-    while (block * taps > kBlockWords * terms) block /= 2;
+    while (block * taps > kBlockWords / 2 * terms) block /= 2;
     if (block < kFewestChannels || windows_.channels % terms) return false;
     windows_.channel_block = block, all.block_unit = block * taps, product.b.form = Factor::kFilters;
     return true;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kVector = 16;  // the most floats in one
 constexpr int64_t kShortestStream = 32;
-constexpr int64_t kPlainBlockWords = 512, kMostSlabWords = 4096;
+constexpr int64_t kPlainBlockWords = 1024, kMostSlabWords = 4096;
 constexpr int64_t kSharesPerThread = 4;  // so that a thread that is done has something to help with
 constexpr double kStreamingCost = 8;
 
@@ -16,8 +16,13 @@ int64_t piece_of(int64_t length, int64_t pieces, int64_t unit) {
   return std::max(round_up(ceil_div(length, pieces), unit), unit);
 }
 
+// Where the nth of so many pieces begins. They are as even as multiples of `unit` can be.
+int64_t cut(int64_t length, int64_t pieces, int64_t unit, int64_t n) {
+  return std::min(length, ceil_div(ceil_div(length, unit) * n, pieces) * unit);
+}
+
 // Of one element.
-double copying_cost(Matrix matrix) { return matrix.along == 1 ? 6 : matrix.down == 1 ? 10 : 48; }
+double copying_cost(Matrix matrix) { return matrix.along == 1 ? 2 : matrix.down == 1 ? 4 : 32; }
 
 // The stride of a single row or column is free, and 1 opens the fast paths.
 Matrix tidied(Matrix matrix, int64_t rows, int64_t columns) {
@@ -45,7 +50,7 @@ class Multiplication final : public Contraction {
     }
     if (!all_.rows || !columns_) batch_ = 0;
     if (!batch_) return;
-    const int64_t most = all_.block_unit > 32 ? kBlockWords * terms_per_word_ : kPlainBlockWords * terms_per_word_;
+    const int64_t most = (all_.a.form == Factor::kWindows ? kBlockWords / 2 : kPlainBlockWords) * terms_per_word_;
     const int64_t longest = most / all_.block_unit * all_.block_unit;
     block_ = piece_of(all_.depth, std::max<int64_t>(ceil_div(all_.depth, longest), 1), all_.block_unit);
     grid_ = choose_grid(1);
@@ -162,6 +167,10 @@ class Multiplication final : public Contraction {
     return task;
   }
 
+  int64_t row_unit(const MatmulTask& task, int64_t pieces) const {
+    return grid_.is_thin ? kVector : task.rows >= 4 * kGroupRows * pieces ? kGroupRows : 8;
+  }
+
   int64_t column_unit(const MatmulTask& task) const {
     return task.b.form == Factor::kPanels ? request_.kernels.panel_columns : kVector;
   }
@@ -170,10 +179,11 @@ class Multiplication final : public Contraction {
   MatmulTask task_at(int64_t number, int64_t product) const {
     const int64_t n = number / grid_.down / grid_.across;
     MatmulTask task = whole(all_.each[product], std::min(n, batch_ - 1), grid_.is_transposed);
-    const int64_t height = piece_of(task.rows, grid_.down, row_unit_);
-    const int64_t width = piece_of(task.columns, grid_.across, column_unit(task));
-    task.row = number % grid_.down * height, task.column = number / grid_.down % grid_.across * width;
-    task.rows = std::min(height, task.rows - task.row), task.columns = std::min(width, task.columns - task.column);
+    const int64_t down = number % grid_.down, across = number / grid_.down % grid_.across;
+    const int64_t rows = row_unit(task, grid_.down), columns = column_unit(task);
+    task.row = cut(task.rows, grid_.down, rows, down), task.column = cut(task.columns, grid_.across, columns, across);
+    task.rows = cut(task.rows, grid_.down, rows, down + 1) - task.row;
+    task.columns = cut(task.columns, grid_.across, columns, across + 1) - task.column;
     return task;
   }
 
@@ -194,19 +204,24 @@ class Multiplication final : public Contraction {
   }
 
   int64_t most_columns(const MatmulTask& task) const {
-    const int64_t panel = request_.kernels.panel_columns, room = slab_room(task);
-    const int64_t narrowest = room / std::max(block_ / terms_per_word_, kPlainBlockWords) / panel * panel;
-    return std::clamp(room / words() / panel * panel, narrowest, kMostColumns);
+    const int64_t panel = request_.kernels.panel_columns, room = slab_room(task) / panel;
+    return std::clamp(room / (block_ / terms_per_word_) * panel, panel, kMostColumns);
   }
+
+  bool is_large(int64_t floats) const { return floats > 2 * request_.kernels.packed_words; }  // for L2
 
   double cost_of(const MatmulTask& task, int64_t rows, int64_t columns) const {
     const double lanes = std::max<double>(round_up(columns, kVector), 1.25 * kVector);  // one vector is bound by loads
     const bool a_is_ready = task.a.form == Factor::kMatrix && task.a.matrix.along == 1 &&
                             task.a.matrix.element_bytes() * terms_per_word_ == 4;
-    const double of_a = kStreamingCost + (a_is_ready ? 0 : copying_cost(task.a.matrix));
-    const double of_b =
-        kStreamingCost + (task.b.form == Factor::kPanels ? 0 : copying_cost(task.b.matrix.transposed()));
-    const double of_out = task.sums_in_place() ? 0 : copying_cost(task.out);
+    const double of_a =
+        (is_large(task.rows * words()) ? kStreamingCost : 0) + 2 + (a_is_ready ? 0 : 4 * copying_cost(task.a.matrix));
+    // With few rows the wait for memory is all, and nothing is fetched while a slab is packed.
+    const double packing = copying_cost(task.b.matrix.transposed()) * (task.rows <= 2 * kVector ? 4 : 1.5);
+    const double of_b = kStreamingCost + (task.b.form == Factor::kPanels ? 0 : packing);
+    // A transposed result is written in short runs, each of which waits for its line unless that is in L2.
+    const bool is_far = task.out.along != 1 && is_large(task.rows * task.columns);
+    const double of_out = task.sums_in_place() ? 0 : copying_cost(task.out) * (is_far ? 16 : 4) * terms_per_word_;
     return (rows * (lanes + of_a) + columns * of_b) * words() + rows * lanes * (of_out + 8);
   }
 
@@ -225,10 +240,10 @@ class Multiplication final : public Contraction {
       const int64_t fewest = ceil_div(task.columns, most_columns(task));
       for (int64_t down = 1; down <= threads; ++down) {
         const int64_t side_by_side = threads / down, across = round_up(fewest, side_by_side);
-        const int64_t rows = std::min(task.rows, piece_of(task.rows, down, row_unit_));
+        const int64_t rows = std::min(task.rows, piece_of(task.rows, down, row_unit(task, down)));
         const int64_t columns = std::min(task.columns, piece_of(task.columns, across, column_unit(task)));
-        const double cost =
-            cost_of(task, rows, columns) * ceil_div(ceil_div(task.columns, columns), side_by_side) * weight;
+        const double cost = cost_of(task, rows, columns) * task.columns / columns /
+                            std::min(side_by_side, ceil_div(task.columns, columns)) * weight;
         if (cost < best.cost) best = {is_transposed, false, down, across, cost};
       }
     }
@@ -236,7 +251,7 @@ class Multiplication final : public Contraction {
   }
 
   void refine_grid() {
-    if (grid_.is_thin) return void(row_unit_ = kVector);
+    if (grid_.is_thin) return;
     const MatmulTask task = whole(*widest_, 0, grid_.is_transposed);
     const int64_t width = piece_of(task.columns, grid_.across, column_unit(task));
     const int64_t fitting = std::min(slab_room(task) / width, kMostSlabWords) * terms_per_word_ / block_;
@@ -299,7 +314,7 @@ class Multiplication final : public Contraction {
   Products all_;
   const int64_t terms_per_word_ = request_.in_pairs() ? 2 : 1;
   const Product* widest_ = &all_.each[0];
-  int64_t batch_, columns_ = 0, threads_ = 1, block_ = 0, slab_ = 0, row_unit_ = 8;
+  int64_t batch_, columns_ = 0, threads_ = 1, block_ = 0, slab_ = 0;
   Grid grid_{};
   Dense computed_{};
   int64_t finished_product_ = -1;

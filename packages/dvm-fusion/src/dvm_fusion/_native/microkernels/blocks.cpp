@@ -114,7 +114,7 @@ class Blocks {
 
   Rows bias_at(int64_t row, int64_t rows) {
     const Matrix bias = task_.bias.from(row, task_.column);
-    if (!bias.data || bias.has_float_rows()) return rows_of(bias);
+    if (!bias.data || (bias.has_float_rows() && lanes_ == task_.columns)) return rows_of(bias);
     read(addend_, bias, bias.down ? rows : 1, task_.columns);
     return {addend_.data, bias.down ? addend_.pitch : 0};
   }
@@ -130,7 +130,8 @@ class Blocks {
     const bool is_last = term + depth == task_.depth, in_place = task_.sums_in_place();
     const MatmulTask* const following = is_last ? next_ : &task_;
     const int64_t following_term = is_last ? 0 : term + depth, strip = strip_rows(panels.width() / kWidth);
-    const int64_t turns = pieces(task_.columns, panels.width()) * (words(depth) / Prefetcher::kWordsPerTurn);
+    prefetchers_.words_per_turn = task_.rows <= 64 ? 16 : 32;  // many lines at once would have to queue
+    const int64_t turns = pieces(task_.columns, panels.width()) * (words(depth) / prefetchers_.words_per_turn);
     prefetchers_.block = prefetch_slab(following, following_term, turns * pieces(task_.rows, strip));
     for (int64_t r = 0, finished = 0, rows; r < task_.rows; r += rows) {
       rows = least(kGroupRows, task_.rows - r);
@@ -143,8 +144,9 @@ class Blocks {
       do {
         const int64_t count = least(task_.block, depth - k);
         const Rows addend = term + k ? sums : task_.is_scaled() ? Rows{} : bias_at(row, rows);
-        multiply_panels<Terms>(strips_at(row, term + k, rows, count), panels.from(words(k)), addend, sums, rows,
-                               task_.columns, words(count), prefetchers_);
+        prefetchers_.fetches_out = !k && (in_place || depth < task_.depth);
+        multiply_panels<Terms>(strips_at(row, term + k, rows, count), panels.from(words(k)), addend, sums, rows, lanes_,
+                               words(count), prefetchers_);
       } while ((k += task_.block) < depth);
       if (!is_last) continue;
       if (task_.is_scaled()) scale(sums, bias_at(row, rows), rows);
@@ -163,6 +165,7 @@ class Blocks {
   Rows addend_;  // a bias that cannot
   Rows staged_;  // sums that cannot be made in place
   Prefetchers prefetchers_;
+  const int64_t lanes_ = task_.sums_in_place() ? task_.columns : padded(task_.columns);  // the columns to compute
 };
 
 void multiply(const MatmulTask& task, const MatmulTask* next, MatmulThread& thread) {

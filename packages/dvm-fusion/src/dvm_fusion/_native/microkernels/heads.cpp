@@ -41,18 +41,30 @@ struct Range {
 void find_ranges(Range* ranges, Matrix mask, int64_t queries, int64_t keys, Rows spare) {
   if (!mask.down) queries = 1;
   const Rows rows = mask.has_float_rows() ? rows_of(mask) : (read_mask(spare, mask, queries, keys), spare);
-  for (int64_t key = 0; key < keys; key += kWidth) {
-    const int64_t count = least(kWidth, keys - key);
-    Floats low = splat<Floats>(kInfinity), high = -low;
-    Bits<Floats> nan{};
-    for (int64_t q = 0; q < queries; ++q) {
-      const Floats x = count == kWidth ? load<Floats>(rows[q] + key) : load_bytes(rows[q] + key, 4 * count);
-      low = smaller(low, x), high = larger(high, x), nan |= x != x;
+  for (int64_t key = 0; key < keys; key += kPanel) {
+    Floats low[kPanelVectors], high[kPanelVectors];
+    Words size[kPanelVectors] = {};  // its bits tell of a NaN
+    for (int v = 0; v < kPanelVectors; ++v) low[v] = splat<Floats>(kInfinity), high[v] = -low[v];
+    const auto scan = [&](auto fetch) __attribute__((always_inline)) {
+      for (int64_t q = 0; q < queries; ++q) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const Floats x = fetch(rows[q] + key, v * kWidth);
+          low[v] = smaller(low[v], x), high[v] = larger(high[v], x), size[v] = kLarger(size[v], (Words)x << 1);
+        }
+      }
+    };
+    const int64_t count = keys - key;
+    count >= kPanel ? scan([](const float* row, int64_t c) { return load<Floats>(row + c); })
+                    : scan([=](const float* row, int64_t c) {
+                        return c < count ? load_bytes(row + c, 4 * least(kWidth, count - c)) : Floats{};
+                      });
+    for (int v = 0; v < kPanelVectors && v * kWidth < count; ++v) {
+      const auto is_key = lane_numbers<Floats>() < float(count - v * kWidth);
+      *ranges++ = any(size[v] > 0xff000000) ? Range{-kInfinity, kInfinity}
+                                            : Range{-fold_lanes(is_key ? -low[v] : -kInfinity, kLarger),
+                                                    fold_lanes(is_key ? high[v] : -kInfinity, kLarger)};
     }
-    const auto is_key = lane_numbers<Floats>() < float(count);
-    *ranges++ = any(nan) ? Range{-kInfinity, kInfinity}
-                         : Range{-fold_lanes(is_key ? -low : -kInfinity, kLarger),
-                                 fold_lanes(is_key ? high : -kInfinity, kLarger)};
   }
 }
 
@@ -86,13 +98,14 @@ class Head {
     mask_ = scratch.take(kKeyBlock, kPanel);
   }
 
-  void run() {
+  void run(const AttentionTask* next) {
     for (int64_t query = 0; query < task_.queries; query += kPanel) begin(panel_at(query));
     const int64_t keys = visible(task_.queries);
     for (key_ = 0; key_ < keys; key_ += kKeyBlock) {
       count_ = least(kKeyBlock, task_.keys - key_), bound_ = -1;
       Terms::read_strip(keys_, task_.k.from(key_, 0), count_, task_.head);
       Terms::read_strip(values_, task_.v.from(key_, 0).transposed(), task_.value_head, count_);
+      key_ + kKeyBlock < keys ? fetch_ahead(&task_, key_ + kKeyBlock) : fetch_ahead(next, 0);
       for (int64_t query = 0; query < task_.queries; query += kPanel) attend_to_block(panel_at(query));
     }
     for (int64_t query = 0; query < task_.queries; query += kPanel) end(panel_at(query));
@@ -124,6 +137,20 @@ class Head {
 
   // Without a mask the scores stay unscaled, which saves a pass over them.
   float unit() const { return is_masked_ ? 1 : task_.scale; }
+
+  // The next block's keys and values. Before another task, also its queries and the place for our results.
+  void fetch_ahead(const AttentionTask* task, int64_t key) {
+    scoring_ = mixing_ = {};
+    if (!task) return;
+    const int64_t count = least(kKeyBlock, task->keys - key), panels = pieces(task_.queries, kPanel);
+    const int64_t work =
+        pieces(panels, 2) * words(count_ * task_.head) / (strip_rows(kPanelVectors) * scoring_.words_per_turn);
+    scoring_.strip = {task->k.from(key, 0), count, task->head, work + 1};
+    mixing_.strip = {task->v.from(key, 0), count, task->value_head, work + 1};
+    if (key) return;
+    scoring_.block = {task->q.from(task->first_query, 0), task->queries, task->head, work + 1};
+    mixing_.block = {task_.out.from(task_.first_query, 0), task_.queries, task_.value_head, work + 1};
+  }
 
   void begin(const Panel& panel) {
     clear_padding(panel.queries, panel.count, words(task_.head));
@@ -231,11 +258,11 @@ class Head {
     if (count > 0 && is_masked_) study_masks(panel, count, adds, fills);
     if (count <= 0) return;
     const int64_t columns = padded(panel.count);
-    multiply_panels<Terms>(keys_, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), idle_);
+    multiply_panels<Terms>(keys_, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), scoring_);
     apply_masks(panel, count, adds, fills);
     for (int64_t c = 0; c < columns; c += kWidth) weigh(panel, c, count);
     multiply_panels<Terms>(values_, {scores_, 0}, panel.results, panel.results, task_.value_head, columns, words(count),
-                           idle_);
+                           mixing_);
   }
 
   void end(const Panel& panel) {
@@ -259,7 +286,7 @@ class Head {
   Rows scores_, mask_;                    // of the block, for one panel
   int64_t key_ = 0, count_ = 0;           // the block
   float bound_ = -1, largest_query_ = -1;
-  Prefetchers idle_;
+  Prefetchers scoring_, mixing_;  // during each of the two products
 };
 
 // A few queries would leave most lanes empty. Their keys and values are streamed through instead, in place.
@@ -276,7 +303,7 @@ class FewQueries {
     mask_ = scratch.take(2, padded(keys_));
   }
 
-  void run() {
+  void run(const AttentionTask*) {
     multiply(task_.k, task_.q, matrix_of(scores_).transposed(), keys_, task_.head);
     for (int64_t query = 0; query < task_.queries; ++query) weigh(query);
     multiply(task_.v.transposed(), matrix_of(scores_), task_.out.transposed(), task_.value_head, keys_);
@@ -323,19 +350,19 @@ class FewQueries {
 };
 
 template <class Method>
-int64_t attend_by(const AttentionTask& task, float* memory) {
+int64_t attend_by(const AttentionTask& task, const AttentionTask* next, float* memory) {
   Allocator scratch{memory};
   Method method(task, scratch);
-  if (memory) method.run();
+  if (memory) method.run(next);
   return scratch.used;
 }
 
 }  // namespace
 
-int64_t DVM_ISA::attend(const AttentionTask& task, float* scratch) {
+int64_t DVM_ISA::attend(const AttentionTask& task, const AttentionTask* next, float* scratch) {
   return (FewQueries::suit(task) ? attend_by<FewQueries>
           : task.in_pairs        ? attend_by<Head<Pairs>>
-                                 : attend_by<Head<Singles>>)(task, scratch);
+                                 : attend_by<Head<Singles>>)(task, next, scratch);
 }
 
 }  // namespace dvm

@@ -15,6 +15,7 @@ constexpr int kPanelVectors = 2, kRegisters = 16;
 #endif
 constexpr int64_t kPanel = kPanelVectors * kWidth;
 constexpr int kMostStripRows = 12;
+constexpr int64_t kLongestSum = 576;  // in words; a longer one is made in two halves, which rounds less
 
 // The sums leave a register for each vector of the panel, and one for the strip's word.
 constexpr int strip_rows(int64_t vectors) { return vectors == 1 ? kMostStripRows : 9 * vectors < kRegisters ? 8 : 6; }
@@ -22,8 +23,6 @@ constexpr int strip_rows(int64_t vectors) { return vectors == 1 ? kMostStripRows
 // Brings a block into L2 a few lines at a time, so that the wait for memory hides behind arithmetic.
 class Prefetcher {
  public:
-  static constexpr int64_t kWordsPerTurn = 32;
-
   Prefetcher() = default;
   Prefetcher(Matrix block, int64_t rows, int64_t columns, int64_t turns) {
     if (block.along != 1) block = block.transposed(), std::swap(rows, columns);
@@ -50,18 +49,22 @@ class Prefetcher {
 
 struct Prefetchers {
   Prefetcher strip, block;
+  int64_t words_per_turn = 32;
+  bool fetches_out = false;  // the result is not in cache yet
 };
 
 // out = a panel + addend, where the addend may be absent.
 template <class Terms, int Height, int Vectors>
 void multiply_strip(Rows a, Rows panel, int64_t words, const Rows& addend, const Rows& out, Prefetchers& prefetchers) {
   Floats sums[Height][Vectors] = {};
+  if (prefetchers.fetches_out)
 #pragma GCC unroll 32
-  for (int v = 0; v < Height * Vectors; ++v) __builtin_prefetch(out[v / Vectors] + v % Vectors * kWidth, 1);
+    for (int v = 0; v < Height * Vectors; ++v) __builtin_prefetch(out[v / Vectors] + v % Vectors * kWidth, 1);
+  const int64_t turn = prefetchers.words_per_turn;
   for (int64_t k = 0; k < words;) {
     prefetchers.strip.take_turn(), prefetchers.block.take_turn();
 #pragma GCC unroll 2
-    for (const int64_t end = least(k + Prefetcher::kWordsPerTurn, words); k < end; ++k, panel.data += panel.pitch) {
+    for (const int64_t end = least(k + turn, words); k < end; ++k, panel.data += panel.pitch) {
       Floats b[Vectors];
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);
@@ -107,16 +110,22 @@ template <class Terms>
 void multiply_panels(Rows a, Panels panels, Rows addend, Rows out, int64_t rows, int64_t columns, int64_t words,
                      Prefetchers& prefetchers) {
   const int64_t strip = strip_rows(pieces(least(panels.width(), columns), kWidth));
+  const int64_t run = words > kLongestSum ? (words + 1) / 2 : words;
   for (int64_t row = 0, height; row < rows; row += height) {
     // Two strips of middling height are faster than a full one and a sliver.
     height = rows - row <= strip ? rows - row : least(strip, (rows - row + 1) / 2);
     Rows panel = panels.first;
     for (int64_t column = 0; column < columns; column += panel.pitch, panel.data += panels.distance) {
       const int64_t width = least(panel.pitch, columns - column);
-      const auto kernel = kStripKernels<Terms>[(height - 1) * kPanelVectors + (width - 1) / kWidth];
+      const auto once = kStripKernels<Terms>[(height - 1) * kPanelVectors + (width - 1) / kWidth];
+      const auto kernel = [&](Rows first_addend, Rows sums) __attribute__((always_inline)) {
+        int64_t k = 0;
+        do once(a.from(row, k), panel.from(k, 0), least(run, words - k), k ? sums : first_addend, sums, prefetchers);
+        while ((k += run) < words);
+      };
       const Rows from = addend.from(row, column), to = out.from(row, column);
       if (width % kWidth == 0) {
-        kernel(a.from(row, 0), panel, words, from, to, prefetchers);
+        kernel(from, to);
         continue;
       }
       alignas(64) float memory[kMostStripRows * kPanel];
@@ -124,7 +133,7 @@ void multiply_panels(Rows a, Panels panels, Rows addend, Rows out, int64_t rows,
       for (int64_t r = 0; r < height && from.data; ++r)
         for (int64_t c = 0; c < width; c += kWidth)
           store(edge[r] + c, load_bytes(from[r] + c, 4 * least(kWidth, width - c)));
-      kernel(a.from(row, 0), panel, words, from.data ? edge : Rows{}, edge, prefetchers);
+      kernel(from.data ? edge : Rows{}, edge);
       for (int64_t r = 0; r < height; ++r) copy_bytes(to[r], edge[r], 4 * width);
     }
   }

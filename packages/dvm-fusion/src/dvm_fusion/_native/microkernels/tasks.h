@@ -92,12 +92,12 @@ class MatmulThread {
 
 constexpr int64_t kGroupRows = 24;           // a whole number of strips, and of squares to transpose
 constexpr int64_t kThinColumns = 3;          // up to so many, `a` is streamed through and nothing is packed
-constexpr int64_t kBlockWords = 640;         // the most in a block, where a word is a float or a pair
+constexpr int64_t kBlockWords = 1152;        // the most in a block, where a word is a float or a pair
 constexpr int64_t kMostColumns = 1024;       // of a task
 constexpr int64_t kPackedWords = 1 << 17;    // the most in a slab of a task's columns
 constexpr int64_t kStagedWords = 1 << 18;    // for sums that wait for another slab, and cannot wait in `out`
 constexpr int64_t kComputedWords = 1 << 16;  // for a prologue's block, at the end of the scratch memory
-constexpr int64_t kMatmulScratch = 9 << 16, kThinScratch = 50 << 10;
+constexpr int64_t kMatmulScratch = 10 << 16, kThinScratch = 50 << 10;
 
 // Some queries of one head: out = softmax(keep ? scale q k' + bias : fill) v. Each mask may be absent.
 struct AttentionTask {
@@ -133,14 +133,14 @@ struct Microkernels {
   void (*multiply)(const MatmulTask& task, const MatmulTask* next, MatmulThread& thread);
   void (*multiply_thin)(const MatmulTask& task, float* scratch);
   // These two return the floats of scratch memory that they need, and do nothing else if it is null.
-  int64_t (*attend)(const AttentionTask& task, float* scratch);
+  int64_t (*attend)(const AttentionTask& task, const AttentionTask* next, float* scratch);
   int64_t (*slide)(const StencilTask& task, float* scratch);
 };
 
 #ifdef DVM_ISA
 namespace DVM_ISA {
 void multiply_thin(const MatmulTask&, float*);
-int64_t attend(const AttentionTask&, float*);
+int64_t attend(const AttentionTask&, const AttentionTask*, float*);
 int64_t slide(const StencilTask&, float*);
 }  // namespace DVM_ISA
 #endif
