@@ -34,21 +34,34 @@ bool Fused::cut_rows(int64_t columns) {
   return true;
 }
 
+bool Fused::is_in_order(size_t access) const {
+  const AccessInfo& info = program_.accesses[access];
+  const TiledAccess& tiled = tiling_.accesses[access];
+  int64_t elements = 1;
+  for (int axis = tiling_.inner_axis; axis >= 0; elements *= tiling_.sizes[axis--])
+    if (tiling_.sizes[axis] != 1 && tiled.strides[axis] != elements) return false;
+  return !tiled.offset && !info.clipped && info.scope == Scope::kSweep;
+}
+
 // Whether each point touches the matrix at its own element, and nowhere else.
 bool Fused::walks(const Dense& matrix) const {
   for (size_t a = 0; a < program_.accesses.size(); ++a) {
-    const AccessInfo& info = program_.accesses[a];
-    const TiledAccess& access = tiling_.accesses[a];
-    if (info.tensor < 0 || !overlaps(info.tensor, matrix.data, matrix.rows * matrix.columns * matrix.element_bytes))
-      continue;
-    if (tensors_[info.tensor] != matrix.data || access.offset || info.clipped || info.scope != Scope::kSweep ||
-        dtype_bytes(program_.tensors[info.tensor].dtype) != matrix.element_bytes)
+    const int t = program_.accesses[a].tensor;
+    if (t < 0 || !overlaps(t, matrix.data, matrix.rows * matrix.columns * matrix.element_bytes)) continue;
+    if (tensors_[t] != matrix.data || dtype_bytes(program_.tensors[t].dtype) != matrix.element_bytes || !is_in_order(a))
       return false;
-    int64_t elements = 1;
-    for (int axis = tiling_.inner_axis; axis >= 0; elements *= tiling_.sizes[axis--])
-      if (tiling_.sizes[axis] != 1 && access.strides[axis] != elements) return false;
   }
   return true;
+}
+
+Matrix Fused::companion(const Dense& matrix) const {
+  for (size_t a = 0; a < program_.accesses.size(); ++a) {
+    const int t = program_.accesses[a].tensor;
+    if (t >= 0 && tensors_[t] != matrix.data && dtype_bytes(program_.tensors[t].dtype) == matrix.element_bytes &&
+        is_in_order(a))
+      return {tensors_[t], program_.tensors[t].dtype, 0, 0};
+  }
+  return {};
 }
 
 bool Fused::split_over(const std::vector<Dense>& matrices) {

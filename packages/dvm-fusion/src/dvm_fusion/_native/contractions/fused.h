@@ -42,6 +42,8 @@ class Fused {
   // Readies it to run in blocks, if its points are the elements of these matrices, which have one shape.
   // Otherwise the kernel has to be launched by itself.
   bool split_over(const std::vector<Dense>& matrices);
+  // Once it is split: another tensor that it walks as it does that matrix, with the strides left open. May be absent.
+  Matrix companion(const Dense& matrix) const;
   bool is_split() const { return launch_.has_value(); }
   Failure finish() { return dvm::finish(*launch_); }
 
@@ -64,6 +66,7 @@ class Fused {
  private:
   bool overlaps(size_t tensor, const void* data, int64_t bytes) const;
   bool cut_rows(int64_t columns);
+  bool is_in_order(size_t access) const;
   bool walks(const Dense& matrix) const;
 
   const Program& program_;

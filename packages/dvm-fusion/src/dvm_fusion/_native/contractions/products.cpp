@@ -8,8 +8,8 @@ namespace {
 constexpr int64_t kVector = 16;  // the most floats in one
 constexpr int64_t kShortestStream = 32;
 constexpr int64_t kPlainBlockWords = 1024, kMostSlabWords = 4096;
-constexpr int64_t kSharesPerThread = 4;  // so that a thread that is done has something to help with
-constexpr double kStreamingCost = 8;
+constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
+constexpr double kStreamingCost = 8, kCostPerTask = 5e5;
 
 // Cuts `length` into so many pieces, all but the last alike and a multiple of `unit`.
 int64_t piece_of(int64_t length, int64_t pieces, int64_t unit) {
@@ -57,6 +57,7 @@ class Multiplication final : public Contraction {
     threads_ = threads_for(request.execution, batch_ * grid_.cost / kCostPerThread);
     // A few matrices are each cut among all the threads, unless they go round evenly.
     if (batch_ % threads_ && batch_ < 8 * threads_) grid_ = choose_grid(threads_);
+    bands_ = grid_.down;
     refine_grid();
     if (request.prologue) take_on_prologue(*request.prologue);
     if (request.epilogue) take_on_epilogue(*request.epilogue);
@@ -98,6 +99,11 @@ class Multiplication final : public Contraction {
       // The rows of a transposed task are the kernel's columns, and short ones are slow.
       const bool is_across = finishes_ && step_.finished().is_transposed != step_.grid_.is_transposed;
       rows_per_finish = is_across ? step_.request_.epilogue->has_reductions() ? task.rows : 192 : 4096 / task.columns;
+      beside_out = task.out, beside_out.data = nullptr;
+      if (step_.companion_.data && finishes_) {
+        const int64_t offset = static_cast<char*>(task.out.data) - static_cast<const char*>(step_.finished().data);
+        beside_out.data = static_cast<char*>(step_.companion_.data) + offset;
+      }
       kernels.multiply(task, next && next->rows > 0 && next->columns > 0 ? next : nullptr, *this);
     }
 
@@ -168,18 +174,22 @@ class Multiplication final : public Contraction {
   }
 
   int64_t row_unit(const MatmulTask& task, int64_t pieces) const {
-    return grid_.is_thin ? kVector : task.rows >= 4 * kGroupRows * pieces ? kGroupRows : 8;
+    return grid_.is_thin                                                          ? kVector
+           : task.rows >= 2 * kGroupRows * pieces && task.rows >= 16 * kGroupRows ? kGroupRows
+           : task.out.along == 1 && task.a.matrix.along == 1                      ? 6
+                                                                                  : 8;
   }
 
   int64_t column_unit(const MatmulTask& task) const {
     return task.b.form == Factor::kPanels ? request_.kernels.panel_columns : kVector;
   }
 
-  // Tasks that follow each other have the same columns, so that they find them packed.
+  // Threads keep to bands of rows. Within one, tasks that follow each other find their columns packed.
   MatmulTask task_at(int64_t number, int64_t product) const {
     const int64_t n = number / grid_.down / grid_.across;
     MatmulTask task = whole(all_.each[product], std::min(n, batch_ - 1), grid_.is_transposed);
-    const int64_t down = number % grid_.down, across = number / grid_.down % grid_.across;
+    const int64_t run = grid_.down / bands_, across = number / run % grid_.across;
+    const int64_t down = number / run / grid_.across % bands_ * run + number % run;
     const int64_t rows = row_unit(task, grid_.down), columns = column_unit(task);
     task.row = cut(task.rows, grid_.down, rows, down), task.column = cut(task.columns, grid_.across, columns, across);
     task.rows = cut(task.rows, grid_.down, rows, down + 1) - task.row;
@@ -208,14 +218,16 @@ class Multiplication final : public Contraction {
     return std::clamp(room / (block_ / terms_per_word_) * panel, panel, kMostColumns);
   }
 
+  bool is_ready(const Factor& a) const {
+    return a.form == Factor::kMatrix && a.matrix.along == 1 && a.matrix.element_bytes() * terms_per_word_ == 4;
+  }
+
   bool is_large(int64_t floats) const { return floats > 2 * request_.kernels.packed_words; }  // for L2
 
   double cost_of(const MatmulTask& task, int64_t rows, int64_t columns) const {
     const double lanes = std::max<double>(round_up(columns, kVector), 1.25 * kVector);  // one vector is bound by loads
-    const bool a_is_ready = task.a.form == Factor::kMatrix && task.a.matrix.along == 1 &&
-                            task.a.matrix.element_bytes() * terms_per_word_ == 4;
-    const double of_a =
-        (is_large(task.rows * words()) ? kStreamingCost : 0) + 2 + (a_is_ready ? 0 : 4 * copying_cost(task.a.matrix));
+    const double of_a = (is_large(task.rows * words()) ? kStreamingCost : 0) + 2 +
+                        (is_ready(task.a) ? 0 : 4 * copying_cost(task.a.matrix));
     // With few rows the wait for memory is all, and nothing is fetched while a slab is packed.
     const double packing = copying_cost(task.b.matrix.transposed()) * (task.rows <= 2 * kVector ? 4 : 1.5);
     const double of_b = kStreamingCost + (task.b.form == Factor::kPanels ? 0 : packing);
@@ -253,8 +265,19 @@ class Multiplication final : public Contraction {
   void refine_grid() {
     if (grid_.is_thin) return;
     const MatmulTask task = whole(*widest_, 0, grid_.is_transposed);
+    const bool needs_whole_rows = request_.epilogue && request_.epilogue->has_reductions();
+    const auto factor_wanted = [&] {
+      const int64_t tasks =
+          threads_ > 1 ? std::min<double>(kTasksPerThread, grid_.cost * batch_ / kCostPerTask) * threads_ : 1;
+      return std::max<int64_t>(tasks / (batch_ * grid_.down * grid_.across), 1);
+    };
+    // Narrower tasks cost nothing where `a` is read in place, from L2.
+    if (is_ready(task.a) && !is_large(2 * task.rows * words()) && !(needs_whole_rows && grid_.across == 1))
+      grid_.across *=
+          std::clamp<int64_t>(task.columns / grid_.across / request_.kernels.panel_columns, 1, factor_wanted());
     const int64_t width = piece_of(task.columns, grid_.across, column_unit(task));
-    const int64_t fitting = std::min(slab_room(task) / width, kMostSlabWords) * terms_per_word_ / block_;
+    const int64_t panel = request_.kernels.panel_columns;
+    const int64_t fitting = std::min(slab_room(task) / (width > panel ? round_up(width, panel) : width), kMostSlabWords) * terms_per_word_ / block_;
     const int64_t blocks = std::max<int64_t>(ceil_div(all_.depth, block_), 1);
     slab_ = ceil_div(blocks, ceil_div(blocks, std::max<int64_t>(fitting, 1))) * block_;
     const bool is_one_slab = slab_ >= all_.depth;
@@ -263,13 +286,11 @@ class Multiplication final : public Contraction {
     });
     if (stages && !is_one_slab)
       grid_.down = round_up(ceil_div(task.rows, kStagedWords / (width + 16) / kGroupRows * kGroupRows), grid_.down);
-    // More tasks cost nothing where they all use what the first has packed.
-    const bool keeps_panels = is_one_slab && (grid_.is_transposed || all_.each.size() == 1);
-    const bool needs_whole_rows = grid_.is_transposed && request_.epilogue && request_.epilogue->has_reductions();
-    if (threads_ > 1 && keeps_panels && !needs_whole_rows) {
-      const int64_t wanted = ceil_div(kSharesPerThread * threads_, batch_ * grid_.down * grid_.across);
-      grid_.down *= std::clamp<int64_t>(task.rows / grid_.down / (4 * kGroupRows), 1, wanted);
-    }
+    // Nor do shorter ones, where they all use the panels that the first has packed.
+    const bool keeps_panels =
+        task.b.form == Factor::kPanels || (is_one_slab && (grid_.is_transposed || all_.each.size() == 1));
+    if (keeps_panels && !(needs_whole_rows && grid_.is_transposed && grid_.down == 1))
+      grid_.down *= std::clamp<int64_t>(task.rows / grid_.down / (2 * kGroupRows), 1, factor_wanted());
   }
 
   // It must be the only source of an operand, of which each element is then computed once.
@@ -307,16 +328,18 @@ class Multiplication final : public Contraction {
     const MatmulTask task = whole(all_.each[last], 0, grid_.is_transposed);
     const bool has_whole_rows = runs_across ? grid_.across == 1 && task.columns == touched[0].columns
                                             : grid_.down == 1 && task.rows == touched[0].columns;
-    if ((has_whole_rows || !epilogue.has_reductions()) && epilogue.split_over(touched)) finished_product_ = last;
+    if ((has_whole_rows || !epilogue.has_reductions()) && epilogue.split_over(touched))
+      finished_product_ = last, companion_ = epilogue.companion(touched.back());
   }
 
   const Request& request_;
   Products all_;
   const int64_t terms_per_word_ = request_.in_pairs() ? 2 : 1;
   const Product* widest_ = &all_.each[0];
-  int64_t batch_, columns_ = 0, threads_ = 1, block_ = 0, slab_ = 0;
+  int64_t batch_, columns_ = 0, threads_ = 1, bands_ = 1, block_ = 0, slab_ = 0;
   Grid grid_{};
   Dense computed_{};
+  Matrix companion_{};
   int64_t finished_product_ = -1;
 };
 

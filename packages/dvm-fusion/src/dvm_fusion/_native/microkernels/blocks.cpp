@@ -5,7 +5,8 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kGroupPitch = kBlockWords + 16;  // not a power of two, or the rows would share cache sets
-constexpr int64_t kFewRows = 512;                  // under so many, a slab is soon done, and L2 holds the next one too
+constexpr int64_t kFetchingRows = 192;             // the next slab is fetched during so many last rows
+constexpr int64_t kSpareRows = 2, kMostGroupRows = kGroupRows + kSpareRows;
 
 template <class Terms>
 class Blocks {
@@ -14,12 +15,12 @@ class Blocks {
       : task_(task), next_(next), thread_(thread) {
     Allocator scratch{thread.scratch};
     packed_ = scratch.take(1, kPackedWords).data;
-    group_ = scratch.take(kGroupRows, kGroupPitch);
+    group_ = scratch.take(kMostGroupRows, kGroupPitch);
     spare_ = scratch.take(kMostPlaces, kGroupPitch).data;
-    addend_ = scratch.take(kGroupRows, padded(task.columns) + 16);
+    addend_ = scratch.take(kMostGroupRows, padded(task.columns) + 16);
     staged_ = scratch.take(0, addend_.pitch);
   }
-  static_assert(kPackedWords + (kGroupRows + kMostPlaces) * kGroupPitch + kGroupRows * (kMostColumns + 16) +
+  static_assert(kPackedWords + (kMostGroupRows + kMostPlaces) * kGroupPitch + kMostGroupRows * (kMostColumns + 16) +
                     kStagedWords + kComputedWords <=
                 kMatmulScratch);
 
@@ -81,22 +82,29 @@ class Blocks {
            first == term;
   }
 
-  Prefetcher prefetch_slab(const MatmulTask* task, int64_t term, int64_t turns) const {
-    if (!task || task->rows >= kFewRows || is_packed(*task, term)) return {};
+  void fetch_slab(const MatmulTask* task, int64_t term, int64_t turns) {
+    Prefetcher& ahead = prefetchers_.later;
+    ahead.clear();
+    if (!task || is_packed(*task, term)) return;
     const int64_t depth = least(task->slab, task->depth - term);
     if (task->b.form == Factor::kPanels) {
       const Panels panels = packed_in_advance(*task, term);
-      return {matrix_of({panels.first.data, panels.distance}), pieces(task->columns, kPanel), words(depth) * kPanel,
-              turns};
+      const bool is_current =
+          term == 0 && depth == task->depth && panels.first.data == packed_in_advance(task_, 0).first.data;
+      if (!is_current)
+        ahead.add(matrix_of({panels.first.data, panels.distance}), pieces(task->columns, kPanel),
+                  words(depth) * kPanel);
+    } else if (task->b.form == Factor::kMatrix || task->b.form == Factor::kFilters) {
+      ahead.add(task->b.matrix.from(task->column, term), task->columns, depth);
     }
-    if (task->b.form != Factor::kMatrix && task->b.form != Factor::kFilters) return {};
-    return {task->b.matrix.from(task->column, term), task->columns, depth, turns};
+    ahead.pace(turns);
   }
 
-  static Prefetcher prefetch_group(const MatmulTask* task, int64_t row, int64_t term, int64_t turns) {
-    if (!task || task->a.form != Factor::kMatrix) return {};
-    return {task->a.matrix.from(task->row + row, term), least(kGroupRows, task->rows - row),
-            least(task->slab, task->depth - term), turns};
+  void fetch_group(const MatmulTask& task, int64_t first, int64_t term) {
+    const int64_t row = task.row + first, rows = least(kGroupRows, task.rows - first);
+    const int64_t depth = least(task.slab, task.depth - term);
+    if (task.a.form == Factor::kMatrix) prefetchers_.soon.add(task.a.matrix.from(row, term), rows, depth);
+    if (task.a.form == Factor::kWindows) fetch_windows(prefetchers_.soon, task.a, row, term, rows, depth);
   }
 
   Rows strips_at(int64_t row, int64_t term, int64_t rows, int64_t depth) {
@@ -131,15 +139,21 @@ class Blocks {
     const MatmulTask* const following = is_last ? next_ : &task_;
     const int64_t following_term = is_last ? 0 : term + depth, strip = strip_rows(panels.width() / kWidth);
     prefetchers_.words_per_turn = task_.rows <= 64 ? 16 : 32;  // many lines at once would have to queue
-    const int64_t turns = pieces(task_.columns, panels.width()) * (words(depth) / prefetchers_.words_per_turn);
-    prefetchers_.block = prefetch_slab(following, following_term, turns * pieces(task_.rows, strip));
+    const int64_t turns = pieces(task_.columns, panels.width()) * pieces(words(depth), prefetchers_.words_per_turn);
+    const int64_t fetching_row = most(task_.rows - kFetchingRows, 0) / kGroupRows * kGroupRows;
     for (int64_t r = 0, finished = 0, rows; r < task_.rows; r += rows) {
-      rows = least(kGroupRows, task_.rows - r);
-      const int64_t row = task_.row + r, end = r + rows, group_turns = turns * pieces(rows, strip);
+      // A last row or two by themselves would keep the multipliers waiting.
+      rows = task_.rows - r <= kGroupRows + kSpareRows ? task_.rows - r : kGroupRows;
+      const int64_t row = task_.row + r, end = r + rows;
       const Matrix out = task_.out.from(row, task_.column);
       const Rows sums = in_place ? rows_of(out) : staged_.from(depth < task_.depth ? r : 0, 0);
-      prefetchers_.strip = end < task_.rows ? prefetch_group(&task_, end, term, group_turns)
-                                            : prefetch_group(following, 0, following_term, group_turns);
+      if (r == fetching_row) fetch_slab(following, following_term, turns * pieces(task_.rows - r, strip));
+      prefetchers_.soon.clear();
+      if (is_last && !in_place) prefetchers_.soon.add(out, rows, task_.columns, true);
+      if (is_last) prefetchers_.soon.add(thread_.beside_out.from(row, task_.column), rows, task_.columns);
+      if (end < task_.rows) fetch_group(task_, end, term);
+      if (end == task_.rows && following) fetch_group(*following, 0, following_term);
+      prefetchers_.soon.pace(turns * pieces(rows, strip));
       int64_t k = 0;
       do {
         const int64_t count = least(task_.block, depth - k);

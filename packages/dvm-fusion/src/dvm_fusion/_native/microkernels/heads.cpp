@@ -140,16 +140,17 @@ class Head {
 
   // The next block's keys and values. Before another task, also its queries and the place for our results.
   void fetch_ahead(const AttentionTask* task, int64_t key) {
-    scoring_ = mixing_ = {};
-    if (!task) return;
-    const int64_t count = least(kKeyBlock, task->keys - key), panels = pieces(task_.queries, kPanel);
-    const int64_t work =
-        pieces(panels, 2) * words(count_ * task_.head) / (strip_rows(kPanelVectors) * scoring_.words_per_turn);
-    scoring_.strip = {task->k.from(key, 0), count, task->head, work + 1};
-    mixing_.strip = {task->v.from(key, 0), count, task->value_head, work + 1};
-    if (key) return;
-    scoring_.block = {task->q.from(task->first_query, 0), task->queries, task->head, work + 1};
-    mixing_.block = {task_.out.from(task_.first_query, 0), task_.queries, task_.value_head, work + 1};
+    Prefetcher& ahead = prefetchers_.soon;
+    ahead.clear();
+    if (!key) ahead.add(task_.out.from(task_.first_query, 0), task_.queries, task_.value_head, true);
+    if (task) {
+      const int64_t count = least(kKeyBlock, task->keys - key);
+      if (!key) ahead.add(task->q.from(task->first_query, 0), task->queries, task->head);
+      ahead.add(task->k.from(key, 0), count, task->head), ahead.add(task->v.from(key, 0), count, task->value_head);
+    }
+    // Within half of the work on this block, since a mask may spare us the rest.
+    const int64_t work = pieces(task_.queries, kPanel) * words(count_ * (task_.head + task_.value_head)) / 2;
+    ahead.pace(work / (strip_rows(kPanelVectors) * prefetchers_.words_per_turn));
   }
 
   void begin(const Panel& panel) {
@@ -258,11 +259,11 @@ class Head {
     if (count > 0 && is_masked_) study_masks(panel, count, adds, fills);
     if (count <= 0) return;
     const int64_t columns = padded(panel.count);
-    multiply_panels<Terms>(keys_, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), scoring_);
+    multiply_panels<Terms>(keys_, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), prefetchers_);
     apply_masks(panel, count, adds, fills);
     for (int64_t c = 0; c < columns; c += kWidth) weigh(panel, c, count);
     multiply_panels<Terms>(values_, {scores_, 0}, panel.results, panel.results, task_.value_head, columns, words(count),
-                           mixing_);
+                           prefetchers_);
   }
 
   void end(const Panel& panel) {
@@ -286,7 +287,7 @@ class Head {
   Rows scores_, mask_;                    // of the block, for one panel
   int64_t key_ = 0, count_ = 0;           // the block
   float bound_ = -1, largest_query_ = -1;
-  Prefetchers scoring_, mixing_;  // during each of the two products
+  Prefetchers prefetchers_;
 };
 
 // A few queries would leave most lanes empty. Their keys and values are streamed through instead, in place.

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "microkernels/prefetcher.h"
 #include "microkernels/words.h"
 
 namespace dvm {
@@ -20,49 +21,16 @@ constexpr int64_t kLongestSum = 576;  // in words; a longer one is made in two h
 // The sums leave a register for each vector of the panel, and one for the strip's word.
 constexpr int strip_rows(int64_t vectors) { return vectors == 1 ? kMostStripRows : 9 * vectors < kRegisters ? 8 : 6; }
 
-// Brings a block into L2 a few lines at a time, so that the wait for memory hides behind arithmetic.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  Prefetcher(Matrix block, int64_t rows, int64_t columns, int64_t turns) {
-    if (block.along != 1) block = block.transposed(), std::swap(rows, columns);
-    if (block.along != 1 || rows <= 0 || columns <= 0 || turns <= 0) return;
-    const int64_t bytes = block.element_bytes();
-    run_ = reinterpret_cast<uintptr_t>(block.data), pitch_ = block.down * bytes, length_ = columns * bytes;
-    runs_ = rows, lines_per_turn_ = least(pieces(rows * pieces(length_, kLine), turns), kMostLinesPerTurn);
-  }
-
-  DVM_INLINE void take_turn() {
-    for (int64_t lines = lines_per_turn_; lines > 0 && runs_;) {
-      const int64_t end = least(done_ + lines * kLine, length_);
-      for (int64_t at = done_; at < end; at += kLine, --lines)
-        __builtin_prefetch(reinterpret_cast<const void*>(run_ + at), 0, 2);
-      if ((done_ = end) == length_) done_ = 0, run_ += pitch_, --runs_;
-    }
-  }
-
- private:
-  static constexpr int64_t kLine = 64, kMostLinesPerTurn = 32;
-  uintptr_t run_ = 0;
-  int64_t pitch_ = 0, length_ = 0, done_ = 0, runs_ = 0, lines_per_turn_ = 0;
-};
-
-struct Prefetchers {
-  Prefetcher strip, block;
-  int64_t words_per_turn = 32;
-  bool fetches_out = false;  // the result is not in cache yet
-};
-
 // out = a panel + addend, where the addend may be absent.
 template <class Terms, int Height, int Vectors>
 void multiply_strip(Rows a, Rows panel, int64_t words, const Rows& addend, const Rows& out, Prefetchers& prefetchers) {
   Floats sums[Height][Vectors] = {};
   if (prefetchers.fetches_out)
 #pragma GCC unroll 32
-    for (int v = 0; v < Height * Vectors; ++v) __builtin_prefetch(out[v / Vectors] + v % Vectors * kWidth, 1);
+    for (int v = 0; v < Height * Vectors; ++v) fetch_for_writing(out[v / Vectors] + v % Vectors * kWidth);
   const int64_t turn = prefetchers.words_per_turn;
   for (int64_t k = 0; k < words;) {
-    prefetchers.strip.take_turn(), prefetchers.block.take_turn();
+    prefetchers.soon.take_turn(), prefetchers.later.take_turn();
 #pragma GCC unroll 2
     for (const int64_t end = least(k + turn, words); k < end; ++k, panel.data += panel.pitch) {
       Floats b[Vectors];

@@ -81,6 +81,7 @@ class MatmulThread {
 
   float* scratch = nullptr;     // kMatmulScratch of them
   int64_t rows_per_finish = 0;  // the least that is worth a call
+  Matrix beside_out{};          // what `finish` reads or writes at the same places; may be absent
   struct {
     const void* data;
     int64_t down, along, column, columns, term;

@@ -112,6 +112,23 @@ DVM_INLINE void gather(Matrix to, const Factor& from, int64_t place, int64_t ter
   (to.is_float() ? gather_as<float> : gather_as<uint16_t>)(to, from, place, term, places, depth);
 }
 
+// The pixels that no earlier row of windows has brought in. It only guesses where a row of places ends.
+void fetch_windows(Prefetcher& ahead, const Factor& from, int64_t place, int64_t term, int64_t places, int64_t depth) {
+  const Windows& windows = *from.windows;
+  const Slide &down = windows.down, &along = windows.along;
+  const int64_t block = windows.channel_block * windows.taps(), channel = term / block * windows.channel_block;
+  const int64_t channels = least(pieces(term + depth, block) * windows.channel_block, windows.channels) - channel;
+  Segment first;
+  find_segments(&first, windows, place, 1);
+  for (int64_t tap = most(down.taps - least(down.step, 2), 0); tap < down.taps; ++tap) {
+    const int64_t y = first.top + tap * down.dilation, x = most(first.left, 0);
+    const int64_t offset = first.image + y * down.stride + x * along.stride + channel * windows.channel_stride;
+    const Matrix pixels{from.matrix.data, from.matrix.dtype, along.stride * (along.taps > 1 ? 1 : along.step),
+                        windows.channel_stride};
+    if (y >= 0 && y < down.size) ahead.add(pixels.moved(offset), places * (along.taps > 1 ? along.step : 1), channels);
+  }
+}
+
 // Packs whole blocks of channels, whose terms lie channel by channel, in the order of the windows.
 template <class Terms>
 void pack_filters(Rows to, const Factor& from, int64_t row, int64_t term, int64_t rows, int64_t depth, float* spare) {
