@@ -16,8 +16,9 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 demo: native
 	$(RUN) python examples/demo.py --model "$$MODEL"
 
-bench: native
-	$(RUN) python benchmarks/report.py
+# `make bench ONLY="peers cold"` measures those parts, and takes the others from build/bench.
+bench: $(HATCH)
+	$(HATCH) run bench:report $(if $(ONLY),--only $(ONLY))
 
 dist: $(HATCH)
 	rm -rf dist

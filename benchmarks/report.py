@@ -10,34 +10,49 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from timing import COPY, EAGER, STOCK, speedup
 
 HERE = Path(__file__).parent
 PAGE, TIMES = HERE.parent / "docs" / "performance.md", HERE.parent / "build" / "bench"
 NATIVE, DEFAULT_TIER = "inductor_npu:native", "inductor_npu:auto"
 OURS = {"dvm": "`dvm`", NATIVE: "`inductor_npu`"}
-
-# The arguments of speed.py, and the environment.
-RUNS = {
-    "cold": (["cold", "dvm", "inductor_npu"], {}),
-    "small": (["kernels", *OURS, "--size", "small"], {}),
-    "medium": (["kernels", *OURS, DEFAULT_TIER], {}),
-    "large": (["kernels", *OURS, COPY, "--size", "large", "--rounds", "9"], {}),
-    "huge-pages": (["kernels", *OURS, "--size", "large", "--rounds", "9"], {"THP_MEM_ALLOC_ENABLE": "1"}),
-    "bfloat16": (["kernels", *OURS, "--dtype", "bfloat16"], {}),
-    "dynamic": (["kernels", *OURS, "--dynamic"], {}),
-    "layouts": (["layouts", *OURS], {}),
-    "models": (["models", *OURS], {}),
-    "training": (["models", *OURS, "--train"], {}),
-    "pretrained": (["pretrained", *OURS, "--rounds", "9"], {}),
+PEERS = {
+    EAGER: "eager",
+    STOCK: "Inductor",
+    f"{STOCK}:frozen": "Inductor, frozen",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
 }
+BACKENDS = ("dvm", "inductor_npu")
+FEATURES = torch.cpu.get_capabilities()
+
+# A script and its arguments.
+RUNS = {
+    "peers": ["peers.py"],
+    "finetune": ["finetune.py"],
+    "peak": ["peak.py"],
+    "cold": ["speed.py", "cold", *BACKENDS],
+    "small": ["speed.py", "kernels", *OURS, "--size", "small"],
+    "medium": ["speed.py", "kernels", *OURS, DEFAULT_TIER],
+    "large": ["speed.py", "kernels", *OURS, COPY, "--size", "large", "--rounds", "9"],
+    "huge-pages": ["speed.py", "kernels", *OURS, "--size", "large", "--rounds", "9"],
+    "bfloat16": ["speed.py", "kernels", *OURS, "--dtype", "bfloat16"],
+    "dynamic": ["speed.py", "kernels", *OURS, "--dynamic"],
+    "layouts": ["speed.py", "layouts", *OURS],
+    "models": ["speed.py", "models", *OURS],
+    "training": ["speed.py", "models", *OURS, "--train"],
+}
+if FEATURES.get("avx512_bf16") or FEATURES.get("bf16"):
+    RUNS |= {f"{name}-bfloat16": [*RUNS[name], "--dtype", "bfloat16"] for name in ("peers", "finetune")}
 KERNEL_RUNS = ("small", "medium", "large", "bfloat16", "dynamic")
 
 
 def measure(name):
-    arguments, environment = RUNS[name]
+    script, *arguments = RUNS[name]
+    environment = {"THP_MEM_ALLOC_ENABLE": "1"} if name == "huge-pages" else {}
     print(f"\n{name}", flush=True)
-    command = [sys.executable, HERE / "speed.py", *arguments, "--json", TIMES / f"{name}.json"]
+    command = [sys.executable, HERE / script, *arguments, "--json", TIMES / f"{name}.json"]
     if subprocess.run(command, env=os.environ | {"INDUCTOR_NPU_TIER": "auto"} | environment).returncode:
         sys.exit(f"the run {name!r} failed, and {PAGE.name} is unchanged")
 
@@ -58,10 +73,10 @@ def ratio_table(columns, *, mean=True):
     return table(["", *(title for title, *_ in columns)], lines + [["**geometric mean**", *means]] * mean)
 
 
-def against_both(rows):
+def against_both(rows, backends=OURS):
     return [
         (f"{title} against {name}", rows, backend, rival)
-        for backend, title in OURS.items()
+        for backend, title in zip(backends, OURS.values(), strict=True)
         for rival, name in ((STOCK, "Inductor"), (EAGER, "eager"))
     ]
 
@@ -74,6 +89,41 @@ def kernel_table(runs, backend):
     against_eager = ["the same, against eager", *(mean_speedup(runs[n], backend, EAGER) for n in KERNEL_RUNS)]
     columns = [(name, runs[name], backend, STOCK) for name in KERNEL_RUNS]
     return f"{ratio_table(columns)}\n{line(against_eager)}"
+
+
+def peer_tables(rows):
+    """Ours against the fastest peer of each row, and then `dvm` against each peer."""
+    for times in rows.values():
+        times["fastest"] = times[
+            min(PEERS.keys() & times.keys(), key=lambda peer: speedup(times, "dvm", peer))
+        ]
+    fastest = [
+        (f"`{backend}`{title}", rows, backend + variant, "fastest")
+        for variant, title in (("", ""), (":frozen", ", frozen"))
+        for backend in BACKENDS
+    ]
+    present = [peer for peer in PEERS if all(peer in times for times in rows.values())]
+    each = [(PEERS[peer], rows, "dvm", peer) for peer in present]
+    return (
+        f"Against the fastest peer of each row:\n\n{ratio_table(fastest)}\n\n"
+        f"`dvm`, not frozen, against each peer:\n\n{ratio_table(each)}"
+    )
+
+
+def whole_model_tables(runs):
+    steps = {
+        title: runs[name]["DistilBERT"]
+        for name, title in (("finetune", "float32"), ("finetune-bfloat16", "bfloat16 autocast"))
+        if name in runs
+    }
+    shares = (f"{speedup(runs['peak'], name, 'peak'):.0%}" for name in (*BACKENDS, EAGER))
+    halves = runs.get("peers-bfloat16")
+    return {
+        "peers": peer_tables(runs["peers"]),
+        "peers-bfloat16": peer_tables(halves) if halves else "This processor has no bfloat16 instructions.",
+        "finetune": ratio_table(against_both(steps, BACKENDS), mean=False),
+        "peak": table(["`dvm`", "`inductor_npu`", "eager"], [list(shares)]),
+    }
 
 
 def tables(runs):
@@ -94,13 +144,13 @@ def tables(runs):
     ]
     models = {
         f"{name}, {phase}": times
-        for run, phase in (("models", "inference"), ("training", "training"), ("pretrained", "inference"))
+        for run, phase in (("models", "inference"), ("training", "training"))
         for name, times in runs[run].items()
     }
     means = [
         line(
             [
-                f"**the first three, {phase}**",
+                f"**geometric mean, {phase}**",
                 *(f"**{mean_speedup(*c[1:])}**" for c in against_both(runs[run])),
             ]
         )
@@ -155,7 +205,7 @@ def main():
         sys.exit(f"{PAGE.name} is unchanged, since these have not been measured: {' '.join(missing)}")
     runs = {name: json.loads((TIMES / f"{name}.json").read_text()) for name in RUNS}
     page = PAGE.read_text()
-    for name, text in tables(runs).items():
+    for name, text in (whole_model_tables(runs) | tables(runs)).items():
         page, found = re.subn(
             rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\2", page, flags=re.DOTALL
         )

@@ -38,16 +38,17 @@ def check_kernel(name, got, fn, args):
             sys.exit(f"{name}: error {error:.3g} above {allowed:.3g}")
 
 
-def compiled(forward, contender, dynamic):
-    """A contender is a backend, or "inductor_npu:TIER"."""
-    backend, _, tier = contender.partition(":")
+def compiled(forward, contender, dynamic=None):
+    """A contender is a backend, "BACKEND:frozen" or "inductor_npu:TIER"."""
+    backend, _, variant = contender.partition(":")
 
     def call(*args):
         return forward(*args)
 
     # A code object of its own, so that no contender pays for another's guards.
-    call.__code__ = call.__code__.replace(co_name=f"call_{backend}_{tier}")
-    return torch.compile(call, backend=backend, dynamic=dynamic, options={"tier": tier} if tier else None)
+    call.__code__ = call.__code__.replace(co_name=f"call_{backend}_{variant}")
+    options = {"": None, "frozen": {"freezing": True}}.get(variant, {"tier": variant})
+    return torch.compile(call, backend=backend, dynamic=dynamic, options=options)
 
 
 def plain_copy(fn, args):

@@ -1,12 +1,12 @@
-// The VM without Python, for other processors. test_builds.py writes its input:
-// for each launch the bytecode, the sizes, and each tensor's shape, strides and memory, as lists of
-// int64 words. For each it answers with a status, and then with the tensors' memory.
+// The native core without Python, for other processors. test_builds.py writes its input, as lists of int64 words.
+// A job is a contraction's name, its settings and its number of operands, or else no name, bytecode and sizes.
+// Then come each tensor's shape, strides and memory. The answer is a status, and then the tensors' memory.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 
-#include "vm/driver.h"
+#include "contractions/contraction.h"
 
 using Words = std::vector<int64_t>;
 
@@ -54,11 +54,27 @@ static int64_t launch(const Words& bytecode, const Words& sizes, const std::vect
   }
 }
 
+static int64_t contract(const Words& name, const Words& bits, size_t operand_count, const std::vector<Tensor>& all) {
+  std::vector<double> settings(bits.size());
+  std::memcpy(settings.data(), bits.data(), 8 * bits.size());
+  std::vector<dvm::Tensor> operands, results;
+  for (const Tensor& tensor : all) {
+    dvm::Tensor& made = (operands.size() < operand_count ? operands : results).emplace_back();
+    if (tensor.dtype < 0) continue;
+    made.data = tensor.memory.get(), made.dtype = dvm::DType(tensor.dtype), made.is_given = true;
+    made.layout = {int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()};
+  }
+  const dvm::Request request{
+      *dvm::instruction_sets().front().microkernels, false, {nullptr}, settings, operands, results, nullptr, nullptr};
+  dvm::contraction_named({name.begin(), name.end()})(request)->run();
+  return 0;
+}
+
 int main() {
   for (;;) {
-    const Words bytecode = list(), sizes = list();
+    const Words name = list(), words = list(), sizes = list();
     const std::vector<Tensor> tensors(word());
-    const int64_t status = launch(bytecode, sizes, tensors);
+    const int64_t status = name.empty() ? launch(words, sizes, tensors) : contract(name, words, sizes[0], tensors);
     std::fwrite(&status, sizeof status, 1, stdout);
     for (const Tensor& tensor : tensors) std::fwrite(tensor.memory.get(), 1, tensor.bytes, stdout);
   }

@@ -11,53 +11,60 @@ import pytest
 import torch
 
 from dvm_fusion import _vm
+from dvm_fusion._ir.contractions import name_of
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
 from dvm_fusion._ir.reference import memory_of
 from dvm_fusion._targets.host.bytecode import assemble
 from tests.harness.compilers import assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
+from . import test_attention, test_convolution, test_matmul
+from .contractions import DTYPES
 from .test_vm import launch, random_kernel, special_values, vector_kernel
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
 
 
-def build_runner(folder, compiler, machine):
-    return BUILD["link"](folder / "runner", folder, compiler, machine, Path(__file__).with_name("runner.cpp"))
+@pytest.fixture(scope="module")
+def neon(tmp_path_factory):
+    folder, compiler = tmp_path_factory.mktemp("neon"), ["aarch64-linux-gnu-g++", "-static"]
+    source = Path(__file__).with_name("runner.cpp")
+    return ["qemu-aarch64", BUILD["link"](folder / "runner", folder, compiler, "aarch64", source)]
 
 
-def run_elsewhere(command, launches):
-    """Each launch's status, and its tensors' memory afterwards."""
+def run_elsewhere(command, jobs):
+    """Each job's status, and its tensors' memory afterwards."""
 
     def listed(words):
         return array("q", [len(words), *words]).tobytes()
 
+    def as_bytes(tensor):
+        return b"" if tensor is None else memory_of(tensor).view(torch.uint8).numpy().tobytes()
+
+    def read(like):
+        data = bytearray(answer.read(len(as_bytes(like))))
+        return torch.frombuffer(data, dtype=like.dtype) if data else None
+
     request = []
-    for words, sizes, tensors in launches:
-        request += [listed(array("q", words)), listed(sizes), array("q", [len(tensors)]).tobytes()]
+    for name, words, sizes, tensors in jobs:
+        request += [
+            listed(name.encode()),
+            listed(array("q", words)),
+            listed(sizes),
+            array("q", [len(tensors)]),
+        ]
         for tensor in tensors:
-            memory = memory_of(tensor).view(torch.uint8).numpy().tobytes()
-            request.append(array("q", [_vm.DTYPES.index(dtype_name(tensor.dtype))]).tobytes())
-            request += [
-                listed(tensor.shape),
-                listed(tensor.stride()),
-                array("q", [len(memory)]).tobytes(),
-                memory,
-            ]
+            if tensor is None:
+                request.append(array("q", [-1, 0, 0, 0]))
+                continue
+            request += [array("q", [_vm.DTYPES.index(dtype_name(tensor.dtype))]), listed(tensor.shape)]
+            request += [listed(tensor.stride()), array("q", [len(as_bytes(tensor))]), as_bytes(tensor)]
     done = subprocess.run(command, input=b"".join(request), capture_output=True)
     assert (done.returncode, done.stderr.decode()) == (0, "")
     answer = io.BytesIO(done.stdout)
-    for _, _, tensors in launches:
-        (status,) = array("q", answer.read(8))
-        sizes = [memory_of(tensor).numel() * tensor.element_size() for tensor in tensors]
-        yield (
-            status,
-            [
-                torch.frombuffer(bytearray(answer.read(n)), dtype=t.dtype)
-                for n, t in zip(sizes, tensors, strict=True)
-            ],
-        )
+    for *_, tensors in jobs:
+        yield array("q", answer.read(8))[0], [*map(read, tensors)]
 
 
 def kernels():
@@ -79,13 +86,13 @@ def kernels():
             yield kernel, [x, output], False
 
 
-def assert_same_answers(command):
+def test_neon_gives_the_same_bits(neon):
     cases = list(kernels())
     launches = [
-        ((bytecode := assemble(kernel)).words, bytecode.sizes, tensors) for kernel, tensors, _ in cases
+        ("", (bytecode := assemble(kernel)).words, bytecode.sizes, tensors) for kernel, tensors, _ in cases
     ]
     for (kernel, tensors, uses_libm), (status, theirs) in zip(
-        cases, list(run_elsewhere(command, launches)), strict=True
+        cases, list(run_elsewhere(neon, launches)), strict=True
     ):
         launch(kernel, *tensors)
         assert status == 0
@@ -97,9 +104,33 @@ def assert_same_answers(command):
             assert_same_zeros(*pair)
 
 
-def test_neon_gives_the_same_bits(tmp_path):
-    runner = build_runner(tmp_path, ["aarch64-linux-gnu-g++", "-static"], "aarch64")
-    assert_same_answers(["qemu-aarch64", runner])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "check",
+    [
+        test_matmul.test_random_shapes_and_strides,
+        test_matmul.test_several_products_scaled_or_packed,
+        test_convolution.test_random_convolutions,
+        test_convolution.test_random_poolings,
+        test_attention.test_random_attention,
+    ],
+)
+def test_neon_contractions(neon, check, dtype, monkeypatch):
+    def contract(_, operation, operands, results):
+        job = (
+            name_of(operation),
+            array("d", operation.settings).tobytes(),
+            [len(operands)],
+            operands + results,
+        )
+        ((_, memories),) = run_elsewhere(neon, [job])
+        for result, memory in zip(results, memories[len(operands) :], strict=True):
+            if memory is not None:
+                memory_of(result).copy_(memory)
+        return results
+
+    monkeypatch.setitem(check.__globals__, "contract", contract)
+    check("avx2", dtype)  # whose panels are as wide
 
 
 def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path):
@@ -120,7 +151,6 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
     }
     loaded = run_python("-c", "import dvm_fusion._vm as vm; print(vm.__file__)", env=environment).stdout
     assert loaded.startswith(str(package))
-    tests = [
-        f"tests/dvm_fusion/test_{name}.py" for name in ("vm", "matmul", "superinstructions", "plan", "arena")
-    ]
-    run_python("-m", "pytest", "-x", "--capture=sys", *tests, env=environment, cwd=REPOSITORY, timeout=1800)
+    names = "vm superinstructions plan arena matmul convolution attention contractions".split()
+    tests = ["-x", "-n2", "--capture=sys", *(f"tests/dvm_fusion/test_{name}.py" for name in names)]
+    run_python("-m", "pytest", "-k", "not own_samples", *tests, env=environment, cwd=REPOSITORY, timeout=3000)

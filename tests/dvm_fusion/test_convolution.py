@@ -47,6 +47,8 @@ def random_convolutions(rng, dtype, count):
     while count:
         rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2, 5, 37, 80])
         inputs, outputs = rng.choices([1, 1, 2] if groups > 5 else [1, 3, 8, 17, 32, 70, 150], k=2)
+        if groups > 1 and rng.random() < 0.4:
+            inputs = outputs = rng.choice([2, 4, 8, 16])
         window, sizes = random_window(rng, rank), rng.choices([1, 2, 7, 14, 33, 70, 600], k=rank)
         steps, padding, dilation, taps = (field[-rank:] for field in window)
         axes = zip(sizes, steps, padding, dilation, taps, strict=True)
@@ -130,7 +132,7 @@ def test_maximum_keeps_the_first_of_two_zeros(instruction_set):
 
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("groups", [1, 20])
+@pytest.mark.parametrize("groups", [1, 5, 20])
 def test_nan_and_infinity_reach_only_their_own_windows(instruction_set, order, groups):
     x, filters = torch.ones(2, 20, 9, 9).to(memory_format=order), torch.ones(20, 20 // groups, 3, 3)
     x[0, 19, 0, 8], x[1, 0, 4, 0] = math.inf, math.nan
@@ -168,7 +170,11 @@ def test_same_bits_for_any_number_of_threads(instruction_set, order, groups, dty
         (Convolution(PLAIN, 3), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (1, 4, 5, 5)], "filters do not fit"),
         (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (3,), (1, 4, 5, 5)], "shapes of a convolution"),
         (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (2, 4, 5, 5)], "result does not fit"),
-        (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (1, 4, 5, 50)], "windows do not fit"),
+        (
+            Pooling(PLAIN._replace(steps=(1, 2**30))),
+            [(1, 4, 5, 5), (1, 4, 5, 5)],
+            "windows are empty, or reach over",
+        ),
         (
             Convolution(PLAIN),
             [(1, 4, 5, 5), (4, 4, 3), (4,), (1, 4, 5, 5)],

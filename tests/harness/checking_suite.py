@@ -1,6 +1,7 @@
 """DVM_FUSION_CHECK on any backend. A test module imports all, and defines `backend`."""
 
 import re
+import runpy
 
 import pytest
 import torch
@@ -118,6 +119,57 @@ def test_check_sees_our_matmul(backend, folder, monkeypatch):
     (test,) = folder.glob("*/test_*.py")
     assert "'cpu_matmul': True" in test.read_text()
     assert "torch.ops.aten.mm.default(v0, v1)" in test.read_text()
+
+
+CONTRACTIONS = {
+    "convolution": lambda x, w: F.conv2d(F.pad(x, (0, 1)), w[:4, :4, :3, :3]),
+    "max_pool2d": lambda x, w: F.max_pool2d(x, 2),
+    "avg_pool2d": lambda x, w: F.avg_pool2d(x, 2),
+    "flash_attention": lambda x, w: F.scaled_dot_product_attention(x, w, w, is_causal=True),
+    "attention": lambda x, w: (x @ w.mT * 0.2).softmax(-1) @ w,
+}
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+def test_check_sees_each_contraction(backend, folder, monkeypatch, name):
+    right, args = checker.first_difference, torch.randn(2, 4, 4, 40, 40).unbind()
+    compiled = torch.compile(CONTRACTIONS[name], backend=backend, options={"cpu_matmul": True})
+    assert watch(compiled, *args).contractions
+    assert not folder.exists()
+
+    def spoiling(got, reference, args):
+        is_chosen = name in str(reference.plan.steps[0].target)
+        return right([got[0] + is_chosen, *got[1:]], reference, args)
+
+    monkeypatch.setattr(checker, "first_difference", spoiling)
+    with pytest.raises(AccuracyError, match=rf"\(from {__file__}"):
+        compiled(*args)
+    monkeypatch.delenv("DVM_FUSION_CHECK")
+    (test,) = folder.glob("*/test_*.py")
+    written = runpy.run_path(str(test))
+    monkeypatch.setitem(written["unfused"].__globals__, "first_difference", lambda *_: "it was compared")
+    with pytest.raises(AssertionError, match="it was compared"):
+        written["test_compiled_gives_eagers_answer"]()
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_check_sees_epilogues_and_prologues(backend, folder, request, freezing):
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.tanh() if self.is_prologue else self.weight).tanh().cumsum(0)
+
+    def run(is_prologue):
+        torch.compiler.reset()
+        model, options = Scaled(40, 48).requires_grad_(False), {"cpu_matmul": True, "freezing": freezing}
+        model.is_prologue = is_prologue
+        return watch(torch.compile(model, backend=backend, options=options), torch.randn(50, 40))
+
+    assert run(False).contractions and run(True).contractions
+    assert not folder.exists()
+    request.getfixturevalue("broken_tanh")
+    for is_prologue in (False, True):
+        with pytest.raises(AccuracyError, match=f"{backend}_tanh"):
+            run(is_prologue)
 
 
 @pytest.mark.usefixtures("broken_tanh")

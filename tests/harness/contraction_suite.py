@@ -57,12 +57,12 @@ def randn(*shapes, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("name", opinfo.CONTRACTIONS)
-@pytest.mark.parametrize("limit", [7, pytest.param(61, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("limit", [11, pytest.param(61, marks=pytest.mark.slow)])
 def test_torchs_own_samples(backend, name, limit, monkeypatch):
     monkeypatch.setattr(contractions, "SHORTEST_MATMUL", 0)  # they are all short
-    for dtype in [torch.float32, torch.bfloat16, torch.float16][: 1 if limit < 10 else 3]:
+    for dtype in [torch.float32, torch.bfloat16, torch.float16][: 1 if limit < 20 else 3]:
         counts = check_samples(backend, name, opinfo.samples(name, dtype, limit=limit))
-        counts += check_extreme_values(backend, name, dtype) if limit > 10 else {}
+        counts += check_extreme_values(backend, name, dtype) if limit > 20 else {}
         counts += check_samples(
             backend, name, opinfo.samples(name, dtype, limit=limit // 2, requires_grad=True)
         )
@@ -209,6 +209,25 @@ def test_convolution_of_one_dimension(backend, dynamic):
     check_steps(
         backend, fn, *randn((2, 12, 301), (20, 6, 3), (20,)), dynamic=dynamic, convolution=1, inside=1
     )
+
+
+@pytest.mark.parametrize("widths", [(0, 1, 0, 1), (5, 0), (2, 2, 1, 9), (0, 0, 0, 0)])
+@pytest.mark.parametrize("groups", [1, 12])
+def test_padding_by_hand_costs_no_copy(backend, widths, groups):
+    def fn(x, weight):
+        return F.conv2d(F.pad(x, widths), weight, stride=2, padding=(0, 1), groups=groups)
+
+    check_steps(backend, fn, *randn((2, 12, 10, 11), (12, 12 // groups, 3, 3)), convolution=1)
+
+
+@pytest.mark.parametrize(("widths", "value"), [((1, 1), 0.5), ((-1, 2), 0), ((0, 0, 0, 0, 1, -1), 0)])
+def test_other_padding_is_done_first(backend, widths, value):
+    def fn(x, weight):
+        return F.conv2d(F.pad(x, widths, value=value), weight)
+
+    compiled, args = torch.compile(fn, backend=backend), randn((2, 12, 10, 11), (12, 12, 3, 3))
+    assert_same_call(compiled, fn, lambda: copied(args), zeros=False, roundings=8)
+    assert steps_of(compiled, *args)["alone"]
 
 
 def test_convolutions_that_stay_with_the_library(backend):

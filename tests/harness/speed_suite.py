@@ -153,6 +153,24 @@ def test_training_step_needs_no_more_memory_than_eager(backend, name):
     assert 100_000 < ours <= peak_bytes(lambda: step(model))
 
 
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize(
+    "name", ["resnet", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt2", "bert", "llama"))]
+)
+@torch.no_grad()
+def test_inference_needs_no_more_memory_than_eager(backend, name, freezing):
+    """Freezing may add one copy of the weights."""
+    model, batch = build_model(name).eval(), make_batch(name, batch=4, length=64)
+    compiled = torch.compile(model, backend=backend, options={"freezing": freezing})
+    compiled(**batch)
+    assert watch(compiled, **batch).contractions
+    dvm_fusion.empty_cache()
+    model.load_state_dict(model.state_dict())  # so that the next call packs them again
+    ours = peak_bytes(lambda: compiled(**batch)) + dvm_fusion.arena_bytes()
+    weights = sum(weight.nbytes for weight in model.parameters())
+    assert 100_000 < ours <= peak_bytes(lambda: model(**batch)) + freezing * weights
+
+
 def python_calls(fn, *args):
     calls = []
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))

@@ -10,6 +10,7 @@ from .._ir.plan import Plan
 from .._options import Options
 from .._planning.attention import find_attention
 from .._planning.channels_last import use_channels_last
+from .._planning.contractions import absorb_padding
 from .._planning.dropout import split_dropout
 from .._planning.freezing import Freezer
 from .._planning.in_place import update_in_place
@@ -35,6 +36,7 @@ def make_plan(
         freezer.pack_weights(options)
         freezer.hoist()
     update_in_place(graph)
+    absorb_padding(graph, options)
     plan_body = functools.partial(make_plan, options=options, is_training=is_training)
     plan = join_neighbours(GraphPlanner(module, options, plan_body).run(), is_training=is_training)
     return share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)

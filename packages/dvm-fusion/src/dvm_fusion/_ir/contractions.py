@@ -68,7 +68,10 @@ class Matmul(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Each field is for the rows, and then the columns. An image of one dimension has a single row."""
+    """Each field is for the rows, and then the columns. An image of one dimension has a single row.
+
+    The padding is that before the image. The one after it follows from the number of places.
+    """
 
     steps: tuple[int, int]
     padding: tuple[int, int]
@@ -78,10 +81,17 @@ class Window(NamedTuple):
     def views(self, x: torch.Tensor, places: Sequence[int], outside: float) -> Iterator[torch.Tensor]:
         """What each tap sees at all the places."""
         (down, along), (top, left) = self.steps, self.padding
-        x = pad(x, (left, left + along, top, top + down), value=outside)
+        axes = zip(places, self.steps, self.dilation, self.taps, strict=True)
+        bottom, right = (count * step + dilation * taps for count, step, dilation, taps in axes)
+        x = pad(x, (left, right, top, bottom), value=outside)
         for row, column in itertools.product(*map(range, self.taps)):
             seen = x[..., row * self.dilation[0] :: down, column * self.dilation[1] :: along]
             yield seen[..., : places[0], : places[1]]
+
+
+def zero_padded(x: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+    """Stands in a graph for the padding that a convolution does as it reads."""
+    return pad(x, tuple(widths))
 
 
 class Convolution(NamedTuple):
@@ -173,6 +183,9 @@ class Attention(NamedTuple):
         is_zeroed = log_sums.isneginf() & self.zeroes_hidden_rows
         return [scores.softmax(-1).where(~is_zeroed, 0) @ v, log_sums.where(~is_zeroed, 0)[..., 0]]
 
+
+# A contraction reads through these. They are called only if something else needs their result.
+READ_THROUGH = (unpack, zero_padded)
 
 Operation: TypeAlias = Matmul | Convolution | Pooling | Attention
 

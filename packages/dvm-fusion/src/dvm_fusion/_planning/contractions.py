@@ -12,6 +12,7 @@ from .._ir import contractions as ir
 from .._ir.primitives import COMPUTE_DTYPE
 from .._options import Options
 from .._torch import is_dense, statically_known_true
+from .editing import insert, updates_in_place
 from .partition import label
 from .support import may_overlap, traced
 
@@ -97,6 +98,10 @@ def _convolution(node: fx.Node, _: Options) -> Found | None:
     weights, packing = _unless_packed(weights)
     if not window or not _has_rows_end_to_end(traced(node)):
         return None
+    if x.target is ir.zero_padded:
+        x, widths = x.args
+        left, _, top, *_ = *widths, 0, 0, 0
+        window = window._replace(padding=(window.padding[0] + top, window.padding[1] + left))
     return Found(ir.Convolution(window, groups, packing), (x, weights, bias), (node,))
 
 
@@ -160,3 +165,25 @@ def find_contraction(node: fx.Node, options: Options) -> Found | None:
     found = _FINDERS[node.target](node, options)
     results = (traced(result) for result in (found.results if found else ()) if result)
     return None if any(map(may_overlap, results)) and node.target not in MATMULS else found
+
+
+def absorb_padding(graph: fx.Graph, options: Options) -> None:
+    """Models pad by hand where the two sides differ, as for TensorFlow's "same" and a causal convolution."""
+    pads = graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default)
+    for node in pads if pads and not updates_in_place(graph) else ():
+        x, widths, value = arguments_of(node).values()
+        users = [
+            user
+            for user in node.users
+            if user.target is aten.convolution.default and node not in user.args[1:]
+        ]
+        if (
+            not users
+            or len(users) < len(node.users)
+            or not all(find_contraction(user, options) for user in users)
+        ):
+            continue
+        is_zero = _are_numbers(value, *widths) and value == 0 and min(widths, default=0) >= 0
+        if is_zero and len(widths) <= 2 * (traced(x).dim() - 2):
+            node.replace_all_uses_with(insert(node, ir.zero_padded, x, widths, example=traced(node)))
+            graph.erase_node(node)

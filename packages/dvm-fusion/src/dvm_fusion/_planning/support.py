@@ -12,7 +12,7 @@ from torch import fx
 
 from .._ir import tensor as ir
 from .._ir.constants import constants_of
-from .._ir.contractions import unpack
+from .._ir.contractions import READ_THROUGH
 from .._ir.tensor import Node, Unsupported
 from .._lowering.lower import Lowerer, why_unregistered
 from .._lowering.registry import DVM_OP_REGISTRY
@@ -137,7 +137,7 @@ class Support:
             self._storage_users[storage_identity(value)] += 1
 
     def _role(self, node: fx.Node) -> Role:
-        if node.op != "call_function" or node.target in (constants_of, unpack):
+        if node.op != "call_function" or node.target in (constants_of, *READ_THROUGH):
             return Role.OTHER
         if node.target is operator.getitem:
             role = self.roles[node.all_input_nodes[0]]

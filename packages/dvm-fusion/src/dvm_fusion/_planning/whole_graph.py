@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .._ir import tensor as ir
-from .._ir.contractions import name_of, unpack
+from .._ir.contractions import READ_THROUGH, name_of
 from .._ir.names import kernel_name
 from .._ir.plan import Binding, Buffer, Contraction, External, Layout, Origin, Plan, Ref, Region
 from .._ir.sizes import canonical
@@ -177,8 +177,7 @@ class GraphPlanner:
         self.values[node] = call
 
     def add_node(self, node: fx.Node) -> None:
-        # Packed weights are unpacked only for a reader that asks, as a view is made.
-        if node in self.absorbed or node.target is unpack:
+        if node in self.absorbed or node.target in READ_THROUGH:
             return
         if (found := find_contraction(node, self.options)) and self.add_contraction(node, found):
             return

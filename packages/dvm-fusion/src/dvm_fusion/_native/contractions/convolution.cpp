@@ -132,11 +132,15 @@ std::unique_ptr<Contraction> prepare_convolution(const Request& request) {
     refuse_request("the filters do not fit the images");
   std::vector<char> keep;
   if (!term_stride(filters, true) && !term_stride(filters, false)) keep = make_contiguous(filters);
-  if (groups != channels || count != channels)
+  const int64_t group = channels / groups;
+  if (count != channels || request.kernels.lanes % group || (groups == 1 && group > 1))
     return std::make_unique<Convolution>(request, windows, in, out, filters, std::move(keep), groups, false);
   StencilTask whole{};
   whole.kind = StencilTask::kWeightedSum, whole.bias = bias.matrix();
-  whole.weights = {filters.data, filters.dtype, *filters.pixel_stride(), filters.strides[0]};
+  const std::optional<int64_t> tap_by_tap = term_stride(filters, true);
+  whole.weights = {filters.data, filters.dtype, tap_by_tap ? *tap_by_tap : *term_stride(filters, false),
+                   filters.strides[0]};
+  whole.group = group, whole.next_tap = tap_by_tap ? group : 1, whole.next_channel = tap_by_tap ? 1 : windows.taps();
   return prepare_stencil(request, windows, in, out, whole, std::move(keep));
 }
 

@@ -37,10 +37,8 @@ Windows windows_of(const Request& request, const Images& in, const Images& out, 
     const Slide made{in.sizes[2 + axis],     in.strides[2 + axis],       taps,
                      request.whole(axis, 1), request.whole(2 + axis, 0), request.whole(4 + axis, 1),
                      out.sizes[2 + axis]};
-    // The last window may hang over the padding, as under a pooling's ceil_mode, but it begins before that ends.
-    if (taps < 1 || taps > INT32_MAX || made.places > INT32_MAX ||
-        made.first(made.places - 1) >= made.size + made.padding)
-      refuse_request("the windows do not fit the image");
+    if (taps < 1 || taps > INT32_MAX || made.places > INT32_MAX || made.reach(made.places) > INT32_MAX)
+      refuse_request("the windows are empty, or reach over 2^31 pixels");
     return made;
   };
   if (in.sizes[0] != out.sizes[0] || in.dtype != out.dtype) refuse_request("the result does not fit the images");

@@ -22,6 +22,7 @@ struct Images {
 };
 
 // The first six settings are the steps, the paddings and the dilations, each down and then along.
+// A padding is that before the image. The one after it follows from the result's size.
 Windows windows_of(const Request& request, const Images& in, const Images& out, int64_t height, int64_t width);
 
 // For all channels of the first image.

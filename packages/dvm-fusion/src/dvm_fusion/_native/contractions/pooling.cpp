@@ -1,4 +1,4 @@
-// Pooling, and with it depthwise convolution.
+// Pooling, and with it convolution in narrow groups.
 #include "contractions/images.h"
 
 namespace dvm {
@@ -16,7 +16,8 @@ class Stencils final : public Contraction {
     const Slide &down = windows.down, &along = windows.along;
     if (!in.sizes[0] || !windows.channels || !windows.places()) return;
     const double elements = double(in.sizes[0]) * windows.channels * windows.places();
-    threads_ = threads_for(request.execution, elements * (windows.taps() + 6) * kCostPerTap / kCostPerThread);
+    threads_ =
+        threads_for(request.execution, elements * (windows.taps() * whole.group + 6) * kCostPerTap / kCostPerThread);
     // A tile is whole rows or a part of one, so that its places are in order.
     channels_ = std::min(round_up(ceil_div(windows.channels, ceil_div(windows.channels, kStencilChannels)), 16),
                          windows.channels);
@@ -88,6 +89,7 @@ std::unique_ptr<Contraction> prepare_pooling(const Request& request) {
   request.expect(11, 1, 1);
   const Images in(request.operands[0], 4), out(request.results[0], 4);
   StencilTask whole{};
+  whole.group = 1;
   whole.kind = request.whole(8, 0) ? StencilTask::kAverage : StencilTask::kMaximum;
   whole.counts_padding = request.whole(9, 0), whole.divisor = request.settings[10];
   return prepare_stencil(request, windows_of(request, in, out, request.whole(6, 1), request.whole(7, 1)), in, out,

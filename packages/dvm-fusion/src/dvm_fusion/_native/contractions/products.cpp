@@ -10,6 +10,7 @@ constexpr int64_t kShortestStream = 32;
 constexpr int64_t kPlainBlockWords = 1024, kMostSlabWords = 4096;
 constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
 constexpr double kStreamingCost = 8, kCostPerTask = 5e5;
+constexpr double kCostAlone = 32;  // for each element of a prologue or an epilogue that gets a pass of its own
 
 // Cuts `length` into so many pieces, all but the last alike and a multiple of `unit`.
 int64_t piece_of(int64_t length, int64_t pieces, int64_t unit) {
@@ -237,6 +238,19 @@ class Multiplication final : public Contraction {
     return (rows * (lanes + of_a) + columns * of_b) * words() + rows * lanes * (of_out + 8);
   }
 
+  bool is_computed(const Factor& factor) const {
+    return request_.prologue && request_.prologue->stores_only(factor.matrix.data);
+  }
+
+  bool needs_whole_rows() const { return request_.epilogue && request_.epilogue->has_reductions(); }
+
+  double cost_of_neighbours(const MatmulTask& task, const Grid& grid) const {
+    const bool cuts_rows = (grid.is_transposed ? grid.down : grid.across) > 1;
+    return kCostAlone * ((needs_whole_rows() && cuts_rows ? 2.0 * task.rows * task.columns : 0) +
+                         (is_computed(task.a) && grid.across > 1 ? task.rows * task.depth : 0) +
+                         (is_computed(task.b) && grid.down > 1 ? task.columns * task.depth : 0));
+  }
+
   // Only `is_thin` bears on the result, so it does not depend on `threads`.
   Grid choose_grid(int64_t threads) const {
     const double weight = double(columns_) / widest_->columns;
@@ -256,7 +270,9 @@ class Multiplication final : public Contraction {
         const int64_t columns = std::min(task.columns, piece_of(task.columns, across, column_unit(task)));
         const double cost = cost_of(task, rows, columns) * task.columns / columns /
                             std::min(side_by_side, ceil_div(task.columns, columns)) * weight;
-        if (cost < best.cost) best = {is_transposed, false, down, across, cost};
+        Grid grid{is_transposed, false, down, across, cost};
+        grid.cost += cost_of_neighbours(task, grid) / threads;
+        if (grid.cost < best.cost) best = grid;
       }
     }
     return best;
@@ -265,19 +281,21 @@ class Multiplication final : public Contraction {
   void refine_grid() {
     if (grid_.is_thin) return;
     const MatmulTask task = whole(*widest_, 0, grid_.is_transposed);
-    const bool needs_whole_rows = request_.epilogue && request_.epilogue->has_reductions();
     const auto factor_wanted = [&] {
       const int64_t tasks =
           threads_ > 1 ? std::min<double>(kTasksPerThread, grid_.cost * batch_ / kCostPerTask) * threads_ : 1;
       return std::max<int64_t>(tasks / (batch_ * grid_.down * grid_.across), 1);
     };
     // Narrower tasks cost nothing where `a` is read in place, from L2.
-    if (is_ready(task.a) && !is_large(2 * task.rows * words()) && !(needs_whole_rows && grid_.across == 1))
+    const bool stays_wide = grid_.across == 1 && (is_computed(task.a) || (needs_whole_rows() && !grid_.is_transposed));
+    if (is_ready(task.a) && !is_large(2 * task.rows * words()) && !stays_wide)
       grid_.across *=
           std::clamp<int64_t>(task.columns / grid_.across / request_.kernels.panel_columns, 1, factor_wanted());
     const int64_t width = piece_of(task.columns, grid_.across, column_unit(task));
     const int64_t panel = request_.kernels.panel_columns;
-    const int64_t fitting = std::min(slab_room(task) / (width > panel ? round_up(width, panel) : width), kMostSlabWords) * terms_per_word_ / block_;
+    const int64_t fitting =
+        std::min(slab_room(task) / (width > panel ? round_up(width, panel) : width), kMostSlabWords) * terms_per_word_ /
+        block_;
     const int64_t blocks = std::max<int64_t>(ceil_div(all_.depth, block_), 1);
     slab_ = ceil_div(blocks, ceil_div(blocks, std::max<int64_t>(fitting, 1))) * block_;
     const bool is_one_slab = slab_ >= all_.depth;
@@ -289,7 +307,8 @@ class Multiplication final : public Contraction {
     // Nor do shorter ones, where they all use the panels that the first has packed.
     const bool keeps_panels =
         task.b.form == Factor::kPanels || (is_one_slab && (grid_.is_transposed || all_.each.size() == 1));
-    if (keeps_panels && !(needs_whole_rows && grid_.is_transposed && grid_.down == 1))
+    const bool stays_tall = grid_.down == 1 && (is_computed(task.b) || (needs_whole_rows() && grid_.is_transposed));
+    if (keeps_panels && !stays_tall)
       grid_.down *= std::clamp<int64_t>(task.rows / grid_.down / (2 * kGroupRows), 1, factor_wanted());
   }
 

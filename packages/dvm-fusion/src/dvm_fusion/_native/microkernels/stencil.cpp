@@ -1,4 +1,4 @@
-// Depthwise convolution and pooling, where each channel keeps to itself and has a lane of its own.
+// Pooling, and convolution whose groups fit in a vector, as a depthwise one's do. Each channel has a lane.
 //
 // The tile's part of the image is first copied, with its padding, so the loops need no test for borders.
 #include "microkernels/packing.h"
@@ -6,7 +6,26 @@
 namespace dvm {
 namespace {
 
-constexpr int kPlacesAtOnce = 8;
+constexpr int kPlacesAtOnce = kVectorBytes == 32 ? 4 : 8;
+using Batch = Floats[kPlacesAtOnce];
+
+template <class Combine>
+DVM_INLINE auto each_place(Combine combine) {
+  return [=](Batch& values, const Batch& seen, int64_t tap, int64_t channel) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int p = 0; p < kPlacesAtOnce; ++p) values[p] = combine(values[p], seen[p], tap, channel);
+  };
+}
+
+DVM_INLINE Floats pick_lanes(Floats x, Bits<Floats> lanes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)lanes, x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, (__m256i)lanes);
+#else
+  return Floats{x[lanes[0]], x[lanes[1]], x[lanes[2]], x[lanes[3]]};
+#endif
+}
 
 class Stencil {
  public:
@@ -16,7 +35,7 @@ class Stencil {
     const int64_t width = pieces(task.width, kPlacesAtOnce) * kPlacesAtOnce;
     columns_ = along_.reach(task.width);
     patch_ = scratch.take(down_.reach(task.height) * columns_ + along_.reach(width) - columns_, pitch_);
-    weights_ = scratch.take(task.windows->taps() + 1, pitch_);
+    weights_ = scratch.take(task.windows->taps() * task.group + 1, pitch_);
     results_ = scratch.take(task.height * task.width + kPlacesAtOnce, pitch_);
   }
 
@@ -24,17 +43,13 @@ class Stencil {
     read_patch();
     if (task_.kind == StencilTask::kMaximum) {
       slide([](int64_t) { return splat<Floats>(-__builtin_inff()); },
-            [](Floats top, Floats x, Floats) { return (x > top) | (x != x) ? x : top; });
+            each_place([](Floats top, Floats x, int64_t, int64_t) { return (x > top) | (x != x) ? x : top; }));
     } else if (task_.kind == StencilTask::kAverage) {
-      slide([](int64_t) { return Floats{}; }, [](Floats sum, Floats x, Floats) { return sum + x; });
+      slide([](int64_t) { return Floats{}; },
+            each_place([](Floats sum, Floats x, int64_t, int64_t) { return sum + x; }));
       divide();
     } else {
-      float* const bias = weights_[task_.windows->taps()];
-      zero_bytes(weights_.data, 4 * (bias + pitch_ - weights_.data));
-      read(weights_, task_.weights, task_.windows->taps(), task_.channels);
-      if (task_.bias.data) read({bias, 0}, task_.bias, 1, task_.channels);
-      slide([=](int64_t c) { return load<Floats>(bias + c); },
-            [](Floats sum, Floats x, Floats weight) { return mad(x, weight, sum); });
+      convolve();
     }
     write(task_.out.from(task_.top * along_.places + task_.left, 0), results_, task_.height * task_.width,
           task_.channels);
@@ -58,25 +73,49 @@ class Stencil {
     }
   }
 
+  void convolve() {
+    const int64_t group = task_.group, terms = task_.windows->taps() * group;
+    const Rows weights = weights_;
+    zero_bytes(weights.data, 4 * (terms + 1) * pitch_);
+    read(weights, task_.weights, terms, task_.channels);
+    if (task_.bias.data) read(weights.from(terms, 0), task_.bias, 1, task_.channels);
+    const auto bias = [=](int64_t c) { return load<Floats>(weights[terms] + c); };
+    const auto weight = [=, next = task_.next_tap](int64_t tap, int64_t c) { return weights[tap * next] + c; };
+    if (group == 1)
+      return slide(bias, each_place([=](Floats sum, Floats x, int64_t tap, int64_t c) {
+                     return mad(x, load<Floats>(weight(tap, c)), sum);
+                   }));
+    const Bits<Floats> first_of_group = lane_numbers<Bits<Floats>>() & -int32_t(group);
+    slide(bias, [=, next = task_.next_channel * pitch_](Batch& sums, const Batch& x, int64_t tap, int64_t c) {
+      for (int32_t n = 0; n < group; ++n) {
+        const Floats factor = load<Floats>(weight(tap, c) + n * next);
+#pragma GCC unroll 8
+        for (int p = 0; p < kPlacesAtOnce; ++p) sums[p] = mad(pick_lanes(x[p], first_of_group + n), factor, sums[p]);
+      }
+    });
+  }
+
   template <class Start, class Combine>
   DVM_INLINE void slide(Start start, Combine combine) {
-    const int64_t next_place = along_.step * pitch_;
-    for (int64_t y = 0; y < task_.height; ++y) {
-      for (int64_t x = 0; x < task_.width; x += kPlacesAtOnce) {
-        for (int64_t c = 0; c < pitch_; c += kWidth) {
-          Floats values[kPlacesAtOnce];
-          for (Floats& value : values) value = start(c);
-          const float* weight = weights_.data + c;
-          for (int64_t i = 0; i < down_.taps; ++i) {
-            const float* tap = patch_[(y * down_.step + i * down_.dilation) * columns_ + x * along_.step] + c;
-            for (int64_t j = 0; j < along_.taps; ++j, tap += along_.dilation * pitch_, weight += pitch_) {
+    const int64_t next_place = along_.step * pitch_, next_tap = along_.dilation * pitch_;
+    const int64_t height = task_.height, width = task_.width;
+    const Rows patch = patch_, results = results_;
+    for (int64_t y = 0; y < height; ++y) {
+      for (int64_t x = 0; x < width; x += kPlacesAtOnce) {
+        for (int64_t c = 0; c < patch.pitch; c += kWidth) {
+          Batch values, seen;
 #pragma GCC unroll 8
-              for (int p = 0; p < kPlacesAtOnce; ++p)
-                values[p] = combine(values[p], load<Floats>(tap + p * next_place), load<Floats>(weight));
+          for (Floats& value : values) value = start(c);
+          for (int64_t i = 0, tap = 0; i < down_.taps; ++i) {
+            const float* pixel = patch[(y * down_.step + i * down_.dilation) * columns_ + x * along_.step] + c;
+            for (int64_t j = 0; j < along_.taps; ++j, ++tap, pixel += next_tap) {
+#pragma GCC unroll 8
+              for (int p = 0; p < kPlacesAtOnce; ++p) seen[p] = load<Floats>(pixel + p * next_place);
+              combine(values, seen, tap, c);
             }
           }
 #pragma GCC unroll 8
-          for (int p = 0; p < kPlacesAtOnce; ++p) store(results_[y * task_.width + x + p] + c, values[p]);
+          for (int p = 0; p < kPlacesAtOnce; ++p) store(results[y * width + x + p] + c, values[p]);
         }
       }
     }

@@ -113,13 +113,15 @@ struct AttentionTask {
 
 constexpr int64_t kKeyBlock = 128, kMostPanelColumns = 64;
 
-// A tile of a depthwise convolution or a pooling, for some channels of one image.
+// A tile of a pooling, or of a convolution with narrow groups, for some channels of one image.
 struct StencilTask {
   enum Kind { kWeightedSum, kMaximum, kAverage } kind;
   const Windows* windows;
-  Matrix image;          // gives only the first channel and the dtype
-  Matrix weights, bias;  // a row for each tap, and one row
-  Matrix out;            // a row for each place
+  Matrix image;                    // gives only the first channel and the dtype
+  int64_t group;                   // so many channels come in and go out together; it divides a vector's lanes
+  Matrix weights, bias;            // a row for each term, and one row
+  int64_t next_tap, next_channel;  // from one row of the weights to another
+  Matrix out;                      // a row for each place
   int64_t top, left, height, width, channels;
   bool counts_padding;  // of an average
   float divisor;        // 0: the number of taps that count
@@ -129,7 +131,7 @@ constexpr int64_t kStencilChannels = 64;
 
 // All that is written for each instruction set.
 struct Microkernels {
-  int64_t panel_columns, packed_words;
+  int64_t lanes, panel_columns, packed_words;
   // `next` is the task that this thread will probably get next, or null.
   void (*multiply)(const MatmulTask& task, const MatmulTask* next, MatmulThread& thread);
   void (*multiply_thin)(const MatmulTask& task, float* scratch);
