@@ -66,7 +66,7 @@ def export(model, inputs, folder):
 
 
 def calls(model, inputs, contenders, dtype):
-    """For each contender, a function that runs all the inputs."""
+    """For each contender, a function that gives the results of the inputs one by one."""
     narrow = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
     shared = copy.deepcopy(model).to(dtype)
     with tempfile.TemporaryDirectory() as folder:
@@ -76,7 +76,7 @@ def calls(model, inputs, contenders, dtype):
                 fn, given = RUNTIMES[name](exported(), dtype), inputs
             else:
                 fn, given = shared if name == EAGER else compiled(shared, name), narrow
-            yield name, lambda fn=fn, given=given: [fn(x) for x in given]
+            yield name, functools.partial(map, fn, given)
 
 
 def race(case, contenders, dtype, rounds):
@@ -84,14 +84,16 @@ def race(case, contenders, dtype, rounds):
     torch.manual_seed(0)
     model, inputs = case.load().float().eval(), case.inputs()
     exact, ready = [model(x) for x in inputs], {}
-    for name, run in calls(model, inputs, contenders, dtype):
+    for name, results in calls(model, inputs, contenders, dtype):
+        run = functools.partial(lambda results: list(results()), results)
         # Stock Inductor reads this setting before it applies the options.
         with torch._inductor.config.patch(freezing=name == f"{STOCK}:frozen"):
             run()
         deadline = time.perf_counter() + 0.5
         while time.perf_counter() < deadline:
             run()
-        error = max((got.float() - want).norm() / want.norm() for got, want in zip(run(), exact, strict=True))
+        pairs = zip(results(), exact, strict=True)  # OpenVINO overwrites a result in its next call
+        error = max((got.float() - want).norm() / want.norm() for got, want in pairs)
         if error <= (1e-4 if dtype == torch.float32 else 0.1):
             ready[name] = run
         elif name in OURS:

@@ -57,7 +57,7 @@ def randn(*shapes, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("name", opinfo.CONTRACTIONS)
-@pytest.mark.parametrize("limit", [11, pytest.param(61, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("limit", [11, pytest.param(63, marks=pytest.mark.slow)])
 def test_torchs_own_samples(backend, name, limit, monkeypatch):
     monkeypatch.setattr(contractions, "SHORTEST_MATMUL", 0)  # they are all short
     for dtype in [torch.float32, torch.bfloat16, torch.float16][: 1 if limit < 20 else 3]:

@@ -152,7 +152,8 @@ def extreme_values(dtype):
 
 def extreme_sample(name, dtype):
     """An elementwise op on every combination of extreme values. Any other gets a few among its own."""
-    found = samples(name, dtype, limit=40)
+    # Whether a NaN gets through the causal mask depends on where eager's blocks of keys happen to end.
+    found = [sample for sample in samples(name, dtype, limit=40) if "'is_causal': 'True'" not in sample.text]
     own = [[t for t in sample.tensors if t.dtype == dtype] for sample in found]
     sizes = [len(tensors) * min(min(t.numel() for t in tensors), 200) if tensors else 0 for tensors in own]
     if not any(sizes):
@@ -177,6 +178,8 @@ def extreme_sample(name, dtype):
     else:
         if name == "nn.functional.binary_cross_entropy":  # it takes probabilities alone
             values = values[(values >= 0) & (values <= 1)]
+        if name in CONTRACTIONS and "pool" not in name:  # an overflow on the way depends on the sum's order
+            values = values[~values.isfinite() | values.float().square().isfinite()]
         rare = [torch.rand(t.shape, generator=generator) < 0.06 for t in tensors]
         changed = [
             drawn(t.shape).where(mask, t) if t.dtype == dtype else t

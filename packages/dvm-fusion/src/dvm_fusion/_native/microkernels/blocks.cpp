@@ -6,7 +6,6 @@ namespace {
 
 constexpr int64_t kGroupPitch = kBlockWords + 16;  // not a power of two, or the rows would share cache sets
 constexpr int64_t kFetchingRows = 192;             // the next slab is fetched during so many last rows
-constexpr int64_t kSpareRows = 2, kMostGroupRows = kGroupRows + kSpareRows;
 
 template <class Terms>
 class Blocks {
@@ -107,17 +106,18 @@ class Blocks {
     if (task.a.form == Factor::kWindows) fetch_windows(prefetchers_.soon, task.a, row, term, rows, depth);
   }
 
-  Rows strips_at(int64_t row, int64_t term, int64_t rows, int64_t depth) {
+  Strips strips_at(int64_t row, int64_t term, int64_t rows, int64_t depth) {
     const Factor& a = task_.a;
     Matrix from{spare_, a.matrix.dtype, kGroupPitch * Terms::kTerms, 1};
     if (a.form == Factor::kWindows) {
+      if (find_pieces<Terms>(pieces_, a, row, term, rows, depth)) return {{}, pieces_};
       gather(from, a, row, term, rows, depth);
     } else {
       from = block_of(a, thread_, row, term, rows, depth);
     }
-    if (Terms::is_strip(from, depth)) return {from.floats(), from.down / Terms::kTerms};
+    if (Terms::is_strip(from, depth)) return {{from.floats(), from.down / Terms::kTerms}};
     Terms::read_strip(group_, from, rows, depth);
-    return group_;
+    return {group_};
   }
 
   Rows bias_at(int64_t row, int64_t rows) {
@@ -178,6 +178,7 @@ class Blocks {
   Rows group_;   // rows of a that cannot be read in place
   Rows addend_;  // a bias that cannot
   Rows staged_;  // sums that cannot be made in place
+  Piece pieces_[kMostPieces];
   Prefetchers prefetchers_;
   const int64_t lanes_ = task_.sums_in_place() ? task_.columns : padded(task_.columns);  // the columns to compute
 };

@@ -259,10 +259,10 @@ class Head {
     if (count > 0 && is_masked_) study_masks(panel, count, adds, fills);
     if (count <= 0) return;
     const int64_t columns = padded(panel.count);
-    multiply_panels<Terms>(keys_, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), prefetchers_);
+    multiply_panels<Terms>({keys_}, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), prefetchers_);
     apply_masks(panel, count, adds, fills);
     for (int64_t c = 0; c < columns; c += kWidth) weigh(panel, c, count);
-    multiply_panels<Terms>(values_, {scores_, 0}, panel.results, panel.results, task_.value_head, columns, words(count),
+    multiply_panels<Terms>({values_}, {scores_, 0}, panel.results, panel.results, task_.value_head, columns, words(count),
                            prefetchers_);
   }
 

@@ -21,28 +21,51 @@ constexpr int64_t kLongestSum = 576;  // in words; a longer one is made in two h
 // The sums leave a register for each vector of the panel, and one for the strip's word.
 constexpr int strip_rows(int64_t vectors) { return vectors == 1 ? kMostStripRows : 9 * vectors < kRegisters ? 8 : 6; }
 
+constexpr int64_t kSpareRows = 2, kMostGroupRows = kGroupRows + kSpareRows;
+
+// Some words of each row of a group, where rows lie in pieces, as a window's taps do.
+struct Piece {
+  int64_t words;
+  const float* rows[kMostGroupRows];
+};
+
+struct Strips {
+  Rows rows;
+  const Piece* pieces = nullptr;  // in place of `rows`; together they have at most kLongestSum words
+  int64_t first = 0;              // among their rows
+
+  Strips from(int64_t row, int64_t word) const { return {rows.from(row, word), pieces, first + row}; }
+};
+
 // out = a panel + addend, where the addend may be absent.
 template <class Terms, int Height, int Vectors>
-void multiply_strip(Rows a, Rows panel, int64_t words, const Rows& addend, const Rows& out, Prefetchers& prefetchers) {
+void multiply_strip(const Strips& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
+                    Prefetchers& prefetchers) {
   Floats sums[Height][Vectors] = {};
   if (prefetchers.fetches_out)
 #pragma GCC unroll 32
     for (int v = 0; v < Height * Vectors; ++v) fetch_for_writing(out[v / Vectors] + v % Vectors * kWidth);
   const int64_t turn = prefetchers.words_per_turn;
-  for (int64_t k = 0; k < words;) {
-    prefetchers.soon.take_turn(), prefetchers.later.take_turn();
-#pragma GCC unroll 2
-    for (const int64_t end = least(k + turn, words); k < end; ++k, panel.data += panel.pitch) {
-      Floats b[Vectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);
+  for (const Piece* piece = a.pieces; words; piece += bool(piece)) {
+    const int64_t length = piece ? piece->words : words;
+    const float* rows[Height];
 #pragma GCC unroll 12
-      for (int r = 0; r < Height; ++r) {
-        const auto word = (Floats)splat<Words>(load<uint32_t>(a[r] + k));
+    for (int r = 0; r < Height; ++r) rows[r] = piece ? piece->rows[a.first + r] : a.rows[r];
+    for (int64_t k = 0; k < length;) {
+      prefetchers.soon.take_turn(), prefetchers.later.take_turn();
+      for (const int64_t end = least(k + turn, length); k < end; ++k, panel.data += panel.pitch) {
+        Floats b[Vectors];
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = Terms::add_products(sums[r][v], word, b[v]);
+        for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);
+#pragma GCC unroll 12
+        for (int r = 0; r < Height; ++r) {
+          const auto word = (Floats)splat<Words>(load<uint32_t>(rows[r] + k));
+#pragma GCC unroll 4
+          for (int v = 0; v < Vectors; ++v) sums[r][v] = Terms::add_products(sums[r][v], word, b[v]);
+        }
       }
     }
+    words -= length;
   }
   const Rows from = addend, to = out;
 #pragma GCC unroll 32
@@ -75,7 +98,7 @@ struct Panels {
 
 // Each row of `a` times each column of the panels. It touches nothing beyond `columns`.
 template <class Terms>
-void multiply_panels(Rows a, Panels panels, Rows addend, Rows out, int64_t rows, int64_t columns, int64_t words,
+void multiply_panels(Strips a, Panels panels, Rows addend, Rows out, int64_t rows, int64_t columns, int64_t words,
                      Prefetchers& prefetchers) {
   const int64_t strip = strip_rows(pieces(least(panels.width(), columns), kWidth));
   const int64_t run = words > kLongestSum ? (words + 1) / 2 : words;

@@ -21,6 +21,17 @@ DVM_INLINE void copy_spaced(T* to, const T* from, int64_t stride, int64_t count)
                           : _mm512_permutex2var_epi16(low, (__m512i)(lane_numbers<Vec<uint16_t>>() * 2), high));
     });
   }
+#else
+  if (stride == 2 && sizeof(T) == 4 && count >= kWidth) {
+    return write_bytes(to, 4 * count, [=](int64_t at, int64_t) __attribute__((always_inline)) {
+      const T* source = from + at / 2;
+      const Floats low = load<Floats>(source), high = load<Floats>(source + kWidth - 1);  // ends with the last one
+      Floats even;
+#pragma GCC unroll 8
+      for (int i = 0; i < kWidth; ++i) even[i] = 2 * i < kWidth ? low[2 * i] : high[2 * i + 1 - kWidth];
+      return even;
+    });
+  }
 #endif
   for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
 }
@@ -110,6 +121,37 @@ void gather_as(Matrix to, const Factor& from, int64_t place, int64_t term, int64
 
 DVM_INLINE void gather(Matrix to, const Factor& from, int64_t place, int64_t term, int64_t places, int64_t depth) {
   (to.is_float() ? gather_as<float> : gather_as<uint16_t>)(to, from, place, term, places, depth);
+}
+
+constexpr int64_t kShortestPiece = 32, kMostPieces = kLongestSum / kShortestPiece + 3;
+const float kZeros[kLongestSum] = {};
+
+// Where a tap has many channels side by side, the windows need no copy. False if they do.
+template <class Terms>
+bool find_pieces(Piece* pieces, const Factor& from, int64_t place, int64_t term, int64_t places, int64_t depth) {
+  constexpr int64_t kTerms = Terms::kTerms;
+  const Windows& windows = *from.windows;
+  const Slide down = windows.down, along = windows.along;
+  const int64_t block = windows.channel_block, last_block = (windows.channels - 1) % block + 1;
+  const Matrix pixels{from.matrix.data, from.matrix.dtype, down.stride | along.stride | windows.image_stride,
+                      windows.channel_stride};
+  if (last_block < kShortestPiece * kTerms || depth > kLongestSum * kTerms ||
+      !Terms::is_strip(pixels, block | last_block | term | depth))
+    return false;
+  Segment segments[kMostGroupRows];
+  const int64_t count = find_segments(segments, windows, place, places);
+  for_each_run(windows, term, term + depth, [&](const Run& run) {
+    pieces->words = run.channels / kTerms;
+    const float** row = pieces++->rows;
+    for (const Segment* segment = segments; segment != segments + count; ++segment) {
+      const int64_t y = segment->top + run.down, line = segment->image + y * down.stride + run.channel;
+      for (int64_t p = 0, x = segment->left + run.along; p < segment->count; ++p, x += along.step) {
+        const bool is_inside = uint64_t(y) < uint64_t(down.size) && uint64_t(x) < uint64_t(along.size);
+        *row++ = is_inside ? from.matrix.floats() + (line + x * along.stride) / kTerms : kZeros;
+      }
+    }
+  });
+  return true;
 }
 
 // The pixels that no earlier row of windows has brought in. It only guesses where a row of places ends.
