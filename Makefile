@@ -11,14 +11,15 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
 .PHONY: demo bench dist lint lint-workflows native
 .PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
+.PHONY: test-torchao
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
 	$(RUN) python examples/demo.py --model "$$MODEL"
 
-# `make bench ONLY="peers cold"` measures those parts, and takes the others from build/bench.
-bench: $(HATCH)
-	$(HATCH) run bench:report $(if $(ONLY),--only $(ONLY))
+# `make bench ONLY="peers cold"` measures those parts alone.
+bench: $(HATCH) .envs/llama/bin/llama-bench
+	PATH="$$PATH:$(CURDIR)/.envs/llama/bin" $(HATCH) run bench:report $(if $(ONLY),--only $(ONLY))
 
 dist: $(HATCH)
 	rm -rf dist
@@ -48,6 +49,10 @@ test-ascend: native
 test-builds: native
 	$(RUN) test-builds
 
+test-torchao: native
+	$(RUN) pip install --quiet --no-deps --upgrade --target .envs/torchao torchao==0.18.0
+	PYTHONPATH=.envs/torchao $(RUN) pytest tests/quantized
+
 test-together: native
 	$(RUN) test-together
 
@@ -76,3 +81,6 @@ $(HATCH):
 
 .envs/actionlint/bin/actionlint:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/actionlint --channel conda-forge actionlint
+
+.envs/llama/bin/llama-bench:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/llama --channel conda-forge 'llama.cpp=*=cpu*'

@@ -19,7 +19,7 @@ import torch
 from timing import EAGER, STOCK, compiled, seconds, speedup
 
 OURS = ("dvm", "dvm:frozen", "inductor_npu", "inductor_npu:frozen")
-PEERS = (EAGER, STOCK, f"{STOCK}:frozen", "onnxruntime", "openvino")
+PEERS = (EAGER, STOCK, "onnxruntime", "openvino")
 
 
 def onnxruntime(path, _):
@@ -86,9 +86,7 @@ def race(case, contenders, dtype, rounds):
     exact, ready = [model(x) for x in inputs], {}
     for name, results in calls(model, inputs, contenders, dtype):
         run = functools.partial(lambda results: list(results()), results)
-        # Stock Inductor reads this setting before it applies the options.
-        with torch._inductor.config.patch(freezing=name == f"{STOCK}:frozen"):
-            run()
+        run()
         deadline = time.perf_counter() + 0.5
         while time.perf_counter() < deadline:
             run()
@@ -115,7 +113,7 @@ def main():
     parser.add_argument("--ours", nargs="+", choices=OURS, default=OURS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--only", nargs="+", metavar="TEXT", default=[""], help="a part of a row's name")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, help="write the times here too")
     options = parser.parse_args()
     dtype, rows = getattr(torch, options.dtype), {}

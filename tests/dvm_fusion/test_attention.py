@@ -87,6 +87,8 @@ def test_an_added_mask_hides_no_nan(instruction_set, queries, dtype, value, oper
     """Blocks that it hides are skipped only if that changes nothing."""
     operands = [torch.rand(1, 1, length, 8).to(dtype) for length in (queries, 300, 300)]
     operands.append(torch.zeros(1, 1, queries, 300).index_fill(3, torch.arange(20, 300), -math.inf))
+    if queries == 1:  # the keys after the last visible one are an unfilled cache, and are not read
+        operands[3][..., -1] = 0
     operands[operand][(0, 0, 0, 290) if operand == 3 else (0, 0, 290, 5)] = value
     (got, _), (want, _) = attend(instruction_set, Attention(1), *operands)
     assert want.isnan().any()

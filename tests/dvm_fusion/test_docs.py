@@ -8,7 +8,12 @@ from tests.harness.processes import REPOSITORY, run_python
 
 @pytest.mark.parametrize(
     "page",
-    ["packages/dvm-fusion/README.md", "docs/dvm-fusion.md", "docs/migrating.md#From torch_npu's compilers"],
+    [
+        "packages/dvm-fusion/README.md",
+        "docs/dvm-fusion.md",
+        "docs/serving.md",
+        "docs/migrating.md#From torch_npu's compilers",
+    ],
 )
 def test_examples_run(page, tmp_path):
     assert run_examples(page, tmp_path).returncode == 0

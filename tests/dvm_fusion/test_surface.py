@@ -14,6 +14,7 @@ FUNCTIONS = {
     "empty_cache": "()",
     "explain": "(fn, /, *args, **kwargs)",
     "is_fx_dynamic": "(gm)",
+    "keep_savable_guards": "(guards)",
     "kernel": "(ktype='split', dyn_shape=False)",
     "register_dvm_op": "(*ops, rule=None)",
 }

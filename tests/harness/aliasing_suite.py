@@ -154,7 +154,7 @@ def test_cache_is_updated_without_a_copy(backend, dynamic):
         return (cache * other).sum(1)
 
     args = torch.randn(2, 9, 4), torch.randn(2, 9, 4), torch.tensor([7, 3, 0]), torch.randn(2, 3, 4)
-    check(backend, fn, args, aten={"index_copy_", "index_put_"}, dynamic=dynamic)
+    check(backend, fn, args, dynamic=dynamic)
 
 
 @torch.library.custom_op("harness::transposed_copy", mutates_args=())

@@ -133,7 +133,9 @@ CONTRACTIONS = {
 @pytest.mark.parametrize("name", CONTRACTIONS)
 def test_check_sees_each_contraction(backend, folder, monkeypatch, name):
     right, args = checker.first_difference, torch.randn(2, 4, 4, 40, 40).unbind()
-    compiled = torch.compile(CONTRACTIONS[name], backend=backend, options={"cpu_matmul": True})
+    compiled = torch.compile(
+        lambda x, w: CONTRACTIONS[name](x, w) * 2, backend=backend, options={"cpu_matmul": True}
+    )
     assert watch(compiled, *args).contractions
     assert not folder.exists()
 
@@ -158,18 +160,18 @@ def test_check_sees_epilogues_and_prologues(backend, folder, request, freezing):
         def forward(self, x):
             return F.linear(x, self.weight.tanh() if self.is_prologue else self.weight).tanh().cumsum(0)
 
-    def run(is_prologue):
+    def run(is_prologue, rows=50):
         torch.compiler.reset()
         model, options = Scaled(40, 48).requires_grad_(False), {"cpu_matmul": True, "freezing": freezing}
         model.is_prologue = is_prologue
-        return watch(torch.compile(model, backend=backend, options=options), torch.randn(50, 40))
+        return watch(torch.compile(model, backend=backend, options=options), torch.randn(rows, 40))
 
     assert run(False).contractions and run(True).contractions
     assert not folder.exists()
     request.getfixturevalue("broken_tanh")
     for is_prologue in (False, True):
         with pytest.raises(AccuracyError, match=f"{backend}_tanh"):
-            run(is_prologue)
+            run(is_prologue, rows=51)  # Inductor's cache holds the right plan for 50
 
 
 @pytest.mark.usefixtures("broken_tanh")

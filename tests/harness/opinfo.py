@@ -113,6 +113,10 @@ def samples(name, dtype, *, limit, requires_grad=False):
         return []
     torch.manual_seed(0)
     found = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    if requires_grad and "attention" in name:
+        # With scores of a hundred, the gradient of the softmax is the rounding error of a weight of 1.
+        for sample in found:
+            sample.input.data /= 16
     chosen = found[:: -(-len(found) // limit) or 1]
     chosen += chosen * (len(chosen) == 1)
     return [_flat(op, sample.noncontiguous() if n % 2 else sample) for n, sample in enumerate(chosen)]

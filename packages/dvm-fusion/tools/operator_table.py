@@ -15,7 +15,7 @@ KINDS = {
     "losses": "Losses",
     "shapes": "Views, data movement and creation",
     "indexing": "Indexing",
-    "matmul": "Matmul, on Ascend alone",
+    "matmul": "Matmul inside a kernel, on Ascend",
     "foreach": "Foreach, as one kernel for each tensor",
 }
 SAME_KIND = {"pointwise": "promotion", "activations": "promotion"}
@@ -26,7 +26,8 @@ INTRODUCTION = """\
 Both compilers fuse these ATen operators, and whatever torch builds from them, such as `cross_entropy`,
 `rms_norm` and `isclose`. A name without an overload stands for all that return a new tensor; in-place
 calls reach the compiler as those. `explain` gives the reason when a call is left to ATen all the same.
-[Ascend](ascend.md) has fewer.
+On the CPU, [matmul, convolution, pooling and attention](dvm-fusion.md#matmul-convolution-and-attention)
+are steps of their own. [Ascend](ascend.md) has fewer.
 
 `packages/dvm-fusion/tools/operator_table.py` prints this page from `DVM_OP_REGISTRY`.
 """

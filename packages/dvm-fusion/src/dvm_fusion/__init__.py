@@ -4,6 +4,7 @@ from ._checking.checker import AccuracyError
 from ._entry.builder.decorator import FusedKernel, kernel
 from ._entry.builder.recorder import DataType, Kernel, bfloat16, bool_, float16, float32, int32, int64
 from ._entry.explain import Explanation, explain
+from ._entry.guards import keep_savable_guards
 from ._entry.patch.patch import DvmGraphFusionPatch
 from ._lowering.registry import DVM_OP_REGISTRY, register_dvm_op
 from ._planning.symbols import is_fx_dynamic
@@ -29,6 +30,7 @@ __all__ = [
     "int32",
     "int64",
     "is_fx_dynamic",
+    "keep_savable_guards",
     "kernel",
     "register_dvm_op",
 ]

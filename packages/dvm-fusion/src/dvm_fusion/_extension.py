@@ -5,8 +5,8 @@ from . import _options as options
 from . import _vm as vm
 from ._checking import judge
 from ._checking.checker import AccuracyError
+from ._entry.handover import Handover
 from ._entry.pipeline import make_plan, weights_to_freeze
-from ._entry.shortcut import Shortcut
 from ._entry.updates import protecting_updates
 from ._ir import evaluate, loop, plan, primitives, reference, serialize
 from ._loader import LoadedPlan

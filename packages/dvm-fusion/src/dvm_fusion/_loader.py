@@ -40,7 +40,7 @@ class LoadedPlan:
     def __init__(self, plan: Plan, options: Options, launcher_for: LauncherFor | None = None) -> None:
         plan.validate()
         loader = _Loader(plan, options, launcher_for)
-        self.plan, self.runner = plan, loader.runner()
+        self.plan, self.options, self.runner = plan, options, loader.runner()
         self.launchers, self.device_programs = loader.launchers, loader.device_programs
 
     def __call__(self, *inputs: Any) -> Any:

@@ -1,6 +1,7 @@
 """The private parts of torch that the compiler uses. Inductor's are in `_inductor`."""
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeGuard
 
 import sympy
@@ -57,6 +58,31 @@ def static_inputs() -> tuple[int, ...]:
     """The positions of the parameters and buffers among the inputs of the graph that is being compiled."""
     facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     return tuple(facts.static_input_indices) if facts else ()
+
+
+def is_compiling_to_save() -> bool:
+    """Whether this is `aot_compile`, whose result must be fit for a pickle."""
+    from torch._functorch import config
+
+    return bool(config.force_autograd_cache and config.bundled_autograd_cache)
+
+
+def unsavable_guard_types() -> set[str]:
+    from torch._dynamo.guards import CheckFunctionManager
+
+    return set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+
+
+def forget_order_of_global_keys(frame: FrameType) -> None:
+    """`frame` is the one that calls a guard filter.
+
+    Dynamo looks these dictionaries up again when it loads guards, by their position in others, even if no
+    guard on them is left. That fails in a process which filled those in another order.
+    """
+    from torch._dynamo.source import get_global_source_name
+
+    if graph := frame.f_locals.get("output_graph"):
+        graph.guard_on_key_order -= set(filter(get_global_source_name, graph.guard_on_key_order))
 
 
 def is_dense(value: Any) -> TypeGuard[torch.Tensor]:

@@ -101,3 +101,8 @@ class TieredKernel(Launcher):
 def load(made: plan.Plan, options: Options) -> LoadedPlan:
     kernel_for = functools.cache(TieredKernel)  # layers repeat, and then get hot together
     return LoadedPlan(made, options, lambda step, layouts: kernel_for(KernelSpec.of(step, layouts, options)))
+
+
+def load_saved(made: plan.Plan, given: dict[str, Any], mode: str | None) -> LoadedPlan:
+    """Saved files name this function."""
+    return load(made, Options.read(given, mode))

@@ -13,31 +13,39 @@ from .._loader import LoadedPlan
 from .._lowering.decompositions import decompositions
 from .._options import Options
 from .._torch import trace_to_aten
+from .handover import Handover
 from .pipeline import make_plan, weights_to_freeze
-from .shortcut import Shortcut
 from .updates import protecting_updates
 
 log = logging.getLogger("dvm_fusion")
 
 
+def load(plan: Plan, given: dict[str, Any], mode: str | None) -> LoadedPlan:
+    return LoadedPlan(plan, Options.read(given, mode))
+
+
 def compile_with(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Callable[[str, Plan], None]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    observe: Callable[[str, Plan], None],
+    given: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    shortcut = Shortcut(inputs)
+    options, handover = Options.read(given, mode), Handover(inputs, load, given or {}, mode)
 
     def compile_phase(phase: str, is_training: bool, aten_module: fx.GraphModule, _: Any) -> Any:
-        accept = shortcut.offer(aten_module)
+        function_of = handover.offer(aten_module)
         plan = make_plan(aten_module, options, is_training=is_training, weights=weights_to_freeze(options))
         observe(phase, plan)
-        accept(loaded := LoadedPlan(plan, options))
+        function = function_of(LoadedPlan(plan, options))
         # Dynamo may be active when autograd calls the backward, and must not trace what that calls.
-        return loaded.boxed() if phase == "forward" else torch.compiler.disable(loaded.boxed())
+        return function if phase == "forward" else torch.compiler.disable(function)
 
     inference, forward = (functools.partial(compile_phase, "forward", each) for each in (False, True))
     backward = torch.compiler.disable(functools.partial(compile_phase, "backward", True))
-    with protecting_updates(module):
+    with protecting_updates(module), handover.tracing():
         traced = trace_to_aten(module, inputs, inference, forward, backward, decompositions())
-    return shortcut.instead_of(traced)
+    return handover.instead_of(traced)
 
 
 def dvm(
@@ -47,6 +55,4 @@ def dvm(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    return compile_with(
-        module, inputs, Options.read(options, mode), functools.partial(log.debug, "the %s plan:\n%s")
-    )
+    return compile_with(module, inputs, functools.partial(log.debug, "the %s plan:\n%s"), options, mode)

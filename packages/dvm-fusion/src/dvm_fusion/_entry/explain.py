@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from .._ir.plan import Plan
-from .._options import Options
 from .._torch import compiling_backward_at_once
 from .backend import compile_with
 
@@ -69,7 +68,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     plans: list[tuple[str, Plan]] = []
 
     def backend(module: fx.GraphModule, inputs: Any) -> Any:
-        return compile_with(module, inputs, Options.read(), lambda phase, plan: plans.append((phase, plan)))
+        return compile_with(module, inputs, lambda phase, plan: plans.append((phase, plan)))
 
     with compiling_backward_at_once():
         settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True}

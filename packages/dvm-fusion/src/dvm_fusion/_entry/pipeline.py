@@ -8,9 +8,9 @@ from torch import fx
 from .._checking.checker import with_checks
 from .._ir.plan import Plan
 from .._options import Options
+from .._planning.absorbing import absorb_casts, absorb_padding
 from .._planning.attention import find_attention
 from .._planning.channels_last import use_channels_last
-from .._planning.contractions import absorb_padding
 from .._planning.dropout import split_dropout
 from .._planning.freezing import Freezer
 from .._planning.in_place import update_in_place
@@ -35,6 +35,7 @@ def make_plan(
     if freezer:
         freezer.pack_weights(options)
         freezer.hoist()
+    absorb_casts(graph, options)
     update_in_place(graph)
     absorb_padding(graph, options)
     plan_body = functools.partial(make_plan, options=options, is_training=is_training)

@@ -39,6 +39,11 @@ def unpack(
     return ordered.movedim(tuple(range(len(order))), tuple(order))
 
 
+def widened(weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Stands in a graph for the cast of int8 weights, which a matmul does as it reads."""
+    return weights.to(dtype)
+
+
 MATRIX_ORDER = (1, 0)
 # Torch's library is faster where the depth is less than this, or both sides of the result are.
 SHORTEST_MATMUL = 32
@@ -49,7 +54,10 @@ def filter_order(rank: int) -> tuple[int, ...]:
 
 
 class Matmul(NamedTuple):
-    """Takes `a`, and then `b` and a bias for each result, which is alpha a b + beta bias."""
+    """Takes `a`, and then `b` and a bias for each result, which is alpha a b + beta bias.
+
+    A `b` may be int8.
+    """
 
     alpha: float = 1
     beta: float = 1
@@ -63,7 +71,7 @@ class Matmul(NamedTuple):
         results = []
         for shape, b, bias in zip(shapes, rest[::2], rest[1::2], strict=True):
             matrix = unpack(b, self.packing, MATRIX_ORDER, (a.size(-1), shape[-1])) if self.packing else b
-            results.append(self.alpha * (a @ matrix) + (0 if bias is None else self.beta * bias))
+            results.append(self.alpha * (a @ matrix.to(a.dtype)) + (0 if bias is None else self.beta * bias))
         return results
 
 
@@ -110,7 +118,7 @@ class Convolution(NamedTuple):
         if self.packing:
             filters = unpack(filters, self.packing, filter_order(4), (shape[1], x.size(1), *self.window.taps))
         x, places = (x, shape[2:]) if x.dim() == 4 else (x.unsqueeze(2), (1, shape[2]))
-        window = self.window._replace(taps=(1, *filters.shape[2:])[-2:])
+        window = self.window._replace(taps=(filters.size(2) if filters.dim() == 4 else 1, filters.size(-1)))
         taps = torch.stack(list(window.views(x, places, 0)), 2).unflatten(1, (self.groups, -1))
         y = torch.einsum("ngctyx,goct->ngoyx", taps, filters.flatten(2).unflatten(0, (self.groups, -1)))
         return [(y.flatten(1, 2) + (0 if bias is None else bias[:, None, None])).reshape(shape)]
@@ -185,7 +193,7 @@ class Attention(NamedTuple):
 
 
 # A contraction reads through these. They are called only if something else needs their result.
-READ_THROUGH = (unpack, zero_padded)
+READ_THROUGH = (unpack, widened, zero_padded)
 
 Operation: TypeAlias = Matmul | Convolution | Pooling | Attention
 

@@ -97,10 +97,18 @@ class Check(Value):
 
 
 class Store(NamedTuple):
-    """A tensor that is stored may be loaded too, but only at the element that is stored."""
+    """A tensor that is stored may be loaded too, but only at the element that is stored.
+
+    A scatter goes a computed offset further. Its tensor is not loaded, and of two writes the later stays.
+    """
 
     access: Access
     value: int
+    offset: int | None = None
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (self.value,) if self.offset is None else (self.value, self.offset)
 
 
 class Scope(enum.IntEnum):
@@ -123,6 +131,8 @@ class Kernel(NamedTuple):
         return Scope.ROW if reduced and axes.isdisjoint(reduced) else Scope.SWEEP
 
     def store_scope(self, store: Store) -> Scope:
+        if store.offset is not None and self.axes:
+            return Scope.SWEEP
         one_row = bool(self.axes) and all(axis.reduced for axis in self.axes)
         return max(self.access_scope(store.access), Scope.ROW if one_row else Scope.UNIFORM)
 
@@ -150,7 +160,9 @@ class Kernel(NamedTuple):
             own = (getattr(value, name) for name in ("text", "expression", "access") if hasattr(value, name))
             words = [*(f"v{arg}" for arg in value.args), *map(str, own)]
             lines.append(f"  v{number}: {dtype_name(value.dtype)} = {value.op}({', '.join(words)})")
-        lines += [f"  {access} = v{value}" for access, value in self.stores]
+        lines += [
+            f"  {access}{f' + v{at}' * (at is not None)} = v{value}" for access, value, at in self.stores
+        ]
         return "\n".join(lines)
 
 
@@ -229,7 +241,8 @@ class Builder:
             raise TypeError(f"cannot store {self.dtype(value)} in a {dtype} tensor")
         if self.values[value].op == f"as_{dtype_name(dtype)}":
             (value,) = self.values[value].args
-        self._stores.append(Store(Access(tensor, position), value))
+        position, offset = self._computed_offset(tensor, position)
+        self._stores.append(Store(Access(tensor, position, clipped=offset is not None), value, offset))
 
     def apply(self, op: str, *args: int) -> int:
         dtype = result_dtype(op, [self.values[arg].dtype for arg in args])
@@ -290,7 +303,7 @@ class Builder:
 
 
 def without_dead_values(kernel: Kernel) -> Kernel:
-    live = {store.value for store in kernel.stores}
+    live = {value for store in kernel.stores for value in store.reads}
     for number in reversed(range(len(kernel.values))):
         if number in live or isinstance(kernel.values[number], Check):
             live.update((number, *kernel.values[number].args))
@@ -301,4 +314,5 @@ def without_dead_values(kernel: Kernel) -> Kernel:
         replace(value, args=args) if (args := tuple(new[arg] for arg in value.args)) != value.args else value
         for value in map(kernel.values.__getitem__, new)
     )
-    return kernel._replace(values=values, stores=tuple(Store(a, new[value]) for a, value in kernel.stores))
+    stores = tuple(Store(store.access, *map(new.__getitem__, store.reads)) for store in kernel.stores)
+    return kernel._replace(values=values, stores=stores)

@@ -88,8 +88,9 @@ class _Interpreter:
         for value in self.kernel.values:
             dtype = torch.float64 if self.is_wide and value.dtype.is_floating_point else value.dtype
             values.append(self.evaluate(value, [values[arg] for arg in value.args]).to(dtype))
-        for access, number in self.kernel.stores:
+        for access, number, moved in self.kernel.stores:
             offsets = self.offsets(access)
+            offsets = offsets if moved is None else (offsets + values[moved]).expand(self.space)
             memory, _ = self.memory(access, offsets)
             memory[offsets] = values[number].to(memory.dtype).expand(offsets.shape)
 

@@ -14,7 +14,7 @@ import torch
 from .._torch import OperatorBase, is_dense, outside_tracing, size_functions
 from . import contractions, loop, plan, sizes, tensor
 
-VERSION = 3
+VERSION = 4
 _LARGEST_CONSTANT = 1 << 16  # elements
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _FUNCTION_HOMES = ("_operator", "builtins", "math", "torch", "dvm_fusion")

@@ -36,7 +36,7 @@ def _position(index: Size, size: Size) -> Size:
         return index
     if surely_nonnegative(-1 - index):
         return canonical(index + size)
-    raise Unsupported(f"the index {index} may be negative or not")
+    return canonical(index + size * sympy.Min(1, sympy.Max(-index, 0)))
 
 
 def _slice_start(start: Size | None, size: Size) -> Size:

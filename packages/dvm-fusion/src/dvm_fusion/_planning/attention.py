@@ -195,7 +195,10 @@ def _read_in_place(node: fx.Node) -> None:
     keys, values = (_before_repeating(each) if len(each.users) == 1 else None for each in repeated)
     if keys and values and _is_same(traced(keys).shape[:3], traced(values).shape[:3]):
         for position, single in enumerate((keys, values), 1):
-            node.update_arg(position, insert(node, aten.select.int, single, 2, 0))
+            is_unsqueezed = single.target is aten.unsqueeze.default and single.args[1] == 2
+            node.update_arg(
+                position, _source(single) if is_unsqueezed else insert(node, aten.select.int, single, 2, 0)
+            )
         for each in repeated:
             erase_unused(each)
 

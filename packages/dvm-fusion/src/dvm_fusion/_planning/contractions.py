@@ -12,7 +12,6 @@ from .._ir import contractions as ir
 from .._ir.primitives import COMPUTE_DTYPE
 from .._options import Options
 from .._torch import is_dense, statically_known_true
-from .editing import insert, updates_in_place
 from .partition import label
 from .support import may_overlap, traced
 
@@ -37,7 +36,7 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def _are_numbers(*values: Any) -> bool:
+def are_numbers(*values: Any) -> bool:
     return all(type(value) in (int, float, bool) for value in values)
 
 
@@ -58,17 +57,20 @@ def _matmul(node: fx.Node, options: Options) -> Found | None:
     a, b = node.args[-2:]
     alpha, beta = (arguments_of(node).get(name, 1) for name in ("alpha", "beta"))
     # BLAS leaves the product out for an alpha of 0, and ATen does so only at times.
-    if not _are_numbers(alpha, beta) or not alpha or traced(node).dtype not in COMPUTE_DTYPE:
+    if not are_numbers(alpha, beta) or not alpha or traced(node).dtype not in COMPUTE_DTYPE:
         return None
     assert isinstance(a, fx.Node) and isinstance(b, fx.Node)
     sizes = traced(a).shape[-1], *traced(node).shape[-2:]
     is_shallow, *is_short = (type(size) is int and size < ir.SHORTEST_MATMUL for size in sizes)
     (b, packing), bias = _unless_packed(b), node.args[0] if len(node.args) == 3 else None
-    is_ours = packing or (traced(node).dtype in options.matmul_dtypes and not (is_shallow or all(is_short)))
+    if is_quantized := b.target is ir.widened:
+        b = b.all_input_nodes[0]
+    only_ours = packing or is_quantized
+    is_ours = only_ours or (traced(node).dtype in options.matmul_dtypes and not (is_shallow or all(is_short)))
     if not is_ours and (alpha, beta) != (1, 1):
         return None
     arguments: Any = a, b, bias if beta else None
-    library = label(node) if (alpha, beta, packing) == (1, 1, None) else ""
+    library = label(node) if (alpha, beta) == (1, 1) and not only_ours else ""
     return Found(
         ir.Matmul(alpha, beta or 1, packing), arguments, (node,), library, "" if is_ours else LIBRARY
     )
@@ -76,7 +78,7 @@ def _matmul(node: fx.Node, options: Options) -> Found | None:
 
 def _window(rank: int, *fields: Sequence[Any]) -> ir.Window | None:
     """From the steps, padding, dilation and taps, each of which may be given once for all axes."""
-    if not all(_are_numbers(*field) for field in fields):
+    if not all(are_numbers(*field) for field in fields):
         return None
     pairs: Any = zip(fields, (1, 0, 1, 1), strict=True)
     return ir.Window(*((neutral if rank == 1 else field[0], field[-1]) for field, neutral in pairs))
@@ -92,15 +94,16 @@ def _has_rows_end_to_end(image: torch.Tensor) -> bool:
 def _convolution(node: fx.Node, _: Options) -> Found | None:
     x, weights, bias, steps, padding, dilation, is_transposed, _, groups = arguments_of(node).values()
     _, channels, *taps = traced(weights).shape
-    if is_transposed or len(taps) > 2 or not _are_numbers(groups) or not statically_known_true(channels > 0):
+    if is_transposed or len(taps) > 2 or not are_numbers(groups) or not statically_known_true(channels > 0):
         return None
-    window = _window(len(taps), steps, padding, dilation, taps if _are_numbers(*taps) else [0])
+    window = _window(len(taps), steps, padding, dilation, taps if are_numbers(*taps) else [0])
     weights, packing = _unless_packed(weights)
     if not window or not _has_rows_end_to_end(traced(node)):
         return None
     if x.target is ir.zero_padded:
+        widths: Any
         x, widths = x.args
-        left, _, top, *_ = *widths, 0, 0, 0
+        left, top = [*widths[::2], 0, 0][:2]
         window = window._replace(padding=(window.padding[0] + top, window.padding[1] + left))
     return Found(ir.Convolution(window, groups, packing), (x, weights, bias), (node,))
 
@@ -115,7 +118,7 @@ def _pooling(node: fx.Node, _: Options) -> Found | None:
         not result
         or any(index and index.users for index in indices)
         or not window
-        or not _are_numbers(divisor)
+        or not are_numbers(divisor)
     ):
         return None
     if traced(result).dim() != 4 or not _has_rows_end_to_end(traced(result)):
@@ -127,7 +130,7 @@ def _pooling(node: fx.Node, _: Options) -> Found | None:
 def _flash_attention(node: fx.Node, _: Options) -> Found | None:
     q, k, v, dropout, is_causal, bias, scale = arguments_of(node).values()
     head, results = traced(q).size(-1), _picked(node, 2)
-    if dropout or not results or not _are_numbers(head if scale is None else scale, is_causal):
+    if dropout or not results or not are_numbers(head if scale is None else scale, is_causal):
         return None
     if not statically_known_true(head > 0) or (bias and not traced(bias).is_floating_point()):
         return None
@@ -165,25 +168,3 @@ def find_contraction(node: fx.Node, options: Options) -> Found | None:
     found = _FINDERS[node.target](node, options)
     results = (traced(result) for result in (found.results if found else ()) if result)
     return None if any(map(may_overlap, results)) and node.target not in MATMULS else found
-
-
-def absorb_padding(graph: fx.Graph, options: Options) -> None:
-    """Models pad by hand where the two sides differ, as for TensorFlow's "same" and a causal convolution."""
-    pads = graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default)
-    for node in pads if pads and not updates_in_place(graph) else ():
-        x, widths, value = arguments_of(node).values()
-        users = [
-            user
-            for user in node.users
-            if user.target is aten.convolution.default and node not in user.args[1:]
-        ]
-        if (
-            not users
-            or len(users) < len(node.users)
-            or not all(find_contraction(user, options) for user in users)
-        ):
-            continue
-        is_zero = _are_numbers(value, *widths) and value == 0 and min(widths, default=0) >= 0
-        if is_zero and len(widths) <= 2 * (traced(x).dim() - 2):
-            node.replace_all_uses_with(insert(node, ir.zero_padded, x, widths, example=traced(node)))
-            graph.erase_node(node)

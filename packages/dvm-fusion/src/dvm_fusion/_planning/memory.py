@@ -51,7 +51,7 @@ def _reading_from(step: Launch, source: int, store: loop.Store) -> Launch:
     axes, tensors, values, stores = step.kernel
     with_access = (loop.Load, loop.Index)
     values = tuple(replace(v, access=moved(v.access)) if isinstance(v, with_access) else v for v in values)
-    stores = tuple(loop.Store(moved(access), value) for access, value in stores)
+    stores = tuple(each._replace(access=moved(each.access)) for each in stores)
     kernel = loop.Kernel(axes, tensors[:source] + tensors[source + 1 :], values, stores)
     return Launch(kernel, step.operands[:source] + step.operands[source + 1 :], step.origin)
 

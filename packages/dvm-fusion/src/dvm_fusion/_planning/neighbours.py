@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._ir import contractions, loop
-from .._ir.plan import Buffer, Contraction, Launch, Origin, Plan, Step, View, refs_in, values_of
+from .._ir.plan import Buffer, Call, Contraction, Launch, Origin, Plan, Step, View, refs_in, values_of
 from .._ir.sizes import product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
@@ -24,15 +24,25 @@ def _together(a: Origin, b: Origin) -> Origin:
 
 
 class _Joiner:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, *, takes_prologues: bool) -> None:
+        self.plan, self.takes_prologues = plan, takes_prologues
         self.steps: list[_Joined] = []
         self.uses = Counter(
             map(plan.root, (*(v for s in plan.steps for v in values_of(s)), *refs_in(plan.outputs)))
         )
+        self.stored = {root for step in plan.steps if isinstance(step, Launch) for root in self.written(step)}
+        self.viewed: dict[
+            int, set[int]
+        ] = {}  # for the result of a call, the updated inputs that it may alias
+        for step in plan.steps:
+            if isinstance(step, Call) and not step.borrows:
+                self.viewed[step.result] = {
+                    r for r in self.touched(step) if r < plan.inputs and r in self.stored
+                }
 
     def touched(self, step: Step) -> set[int]:
-        return set(map(self.plan.root, values_of(step)))
+        roots = set(map(self.plan.root, values_of(step)))
+        return roots.union(*(self.viewed.get(root, ()) for root in roots))
 
     def written(self, step: Step) -> set[int]:
         if isinstance(step, Launch):
@@ -80,8 +90,12 @@ class _Joiner:
         is_alike = isinstance(step.operation, contractions.Matmul) and step.operation == other.operation
         if not is_shared or not is_alike or other.reason or self.written(step) & self.touched(other):
             return None
+        # Weights that a kernel makes are better off with a prologue, which only a single matmul can have.
+        weights = {self.plan.root(each.arguments[1] or 0) for each in (step, other)}
+        if self.takes_prologues and any(root >= self.plan.inputs for root in weights & self.stored):
+            return None
         arguments, results = step.arguments + other.arguments[1:], step.results + other.results
-        dtypes = step.dtypes[:1] * (len(arguments) + len(results))
+        dtypes = step.dtypes[: len(step.arguments)] + other.dtypes[1:] + step.dtypes[len(step.arguments) :]
         return Contraction(step.operation, arguments, results, dtypes, _together(step.origin, other.origin))
 
     def add(self, position: int, step: Step) -> None:
@@ -127,7 +141,7 @@ def join_neighbours(plan: Plan, *, is_training: bool) -> Plan:
     """A prologue keeps what it reads alive for longer, which a training step has no memory for."""
     if not any(isinstance(step, Contraction) for step in plan.steps):
         return plan
-    joiner = _Joiner(plan)
+    joiner = _Joiner(plan, takes_prologues=not is_training)
     for position, step in enumerate(plan.steps):
         joiner.add(position, step)
     if not is_training:

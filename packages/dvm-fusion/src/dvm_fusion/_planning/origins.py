@@ -19,8 +19,12 @@ def tensors_at(*nodes: fx.Node) -> list[torch.Tensor]:
 
 
 def bytes_touched(node: fx.Node) -> int:
+    return bytes_of(node, *node.all_input_nodes)
+
+
+def bytes_of(*nodes: fx.Node) -> int:
     total = 0
-    for tensor in tensors_at(node, *node.all_input_nodes):
+    for tensor in tensors_at(*nodes):
         sizes = (hint(n) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if hint(step) != 0)
         total += math.prod(UNKNOWN_SIZE if size is None else size for size in sizes) * tensor.element_size()
     return total

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from .._ir import tensor as ir
+from .._ir.contractions import READ_THROUGH
 from .._lowering.lower import Lowerer
 from .._torch import mutates
 from .support import COPY_INTO, Role, Support, device_of, lower_node, traced
@@ -26,7 +27,9 @@ class Group:
 
 def _operands(node: fx.Node, support: Support) -> list[fx.Node]:
     """What must have run before this node, with views replaced by the tensors that they view."""
-    return [support.base(arg) for arg in node.all_input_nodes if support.roles[arg] is not Role.DERIVED]
+    args = node.all_input_nodes
+    args += [arg.all_input_nodes[0] for arg in args if arg.target in READ_THROUGH]
+    return [support.base(arg) for arg in args if support.roles[arg] is not Role.DERIVED]
 
 
 def _choose_gaps(nodes: list[fx.Node], support: Support) -> dict[fx.Node, int]:

@@ -4,6 +4,7 @@ import functools
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,16 +13,18 @@ from torch import fx
 from .._ir import tensor as ir
 from .._ir.contractions import READ_THROUGH, name_of
 from .._ir.names import kernel_name
-from .._ir.plan import Binding, Buffer, Contraction, External, Layout, Origin, Plan, Ref, Region
+from .._ir.plan import Binding, Buffer, Contraction, External, Launch, Layout, Origin, Plan, Ref, Region
 from .._ir.sizes import canonical
 from .._lowering.lower import traced_size
 from .._options import Options
 from .._torch import hint, is_dense, mutates
 from .contractions import Found, find_contraction
-from .origins import as_argument, bytes_touched, origin_of, tensors_at, unfused_plan
+from .in_place import UPDATES_PART
+from .origins import as_argument, bytes_of, bytes_touched, origin_of, tensors_at, unfused_plan
 from .partition import Group, label, lower_group, partition
 from .planner import Planner
 from .support import COPY_INTO, Role, Support, may_overlap, traced
+from .updates import Update, lower_update
 
 log = logging.getLogger("dvm_fusion")
 aten = torch.ops.aten
@@ -167,6 +170,18 @@ class GraphPlanner:
             self.add_region(len(self.planner.steps) - 1, group, node.all_input_nodes, ())
         return True
 
+    def add_update(self, node: fx.Node, update: Update) -> None:
+        start, moved = len(self.planner.steps), 2 * bytes_of(*update.operands[1:])
+        origin = origin_of(kernel_name(self.options.backend, [label(node) or "copy"]), [node], moved, moved)
+        operands = tuple(self.values[each] for each in update.operands)
+        self.planner.steps.append(Launch(update.kernel, operands, origin))
+        self.support.roles[node] = Role.FUSED
+        del self.support.reasons[node]
+        if self.options.check:
+            reference = replace(unfused_plan(update.operands, update.symbols, [node]), outputs=(Ref(0),))
+            arguments = (*map(Ref, operands), *update.symbols)
+            self.regions.append(Region(start, start + 1, arguments, arguments[:1], reference, origin))
+
     def add_call(self, node: fx.Node) -> None:
         borrows, layout, reason = _borrows(node), self.layout(node), self.support.reasons.get(node, "")
         is_new = borrows or (node.target is operator.getitem and _borrows(node.all_input_nodes[0]))
@@ -181,17 +196,19 @@ class GraphPlanner:
             return
         if (found := find_contraction(node, self.options)) and self.add_contraction(node, found):
             return
-        if node.op == "call_function":
+        if node.meta.get(UPDATES_PART) and (update := lower_update(node, self.support)):
+            self.add_update(node, update)
+        elif node.op == "call_function":
             self.add_call(node)
         elif node.op == "get_attr" and isinstance(constant := self.attribute(node), torch.Tensor):
             self.values[node] = self.planner.call(operator.getitem, (constant,), 0)
 
     def run(self) -> Plan:
         graph, support = self.module.graph, self.support
-        for node, reason in support.reasons.items():
-            log.debug("%s runs in ATen: %s", node.target, reason)
         for item in partition(graph, support):
             self.add_group(item) if isinstance(item, Group) else self.add_node(item)
+        for node, reason in support.reasons.items():
+            log.debug("%s runs in ATen: %s", node.target, reason)
         outputs = as_argument(graph.output_node().args[0], functools.partial(self.argument, is_output=True))
         found = support.symbols.bindings.items()
         bindings = [Binding(s, self.values[at], m, dim) for s, (at, m, dim) in found if at in self.values]

@@ -12,10 +12,10 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
-from dvm_fusion._extension import Shortcut, decompositions, protecting_updates, serialize
+from dvm_fusion._extension import Handover, decompositions, make_plan, protecting_updates, serialize
 
 from .._options import Options
-from .._runtime import load
+from .._runtime import load, load_saved
 from .planning import PlanningPass
 
 # Settings that a user's options do not override.
@@ -46,11 +46,11 @@ _LATE_PASSES += " decompose_scan_to_while_loop decompose_map_to_while_loop"
 
 
 def _compile_graph(
-    options: Options, shortcut: Shortcut, module: fx.GraphModule, *args: Any, **kwargs: Any
+    options: Options, handover: Handover, module: fx.GraphModule, *args: Any, **kwargs: Any
 ) -> Any:
     # compile_fx's own stand-in for the table cannot be hashed, which would switch the graph cache off.
     kwargs["get_decomp_fn"] = decompositions
-    accept = shortcut.offer(module)
+    function_of = handover.offer(module)
     planning = PlanningPass(module, options, is_training=not kwargs.get("is_inference"))
     passes = [*get_custom_graph_passes(config.post_grad_custom_post_pass), planning]
     disabled = f"{config.disabled_passes} {_LATE_PASSES}"
@@ -62,13 +62,16 @@ def _compile_graph(
             return compile_fx_inner(module, *args, **kwargs)
 
     if not hasattr(compiled := compile_with(), "current_callable"):  # a graph with no calls is not compiled
-        return compiled
+        return (
+            function_of(load(make_plan(module, options, is_training=True), options))
+            if handover.saves
+            else compiled
+        )
     try:
         plan = planning.plan_in(compiled, len(args[0]))
     except serialize.MissingObject:
         plan = planning.plan_in(compile_with(fx_graph_cache=False, fx_graph_remote_cache=False), len(args[0]))
-    accept(loaded := load(plan, options))
-    return loaded.boxed()
+    return function_of(load(plan, options))
 
 
 def inductor_npu(
@@ -85,10 +88,11 @@ def inductor_npu(
             raise ValueError(f"inductor_npu needs the setting {name!r} to be {_REQUIRED[name]}")
     if own.layout_optimization is None and not config.layout_optimization:
         own = dataclasses.replace(own, layout_optimization=False)
-    shortcut = Shortcut(inputs)
+    given = {name: value for name, value in (options or {}).items() if name not in settings}
+    handover = Handover(inputs, load_saved, given, mode)
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
-    with autograd_config.patch(enable_autograd_cache=False), protecting_updates(module):
-        compile_graph = functools.partial(_compile_graph, own, shortcut)
+    with autograd_config.patch(enable_autograd_cache=False), protecting_updates(module), handover.tracing():
+        compile_graph = functools.partial(_compile_graph, own, handover)
         compiled: Any = compile_fx(module, inputs, compile_graph, settings | _REQUIRED, decompositions())
     # It comes wrapped to keep Dynamo out, which Dynamo sees to again. Each wrapper costs microseconds.
-    return shortcut.instead_of(getattr(compiled, "_torchdynamo_orig_callable", compiled))
+    return handover.instead_of(getattr(compiled, "_torchdynamo_orig_callable", compiled))

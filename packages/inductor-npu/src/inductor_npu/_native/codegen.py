@@ -31,6 +31,8 @@ class Generated(NamedTuple):
 
 
 def _interpreted_first(kernel: loop.Kernel, section: sweeps.Section) -> tuple[sweeps.Section, int]:
+    if any(step.op == "scatter" for step in section.steps):
+        return section, len(section.steps)
     computed = {step.value for step in section.steps if step.action is sweeps.Action.COMPUTE}
     early: set[int] = set()
     for value in sorted(computed, reverse=True):

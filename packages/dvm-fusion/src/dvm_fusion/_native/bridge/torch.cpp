@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "third_party/dlpack.h"
+#include "vm/team.h"
 
 namespace dvm {
 namespace {
@@ -38,7 +39,7 @@ DLTensor described(PyObject* tensor) {
 
 int64_t thread_count() {
   uint32_t count = 1;
-  return parallel_for && get_thread_count && !get_thread_count(&count) && count ? count : 1;
+  return parallel_for && get_thread_count && !get_thread_count(&count) && count ? Callers::share_of(count) : 1;
 }
 
 }  // namespace
@@ -75,7 +76,7 @@ void connect_to_torch() {
   pthread_atfork(nullptr, nullptr, [] { parallel_for = nullptr; });
 }
 
-Execution on_torch_threads() { return {parallel_for, thread_count}; }
+Execution on_torch_threads() { return Team::or_else({parallel_for, thread_count}); }
 
 Operand view_tensor(PyObject* object, size_t position, DType dtype, bool written, std::vector<Owned>& copies) {
   const auto refuse = [&](Error::Class type, const std::string& problem) {

@@ -9,7 +9,7 @@ constexpr int64_t kTasksPerThread = 4;
 class Attention final : public Contraction {
  public:
   explicit Attention(const Request& request) : request_(request) {
-    request.expect(4, 5, 2, true);
+    request.expect(4, 5, 2, [](size_t at, DType dtype) { return at == 4 && dtype == DType::kBool; });
     const Tensor &q = request.operands[0], &k = request.operands[1], &v = request.operands[2];
     const Tensor &out = request.results[0], &log_sums = request.results[1];
     const int64_t batch = q.size(4), queries = q.size(2), keys = k.size(2), head = q.size(1), value_head = v.size(1);
@@ -43,7 +43,10 @@ class Attention final : public Contraction {
               request.whole(3, 0) || !keys,
               request.in_pairs()};
 
-    const int64_t matrices = batch * heads_;
+    // For one token, the heads of a group are taken as queries of one head, whose cache is then read once.
+    for (int64_t count = 2; count <= kThinColumns && queries == 1 && !whole_.is_causal && heads_; ++count)
+      if (heads_ / k.size(3) % count == 0 && heads_ / v.size(3) % count == 0) whole_.queries = joined_ = count;
+    const int64_t matrices = batch * heads_ / joined_;
     if (!matrices || !queries) return;
     const double cost = double(matrices) * std::max<int64_t>(queries, 8) * keys * (head + value_head + 16);
     threads_ = threads_for(request.execution, cost / kCostPerThread);
@@ -69,7 +72,7 @@ class Attention final : public Contraction {
  private:
   // A head's last queries come first, because under a causal mask they take longest.
   AttentionTask task_at(int64_t number) const {
-    const int64_t n = number / parts_ / heads_, head = number / parts_ % heads_;
+    const int64_t n = number / parts_ * joined_ / heads_, head = number / parts_ * joined_ % heads_;
     const auto of_head = [&](const Tensor& tensor) {
       return tensor.matrix().moved(n * tensor.stride(4) + head * tensor.size(3) / heads_ * tensor.stride(3));
     };
@@ -79,6 +82,11 @@ class Attention final : public Contraction {
     task.bias = of_head(operands[3]), task.keep = of_head(operands[4]), task.out = of_head(request_.results[0]);
     const Tensor& log_sums = request_.results[1];
     task.log_sums = log_sums.matrix().transposed().moved(n * log_sums.stride(3) + head * log_sums.stride(2));
+    if (joined_ > 1) {
+      task.q.down = operands[0].stride(3), task.bias.down = operands[3].stride(3),
+      task.keep.down = operands[4].stride(3);
+      task.out.down = request_.results[0].stride(3), task.log_sums.down = log_sums.stride(2);
+    }
     task.first_query = (parts_ - 1 - number % parts_) * height_;
     task.queries = std::min(height_, task.queries - task.first_query);
     return task;
@@ -86,7 +94,7 @@ class Attention final : public Contraction {
 
   const Request& request_;
   AttentionTask whole_;
-  int64_t heads_, threads_ = 1, height_ = 0, parts_ = 0, tasks_ = 0;
+  int64_t heads_, joined_ = 1, threads_ = 1, height_ = 0, parts_ = 0, tasks_ = 0;
 };
 
 }  // namespace

@@ -12,14 +12,15 @@ void Tensor::expect(std::initializer_list<int64_t> shape, bool broadcasts, const
   span_of(layout);
 }
 
-void Request::expect(size_t setting_count, size_t operand_count, size_t result_count, bool takes_mask) const {
+void Request::expect(size_t setting_count, size_t operand_count, size_t result_count,
+                     bool (*is_special)(size_t, DType)) const {
   if (settings.size() != setting_count || operands.size() != operand_count || results.size() != result_count ||
       !operands[0].is_given || !results[0].is_given)
     refuse_request("a contraction has the wrong number of settings, operands or results");
   for (const auto* tensors : {&operands, &results}) {
     for (const Tensor& tensor : *tensors) {
-      const bool is_mask = tensor.dtype == DType::kBool && &tensor == &operands.back() && takes_mask;
-      if (tensor.is_given && !is_mask && tensor.dtype != DType::kFloat32 && tensor.dtype != DType::kBFloat16 &&
+      const bool is_excused = is_special && tensors == &operands && is_special(&tensor - &operands[0], tensor.dtype);
+      if (tensor.is_given && !is_excused && tensor.dtype != DType::kFloat32 && tensor.dtype != DType::kBFloat16 &&
           tensor.dtype != DType::kFloat16)
         throw Error{Error::kTypeError, "a contraction takes float32, bfloat16 or float16"};
     }

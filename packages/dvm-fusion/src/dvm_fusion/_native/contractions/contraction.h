@@ -33,10 +33,15 @@ struct Request {
   const std::vector<Tensor>&operands, &results;
   Fused *prologue, *epilogue;  // may be null; each is split if the contraction takes it on
 
-  // Throws unless the counts are right, and we multiply each dtype. A mask is the last operand.
-  void expect(size_t setting_count, size_t operand_count, size_t result_count, bool takes_mask = false) const;
+  // Throws unless the counts are right, and we multiply each dtype. `is_special` excuses an operand.
+  void expect(size_t setting_count, size_t operand_count, size_t result_count,
+              bool (*is_special)(size_t position, DType) = nullptr) const;
   int64_t whole(size_t setting, int64_t lowest) const;
-  bool in_pairs() const { return has_pairs && operands[0].dtype == DType::kBFloat16; }
+  bool in_pairs() const {
+    const auto is_quantized = [](const Tensor& operand) { return operand.is_given && operand.dtype == DType::kInt8; };
+    return has_pairs && operands[0].dtype == DType::kBFloat16 &&
+           std::none_of(operands.begin(), operands.end(), is_quantized);
+  }
 };
 
 class Contraction {

@@ -23,7 +23,7 @@ bool Fused::stores_only(const void* data) const {
 bool Fused::cut_rows(int64_t columns) {
   Tiling& p = tiling_;
   const int inner = p.inner_axis;
-  if (p.across || inner != p.band_axis + 1 || p.sizes[inner] % columns) return false;
+  if (program_.scatters || p.across || inner != p.band_axis + 1 || p.sizes[inner] % columns) return false;
   if (has_reductions()) return p.sizes[inner] == columns && p.chunks == 1;
   if (program_.sweeps.size() != 1) return false;
   if (p.sizes[inner] == columns) return true;
@@ -64,12 +64,36 @@ Matrix Fused::companion(const Dense& matrix) const {
   return {};
 }
 
+int64_t Fused::points() const {
+  int64_t count = 1;
+  for (int axis = 0; axis <= tiling_.band_axis; ++axis) count *= tiling_.sizes[axis];
+  return count;
+}
+
+bool Fused::split_by_rows(const Dense& matrix) {
+  const Tiling& p = tiling_;
+  if (has_reductions() || program_.scatters || !points() || !matrix.rows || points() % matrix.rows) return false;
+  const int64_t per_row = points() / matrix.rows, piece = matrix.columns / per_row;
+  for (size_t a = 0; a < program_.accesses.size(); ++a) {
+    if (!program_.accesses[a].stored) continue;
+    const TiledAccess& store = p.accesses[a];
+    int64_t elements = piece;
+    for (int axis = p.band_axis; axis >= 0; elements *= p.sizes[axis--])
+      if (p.sizes[axis] != 1 && store.strides[axis] != elements) return false;
+    const int64_t last = store.offset + (p.sizes[p.inner_axis] - 1) * store.strides[p.inner_axis];
+    if (program_.accesses[a].scope != Scope::kSweep || std::min(store.offset, last) < 0 ||
+        std::max(store.offset, last) >= piece || piece * per_row != matrix.columns)
+      return false;
+  }
+  points_per_row_ = per_row;
+  launch_.emplace(program_, tiling_, tensors_.data(), scalars_.data(), execution_);
+  return true;
+}
+
 bool Fused::split_over(const std::vector<Dense>& matrices) {
   if (matrices.empty() || !matrices[0].rows || !matrices[0].columns || !cut_rows(matrices[0].columns)) return false;
-  int64_t rows = 1;
-  for (int axis = 0; axis <= tiling_.band_axis; ++axis) rows *= tiling_.sizes[axis];
   for (const Dense& matrix : matrices)
-    if (matrix.rows != rows || matrix.columns != matrices[0].columns || !walks(matrix)) return false;
+    if (matrix.rows != points() || matrix.columns != matrices[0].columns || !walks(matrix)) return false;
   launch_.emplace(program_, tiling_, tensors_.data(), scalars_.data(), execution_);
   return true;
 }

@@ -42,6 +42,10 @@ class Fused {
   // Readies it to run in blocks, if its points are the elements of these matrices, which have one shape.
   // Otherwise the kernel has to be launched by itself.
   bool split_over(const std::vector<Dense>& matrices);
+  // The same for whole rows of the one matrix that it stores, if each of its parallel points fills a piece of a row.
+  // Weights that are packed, or have a scale for each group, need this.
+  bool split_by_rows(const Dense& matrix);
+  bool takes_whole_rows() const { return points_per_row_; }
   // Once it is split: another tensor that it walks as it does that matrix, with the strides left open. May be absent.
   Matrix companion(const Dense& matrix) const;
   bool is_split() const { return launch_.has_value(); }
@@ -54,6 +58,11 @@ class Fused {
 
     void run(Dense::Block block, void* into = nullptr) {
       if (!worker_) worker_.emplace(*fused_->launch_, scratch_);
+      if (const int64_t points = fused_->points_per_row_) {
+        const Tiling& tiling = fused_->tiling_;
+        return worker_->run_block(block.row * points, 0, block.rows * points, tiling.sizes[tiling.inner_axis], into,
+                                  block.row * block.columns, block.rows * block.columns);
+      }
       worker_->run_block(block.row, block.column, block.rows, block.columns, into);
     }
 
@@ -67,6 +76,7 @@ class Fused {
   bool overlaps(size_t tensor, const void* data, int64_t bytes) const;
   bool cut_rows(int64_t columns);
   bool is_in_order(size_t access) const;
+  int64_t points() const;
   bool walks(const Dense& matrix) const;
 
   const Program& program_;
@@ -75,6 +85,7 @@ class Fused {
   const std::vector<Scalar> scalars_;
   const Execution execution_;
   std::optional<Launch> launch_;
+  int64_t points_per_row_ = 0;
 };
 
 }  // namespace dvm

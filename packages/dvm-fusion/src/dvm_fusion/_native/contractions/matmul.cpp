@@ -21,7 +21,7 @@ bool is_short_matmul(const Request& request, int64_t shortest) {
 
 std::unique_ptr<Contraction> prepare_matmul(const Request& request) {
   const size_t count = std::max<size_t>(request.results.size(), 1);
-  request.expect(3, 1 + 2 * count, count);
+  request.expect(3, 1 + 2 * count, count, [](size_t at, DType dtype) { return at % 2 && dtype == DType::kInt8; });
   const Tensor& a = request.operands[0];
   const int64_t batch = request.results[0].size(3), rows = a.size(2), depth = a.size(1);
   const bool is_packed = request.whole(2, 0);
@@ -39,7 +39,8 @@ std::unique_ptr<Contraction> prepare_matmul(const Request& request) {
   for (size_t p = 0; p < count; ++p) {
     const Tensor &b = request.operands[1 + 2 * p], &bias = request.operands[2 + 2 * p], &out = request.results[p];
     const int64_t columns = out.size(1);
-    if (!b.is_given || !out.is_given || b.dtype != a.dtype) refuse_request("the operands of a matmul differ in dtype");
+    if (!b.is_given || !out.is_given || (b.dtype != a.dtype && b.dtype != DType::kInt8))
+      refuse_request("the operands of a matmul differ in dtype");
     out.expect({batch, rows, columns}, false, "a matmul");
     bias.expect({batch, rows, columns}, true, "a matmul");
     if (!is_packed) b.expect({batch, depth, columns}, false, "a matmul");

@@ -6,7 +6,7 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kVector = 16;  // the most floats in one
-constexpr int64_t kShortestStream = 32;
+constexpr int64_t kShortestStream = 32, kLongReuse = 48;
 constexpr int64_t kPlainBlockWords = 1024, kMostSlabWords = 4096;
 constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
 constexpr double kStreamingCost = 8, kCostPerTask = 5e5;
@@ -66,7 +66,7 @@ class Multiplication final : public Contraction {
 
   void run() override {
     const int64_t count = all_.each.size();
-    run_tasks(request_.execution, threads_, batch_ * grid_.down * grid_.across, kMatmulScratch,
+    run_tasks(request_.execution, threads_, batch_ * grid_.down * grid_.across, kMatmulScratch + more_scratch_,
               [&](Shares::Queue& queue, float* scratch) {
                 Thread thread(*this, scratch);
                 for (int64_t number; queue.take(number);) {
@@ -111,6 +111,11 @@ class Multiplication final : public Contraction {
     Matrix compute(int64_t row, int64_t term, int64_t rows, int64_t depth) override {
       const Matrix& whole = (task_->a.form == Factor::kComputed ? task_->a : task_->b).matrix;
       void* const into = scratch + kMatmulScratch - kComputedWords;
+      if (step_.request_.prologue->takes_whole_rows()) {
+        if (computed_rows_ != std::pair(row, rows)) prologue_.run({row, 0, rows, whole.down}, into);
+        computed_rows_ = {row, rows};
+        return Matrix{into, whole.dtype, whole.down, 1}.from(0, term);
+      }
       const Dense::Block block = step_.computed_.block_at(whole.from(row, term).data, rows, depth);
       prologue_.run(block, into);
       const Matrix made{into, whole.dtype, block.columns, 1};
@@ -140,6 +145,7 @@ class Multiplication final : public Contraction {
     const Multiplication& step_;
     Fused::Thread prologue_, epilogue_;
     const MatmulTask* task_ = nullptr;
+    std::pair<int64_t, int64_t> computed_rows_{};  // the first, and how many
     bool finishes_ = false;
   };
 
@@ -312,7 +318,8 @@ class Multiplication final : public Contraction {
       grid_.down *= std::clamp<int64_t>(task.rows / grid_.down / (2 * kGroupRows), 1, factor_wanted());
   }
 
-  // It must be the only source of an operand, of which each element is then computed once.
+  // It must be the only source of an operand, of which each element is then computed once for each task that
+  // needs it. That is next to nothing if the task multiplies it with many others.
   void take_on_prologue(Fused& prologue) {
     if (batch_ != 1 || all_.each.size() != 1 || prologue.has_reductions()) return;
     const bool makes_a = prologue.stores_only(all_.a.matrix.data);
@@ -324,12 +331,19 @@ class Multiplication final : public Contraction {
     if (factor.form != Factor::kMatrix || !prologue.stores_only(matrix.data) || other.matrix.data == matrix.data)
       return;
     if (is_transposed ? matrix.down != 1 || matrix.along != rows : matrix.down != all_.depth) return;
+    const int64_t repeats = is_strips ? grid_.across : grid_.down, others = makes_a ? columns_ : all_.rows;
     if (grid_.is_thin ? !is_strips || is_transposed || 4 * all_.depth > kComputedWords
-                      : (is_strips ? grid_.across : grid_.down) != 1)
+                      : repeats > 1 && (makes_a || others < kLongReuse * repeats))
       return;
     computed_ = {matrix.data, matrix.element_bytes(), is_transposed ? all_.depth : rows,
                  is_transposed ? rows : all_.depth, is_transposed};
-    if (prologue.split_over({computed_})) factor.form = Factor::kComputed;
+    if (prologue.split_over({computed_})) {
+      factor.form = Factor::kComputed;
+    } else if (!is_transposed && all_.depth <= kComputedWords && prologue.split_by_rows(computed_)) {
+      factor.form = Factor::kComputed;
+      const int64_t words = (is_strips ? kMostGroupRows : request_.kernels.panel_columns) * all_.depth;
+      more_scratch_ = grid_.is_thin ? 0 : std::max<int64_t>(words - kComputedWords, 0);
+    }
   }
 
   // It runs after the last product that it reads. Products of one shape are cut alike.
@@ -355,7 +369,7 @@ class Multiplication final : public Contraction {
   Products all_;
   const int64_t terms_per_word_ = request_.in_pairs() ? 2 : 1;
   const Product* widest_ = &all_.each[0];
-  int64_t batch_, columns_ = 0, threads_ = 1, bands_ = 1, block_ = 0, slab_ = 0;
+  int64_t batch_, columns_ = 0, threads_ = 1, bands_ = 1, block_ = 0, slab_ = 0, more_scratch_ = 0;
   Grid grid_{};
   Dense computed_{};
   Matrix companion_{};

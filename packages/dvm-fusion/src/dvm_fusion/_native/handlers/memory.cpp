@@ -130,6 +130,13 @@ void load_tile(const Instruction& in, Frame& frame) {
     r.loader = &in, r.loaded_from = first, r.loaded_rows = tile.rows, r.loaded_columns = tile.columns;
 }
 
+// Whether a row that is moved by these offsets lies in one piece inside its tensor.
+DVM_INLINE bool is_one_run(const Cursor& cursor, int64_t first, const int64_t* moves, int64_t along, int64_t columns) {
+  int64_t differences = 0;
+  for (int64_t c = 0; c < columns * along; ++c) differences |= moves[c] ^ moves[0];
+  return !differences && cursor.column_stride == 1 && covers(first + *moves, 0, columns - 1, cursor.span);
+}
+
 // A load whose element offsets are moved by a register's.
 template <class Format>
 void gather_tile(const Instruction& in, Frame& frame) {
@@ -143,9 +150,7 @@ void gather_tile(const Instruction& in, Frame& frame) {
   const auto* data = static_cast<const typename Format::Stored*>(cursor.data);
   auto* to = claim_home<typename Format::Value>(frame.registers[in.result]);
   for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns, moves += pitch) {
-    int64_t differences = 0;
-    for (int64_t c = 0; c < tile.columns * along; ++c) differences |= moves[c] ^ moves[0];
-    if (!differences && cursor.column_stride == 1 && covers(first + *moves, 0, tile.columns - 1, cursor.span)) {
+    if (is_one_run(cursor, first, moves, along, tile.columns)) {
       format::read_run<Format>(to, data + (first + *moves), tile.columns);
       continue;
     }
@@ -179,6 +184,29 @@ void store_tile(const Instruction& in, Frame& frame) {
   } else {
     for (int64_t r = 0; r < rows; ++r)
       for (int64_t c = 0; c < columns; ++c) to[r * down + c * along] = Format::write(from[r * pitch + c]);
+  }
+}
+
+// A store whose element offsets are moved by a register's. After a bad index, those mean nothing.
+template <class Format>
+void scatter_tile(const Instruction& in, Frame& frame) {
+  if (frame.failure.fault != Fault::kNone) return;
+  const Cursor cursor = frame.cursors[in.operand];
+  const Tile tile = frame.tile;
+  const Register& offsets = frame.registers[in.sources[1]];
+  auto [from, pitch] = rows_of<typename Format::Value>(frame.registers[in.sources[0]], frame);
+  auto [moves, move_pitch] = rows_as_held<int64_t>(offsets, tile);
+  const int64_t along = offsets.step != 0;
+  auto* const data = static_cast<typename Format::Stored*>(cursor.data);
+  int64_t first = tile_origin(cursor, tile);
+  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, from += pitch, moves += move_pitch) {
+    if (is_one_run(cursor, first, moves, along, tile.columns)) {
+      format::write_run<Format>(data + (first + *moves), from, tile.columns);
+      continue;
+    }
+    for (int64_t c = 0; c < tile.columns; ++c)
+      if (const int64_t at = first + c * cursor.column_stride + moves[c * along]; within(at, cursor.span))
+        data[at] = Format::write(from[c]);
   }
 }
 
@@ -256,6 +284,7 @@ void add_format(OpcodeTable& table, DType dtype) {
   declare<T>(table, "load", Kind::kLoad, load_tile<Format>).dtype = dtype;
   declare<T, int64_t>(table, "gather", Kind::kLoad, gather_tile<Format>, 4).dtype = dtype;
   declare<void, T>(table, "store", Kind::kStore, store_tile<Format>).dtype = dtype;
+  declare<void, T, int64_t>(table, "scatter", Kind::kStore, scatter_tile<Format>, 4).dtype = dtype;
 }
 
 template <class T>

@@ -143,7 +143,7 @@ class Blocks {
     const int64_t fetching_row = most(task_.rows - kFetchingRows, 0) / kGroupRows * kGroupRows;
     for (int64_t r = 0, finished = 0, rows; r < task_.rows; r += rows) {
       // A last row or two by themselves would keep the multipliers waiting.
-      rows = task_.rows - r <= kGroupRows + kSpareRows ? task_.rows - r : kGroupRows;
+      rows = task_.rows - r <= kMostGroupRows ? task_.rows - r : kGroupRows;
       const int64_t row = task_.row + r, end = r + rows;
       const Matrix out = task_.out.from(row, task_.column);
       const Rows sums = in_place ? rows_of(out) : staged_.from(depth < task_.depth ? r : 0, 0);

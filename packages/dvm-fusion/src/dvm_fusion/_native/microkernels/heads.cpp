@@ -262,8 +262,8 @@ class Head {
     multiply_panels<Terms>({keys_}, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), prefetchers_);
     apply_masks(panel, count, adds, fills);
     for (int64_t c = 0; c < columns; c += kWidth) weigh(panel, c, count);
-    multiply_panels<Terms>({values_}, {scores_, 0}, panel.results, panel.results, task_.value_head, columns, words(count),
-                           prefetchers_);
+    multiply_panels<Terms>({values_}, {scores_, 0}, panel.results, panel.results, task_.value_head, columns,
+                           words(count), prefetchers_);
   }
 
   void end(const Panel& panel) {
@@ -305,6 +305,7 @@ class FewQueries {
   }
 
   void run(const AttentionTask*) {
+    if (task_.bias.data || task_.keep.data) keys_ = filled_keys();
     multiply(task_.k, task_.q, matrix_of(scores_).transposed(), keys_, task_.head);
     for (int64_t query = 0; query < task_.queries; ++query) weigh(query);
     multiply(task_.v.transposed(), matrix_of(scores_), task_.out.transposed(), task_.value_head, keys_);
@@ -316,16 +317,41 @@ class FewQueries {
     DVM_ISA::multiply_thin({left, right, {}, out, 0, 0, rows, task_.queries, depth, 0, 0, 1, 1, false}, scratch_);
   }
 
+  void read_masks(int64_t query) const {
+    if (task_.bias.data) read_mask(mask_, task_.bias.from(query, 0), 1, keys_);
+    if (task_.keep.data) read_mask(mask_.from(1, 0), task_.keep.from(query, 0), 1, keys_);
+  }
+
+  Floats masked(Floats scores, int64_t k) const {
+    if (task_.bias.data) scores += load<Floats>(mask_[0] + k);
+    return task_.keep.data ? load<Floats>(mask_[1] + k) != 0 ? scores : task_.fill : scores;
+  }
+
+  // Up to the last one that a query sees. The rest of a cache is not read, unless a query sees nothing at all.
+  int64_t filled_keys() const {
+    constexpr float kHidden = -1e30f;
+    int64_t filled = 0;
+    for (int64_t query = 0; query < (task_.bias.down || task_.keep.down ? task_.queries : 1); ++query) {
+      read_masks(query);
+      int64_t k = padded(keys_) - kWidth, lane = kWidth;
+      const auto is_seen = [&] {
+        return ~(masked(Floats{}, k) <= kHidden) & (lane_numbers<Floats>() < float(keys_ - k));
+      };
+      while (k >= 0 && !any(is_seen())) k -= kWidth;
+      if (k < 0 || task_.is_causal) return keys_;
+      while (!is_seen()[lane - 1]) --lane;
+      filled = most(filled, k + lane);
+    }
+    return filled;
+  }
+
   void weigh(int64_t query) {
     float* const scores = scores_[query];
     const int64_t visible = task_.is_causal ? least(keys_, query + 1) : keys_;
-    if (task_.bias.data) read_mask(mask_, task_.bias.from(query, 0), 1, keys_);
-    if (task_.keep.data) read_mask(mask_.from(1, 0), task_.keep.from(query, 0), 1, keys_);
+    read_masks(query);
     Floats tops = splat<Floats>(-kInfinity), sums{};
     for (int64_t k = 0; k < keys_; k += kWidth) {
-      Floats x = load<Floats>(scores + k) * task_.scale;
-      if (task_.bias.data) x += load<Floats>(mask_[0] + k);
-      if (task_.keep.data) x = load<Floats>(mask_[1] + k) != 0 ? x : task_.fill;
+      Floats x = masked(load<Floats>(scores + k) * task_.scale, k);
       x = lane_numbers<Floats>() < float(visible - k) ? x : -kInfinity;
       store(scores + k, x), tops = larger(tops, x);
     }
@@ -345,7 +371,7 @@ class FewQueries {
   }
 
   const AttentionTask& task_;
-  const int64_t keys_;
+  int64_t keys_;
   float* scratch_;
   Rows scores_, mask_;
 };

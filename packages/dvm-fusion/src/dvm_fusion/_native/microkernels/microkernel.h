@@ -21,8 +21,6 @@ constexpr int64_t kLongestSum = 576;  // in words; a longer one is made in two h
 // The sums leave a register for each vector of the panel, and one for the strip's word.
 constexpr int strip_rows(int64_t vectors) { return vectors == 1 ? kMostStripRows : 9 * vectors < kRegisters ? 8 : 6; }
 
-constexpr int64_t kSpareRows = 2, kMostGroupRows = kGroupRows + kSpareRows;
-
 // Some words of each row of a group, where rows lie in pieces, as a window's taps do.
 struct Piece {
   int64_t words;

@@ -105,9 +105,22 @@ DVM_INLINE void with_format(DType dtype, Run run) {
                               : run(format::float16{});
 }
 
+using Quantized = format::Plain<int8_t, float>;
+
+template <class Run>
+DVM_INLINE void with_operand_format(DType dtype, Run run) {
+  dtype == DType::kInt8 ? run(Quantized{}) : with_format(dtype, run);
+}
+
 template <class Format>
 DVM_INLINE Floats load_widened(const typename Format::Stored* from) {
   if constexpr (Format::kAsIs) return load<Floats>(from);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Format, Quantized>) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Format, Quantized>)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#endif
   float widened[kWidth];
   format::read_run<Format>(widened, from, kWidth);
   return load<Floats>(widened);
@@ -196,7 +209,7 @@ void write_as(Matrix to, Rows from, int64_t rows, int64_t columns) {
 
 DVM_INLINE void read(Rows to, Matrix from, int64_t rows, int64_t columns) {
   if (!columns) return;  // a broadcast row then has no element to repeat
-  with_format(from.dtype, [&](auto format) { read_as<decltype(format)>(to, from, rows, columns); });
+  with_operand_format(from.dtype, [&](auto format) { read_as<decltype(format)>(to, from, rows, columns); });
 }
 
 DVM_INLINE void write(Matrix to, Rows from, int64_t rows, int64_t columns) {

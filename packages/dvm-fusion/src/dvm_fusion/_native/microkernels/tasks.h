@@ -6,14 +6,14 @@
 
 namespace dvm {
 
-// float32, bfloat16 or float16. A mask may be bool.
+// float32, bfloat16 or float16. A mask may be bool, and weights int8.
 struct Matrix {
   void* data;
   DType dtype;
   int64_t down, along;  // strides
 
   bool is_float() const { return dtype == DType::kFloat32; }
-  int64_t element_bytes() const { return is_float() ? 4 : dtype == DType::kBool ? 1 : 2; }
+  int64_t element_bytes() const { return is_float() ? 4 : dtype == DType::kBool || dtype == DType::kInt8 ? 1 : 2; }
   bool has_float_rows() const { return is_float() && along == 1; }
   float* floats() const { return static_cast<float*>(data); }
   Matrix transposed() const { return {data, dtype, along, down}; }
@@ -92,6 +92,7 @@ class MatmulThread {
 };
 
 constexpr int64_t kGroupRows = 24;           // a whole number of strips, and of squares to transpose
+constexpr int64_t kMostGroupRows = 26;       // a last row or two join the group before them
 constexpr int64_t kThinColumns = 3;          // up to so many, `a` is streamed through and nothing is packed
 constexpr int64_t kBlockWords = 1152;        // the most in a block, where a word is a float or a pair
 constexpr int64_t kMostColumns = 1024;       // of a task

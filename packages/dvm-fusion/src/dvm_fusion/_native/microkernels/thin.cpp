@@ -5,14 +5,23 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kRowsAtOnce = 4096, kDepthAtOnce = 8192, kColumnsAtOnce = 512, kStreams = 4;
+constexpr int64_t kAhead = 512;  // bytes
+
+DVM_INLINE void fetch_ahead(const void* at, uintptr_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + bytes), 0, 2);
+}
 
 // For a matrix that lies row by row. `sums` and `b` have a row for each column, and `b` ends in zeros.
 template <class Format, int Columns>
 void add_dot_products(Rows sums, Matrix a, Rows b, int64_t rows, int64_t depth) {
   using Stored = typename Format::Stored;
-  for (int64_t row = 0; row < rows; row += kStreams) {
+  const auto whole = [](const Stored* at) __attribute__((always_inline)) { return load_widened<Format>(at); };
+  // Each stream goes through rows that follow each other, which is what the processor's own prefetching expects.
+  const int64_t apart = pieces(rows, kStreams);
+  for (int64_t row = 0; row < apart; ++row) {
     const Stored* streams[kStreams];
-    for (int r = 0; r < kStreams; ++r) streams[r] = static_cast<Stored*>(a.data) + least(row + r, rows - 1) * a.down;
+    for (int r = 0; r < kStreams; ++r)
+      streams[r] = static_cast<Stored*>(a.data) + least(row + r * apart, rows - 1) * a.down;
     Floats partial[kStreams][Columns] = {};
     const auto add_terms = [&](int64_t k, auto fetch) __attribute__((always_inline)) {
 #pragma GCC unroll 4
@@ -22,18 +31,19 @@ void add_dot_products(Rows sums, Matrix a, Rows b, int64_t rows, int64_t depth) 
         for (int c = 0; c < Columns; ++c) partial[r][c] = mad(factors, load<Floats>(b[c] + k), partial[r][c]);
       }
     };
-    const uintptr_t ahead = kStreams * a.down * sizeof(Stored);
+    constexpr int64_t kPerLine = 64 / sizeof(Stored);
     int64_t k = 0;
-    for (; k + kWidth <= depth; k += kWidth) {
-      add_terms(k, [&](const Stored* at) {
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + ahead), 0, 2);
-        return load_widened<Format>(at);
-      });
+    for (; k + kPerLine <= depth; k += kPerLine) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kStreams; ++r) fetch_ahead(streams[r] + k, kAhead);
+#pragma GCC unroll 8
+      for (int64_t lane = 0; lane < kPerLine; lane += kWidth) add_terms(k + lane, whole);
     }
+    for (; k + kWidth <= depth; k += kWidth) add_terms(k, whole);
     if (k < depth) add_terms(k, [&](const Stored* at) { return load_first<Format>(at, depth - k); });
 #pragma GCC unroll 12
     for (int n = 0; n < kStreams * Columns; ++n)
-      sums[n % Columns][row + n / Columns] += fold_lanes(partial[n / Columns][n % Columns], kAdd);
+      sums[n % Columns][row + n / Columns * apart] += fold_lanes(partial[n / Columns][n % Columns], kAdd);
   }
 }
 
@@ -59,7 +69,7 @@ DVM_INLINE void add_columns(Rows sums, Matrix a, Rows b, int64_t rows) {
   int64_t row = 0;
   for (; row + kWidth <= rows; row += kWidth) {
     add_terms(row, [&](const Stored* at) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + ahead), 0, 2);
+      fetch_ahead(at, ahead);
       return load_widened<Format>(at);
     });
   }
@@ -105,7 +115,7 @@ static_assert(kThinColumns * (2 * kRowsAtOnce + kDepthAtOnce + 48) <= kThinScrat
 }  // namespace
 
 void DVM_ISA::multiply_thin(const MatmulTask& task, float* scratch) {
-  with_format(task.a.matrix.dtype, [&](auto format) {
+  with_operand_format(task.a.matrix.dtype, [&](auto format) {
     using Format = decltype(format);
     constexpr decltype(&multiply_rows<Format, 1>) kKernels[kThinColumns] = {
         multiply_rows<Format, 1>, multiply_rows<Format, 2>, multiply_rows<Format, 3>};

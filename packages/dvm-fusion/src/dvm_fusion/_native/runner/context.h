@@ -32,7 +32,7 @@ class Context {
     std::weak_ptr<Kernel> library_kernel;  // which the second cache belongs to
   };
   struct StepState {
-    bool is_evaluated = false;
+    bool is_evaluated = false, wants_team = false;
     Tilings kernel, prologue;  // an epilogue has the first
   };
   std::vector<StepState> steps;

@@ -6,10 +6,19 @@
 #include <chrono>
 #include <optional>
 
+#include "vm/team.h"
+
 namespace dvm {
 namespace {
 
 constexpr size_t kRememberedShapes = 8;
+constexpr int64_t kLaunchesForTeam = 4;  // parallel ones in a row
+
+// At exit, Python ends a daemon thread by unwinding it without the GIL. Nothing may be freed then.
+std::exception_ptr caught() {
+  while (!std::current_exception()) pause();
+  return std::current_exception();
+}
 
 // `value_at` gives a value's object.
 template <class ValueAt>
@@ -36,9 +45,41 @@ struct Call {
   Context& context;
   const bool profiled = profiler_is_running();
   size_t position = 0;
+  bool is_in_team = false, needs_torch = false;
   // What a contraction's operands and its neighbours' code live in.
   std::vector<Owned> borrowed_copies{};
   std::vector<std::shared_ptr<const Library>> borrowed_libraries{};
+
+  // Torch's operators would find no threads while a team has them, so such a step then has to wait.
+  bool can_call_torch() { return needs_torch = true, !is_in_team; }
+
+  // Up to the next step that needs torch.
+  void run_stretch(const std::vector<Step>& steps) {
+    for (needs_torch = false; !needs_torch && position < steps.size(); position += !(needs_torch && is_in_team))
+      std::visit(*this, steps[position]);
+  }
+
+  // A stretch gets a team if it went parallel often enough in the last call.
+  void run(const std::vector<Step>& steps) {
+    for (position = 1; position < steps.size();) {
+      bool& wants_team = context.steps[position].wants_team;
+      const int64_t before = parallel_launches;
+      if ((is_in_team = wants_team)) {
+        std::exception_ptr error;
+        Team::run(on_torch_threads(), [&] {
+          try {
+            run_stretch(steps);
+          } catch (...) {
+            error = caught();
+          }
+        });
+        if (error) std::rethrow_exception(error);
+      } else {
+        run_stretch(steps);
+      }
+      wants_team = parallel_launches - before >= kLaunchesForTeam;
+    }
+  }
 
   Owned build(const Argument& argument) {
     if (argument.kind == Argument::kConstant) return share(argument.object.get());
@@ -216,12 +257,16 @@ struct Call {
   void operator()(const Contract& step) {
     Context::StepState& state = context.steps[position];
     Neighbour prologue{*this, step.prologue, state.prologue}, epilogue{*this, step.epilogue, state.kernel};
-    if (!step.set || !contract(step, prologue, epilogue)) prologue.launch_unless_split(), call_library(step);
+    if (!step.set || !contract(step, prologue, epilogue)) {
+      if (!can_call_torch()) return;
+      prologue.launch_unless_split(), call_library(step);
+    }
     epilogue.launch_unless_split();
     borrowed_copies.clear(), borrowed_libraries.clear();
   }
 
   void operator()(const CallPython& step) {
+    if (!can_call_torch()) return;
     const Owned arguments = build(step.arguments), keywords = build(step.keywords);
     if (!PyTuple_Check(arguments.get()) || !(keywords.get() == Py_None || PyDict_Check(keywords.get())))
       throw Error{Error::kTypeError, "invalid plan: a call needs a tuple and a dictionary"};
@@ -259,17 +304,17 @@ Owned Runner::run(std::vector<Owned> inputs) {
   const Evaluate& first = std::get<Evaluate>(plan_.steps[0]);
   std::vector<Owned> symbols = read_symbols(first, [&](int value) { return share(inputs[value].get()); });
   std::unique_ptr<Context> context = take_context(symbols);
+  const Callers callers;
   Owned result;
   try {
     Call call{*context};
     call.evaluate(first, std::move(symbols));
     context->begin_call();
     for (int value = 0; value < plan_.inputs; ++value) context->set(value, std::move(inputs[value]));
-    while (++call.position < plan_.steps.size()) std::visit(call, plan_.steps[call.position]);
+    call.run(plan_.steps);
     result = call.build(plan_.result);
   } catch (...) {
-    // At exit, Python ends a daemon thread by unwinding it without the GIL. Nothing may be freed then.
-    while (!std::current_exception()) pause();
+    caught();
     return_context(std::move(context));
     throw;
   }

@@ -12,7 +12,8 @@ thread_local Scratch launch_scratch;
 
 void run_tasks(Launch& launch, int64_t tasks, double work) {
   const Execution& execution = launch.execution;
-  const int64_t threads = threads_for(execution, execution.always_parallel ? tasks : work / kWorkPerThread);
+  const double worthwhile = launch.program.scatters ? 1 : execution.always_parallel ? tasks : work / kWorkPerThread;
+  const int64_t threads = threads_for(execution, worthwhile);
   const bool ran = share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
     Worker worker(launch);
     for (int64_t task; worker.healthy() && queue.take(task);) worker.run_task(task);

@@ -154,8 +154,8 @@ class Decoder {
     require(in.opcode->kind == Kind::kCompute && next && next->sources[0] == in.result,
             "a forwarded result that nothing takes");
     const Opcode& taker = *next->opcode;
-    require(taker.kind == Kind::kKeep ||
-                (taker.kind == Kind::kStore && dtype_bytes(taker.dtype) == type_bytes(in.opcode->result)),
+    require(taker.kind == Kind::kKeep || (taker.kind == Kind::kStore && taker.sources[1] == Type::kNone &&
+                                          dtype_bytes(taker.dtype) == type_bytes(in.opcode->result)),
             "a result forwarded to something that converts");
   }
 
@@ -236,7 +236,9 @@ class Decoder {
       if (opcode.kind == Kind::kLoad) access.loaded = program_.tensors[access.tensor].read = true;
     }
     if (opcode.kind == Kind::kStore) {
-      require(!access.clipped, "a store may leave its tensor");
+      const bool scatters = opcode.sources[1] != Type::kNone;
+      require(access.clipped == scatters, "only a scatter may leave its tensor");
+      program_.scatters |= scatters;
       access.stored = program_.tensors[access.tensor].written = true;
     }
     if (std::find(section.accesses.begin(), section.accesses.end(), which) == section.accesses.end())

@@ -71,6 +71,7 @@ struct Program {
   int kept_slots = 0, kept_width = 0;
   int accumulators = 0;
   bool has_reduced_axes = false;
+  bool scatters = false;  // it runs on one thread, so that the last of two writes to an element stays
 };
 
 Program decode(const OpcodeTable& table, const int64_t* words, size_t count);

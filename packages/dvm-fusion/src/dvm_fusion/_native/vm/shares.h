@@ -52,11 +52,14 @@ inline int64_t threads_for(const Execution& execution, double worthwhile) {
   return int64_t(std::min({double(execution.threads()), worthwhile, double(Shares::kMost)}));
 }
 
+inline thread_local int64_t parallel_launches = 0;  // that this thread has made
+
 // Each thread calls `work` with its queue. False if the threads could not be started.
 template <class Work>
 bool share_out(const Execution& execution, int64_t threads, int64_t tasks, Work work) {
   if (!tasks) return true;
   threads = std::min(threads, tasks);
+  parallel_launches += threads > 1;
   struct Context {
     Shares shares;
     Work& work;

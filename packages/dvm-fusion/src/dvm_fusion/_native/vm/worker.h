@@ -115,7 +115,9 @@ class Worker {
 
   // For a tiling with one swept axis. Its positions are the columns, and the parallel points are the rows.
   // A kernel with reductions must be given whole rows. `into` is dense memory that takes the stores, or null.
-  void run_block(int64_t row, int64_t column, int64_t rows, int64_t columns, void* into = nullptr) {
+  // If `first` is given, `into` lies as the stored tensor does from that element on, and has so many `elements`.
+  void run_block(int64_t row, int64_t column, int64_t rows, int64_t columns, void* into = nullptr, int64_t first = -1,
+                 int64_t elements = 0) {
     const int64_t line = tiling_.sizes[tiling_.band_axis];
     for (int64_t done = 0; done < rows && healthy(); done += band_size_) {
       enter_points((row + done) / line, (row + done) % line,
@@ -127,8 +129,13 @@ class Worker {
       for (size_t a = 0; a < program_.accesses.size(); ++a) {
         Cursor& cursor = frame_.cursors[a];
         cursor.origin += column * cursor.column_stride, cursor.ahead = 0;
-        if (into && program_.accesses[a].stored)
-          cursor.data = into, cursor.span = rows * columns, cursor.origin = done * columns, cursor.row_stride = columns;
+        if (!into || !program_.accesses[a].stored) continue;
+        cursor.data = into;
+        if (first >= 0) {
+          cursor.span = elements, cursor.origin -= first;
+        } else {
+          cursor.span = rows * columns, cursor.origin = done * columns, cursor.row_stride = columns;
+        }
       }
       const int64_t width = std::min(columns, tiling_.tile), height = tiling_.tile / width;
       for (int64_t r = 0; r < band_size_; r += height) {

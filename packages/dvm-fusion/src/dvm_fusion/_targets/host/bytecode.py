@@ -123,7 +123,7 @@ class _Assembler:
         if step.action is Action.SPREAD:
             return "spread", "", None, None
         if access := step.access or (value.access if isinstance(value, loop.Index | loop.Load) else None):
-            op = "store" if step.access else value.op
+            op = step.op if step.access else value.op
             in_memory = step.access or isinstance(value, loop.Load)
             stored = dtype_name(self.kernel.tensors[access.tensor or 0].dtype) if in_memory else ""
             return op, stored, _numbered(self.accesses, (access, scope)), access
@@ -149,7 +149,7 @@ class _Assembler:
         if following.access is None:
             return following.action is Action.KEEP
         dtype = self.kernel.tensors[following.access.tensor or 0].dtype
-        return dtype != torch.bool and COMPUTE_DTYPE[dtype] == dtype
+        return following.op == "store" and dtype != torch.bool and COMPUTE_DTYPE[dtype] == dtype
 
     def assemble(self, section: Section) -> list[Instruction]:
         in_sweep = section.scope == Scope.SWEEP

@@ -7,12 +7,12 @@ def _protect_stored_loads(kernel: loop.Kernel) -> loop.Kernel:
     """A load may point into its tensor, so one that is stored elsewhere is copied before that is written."""
     written = {store.access.tensor for store in kernel.stores}
     values, stores = list(kernel.values), []
-    for access, number in kernel.stores:
+    for access, number, offset in kernel.stores:
         value = values[number]
         if isinstance(value, loop.Load) and not value.args and value.access.tensor in written:
             values.append(loop.Apply("copy", value.dtype, (number,)))
             number = len(values) - 1
-        stores.append(loop.Store(access, number))
+        stores.append(loop.Store(access, number, offset))
     return kernel._replace(values=tuple(values), stores=tuple(stores))
 
 

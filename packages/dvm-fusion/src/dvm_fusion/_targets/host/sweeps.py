@@ -27,7 +27,7 @@ class Step(NamedTuple):
     action: Action
     value: int
     reads: tuple[int, ...] = ()
-    op: str = ""  # what is computed or reduced
+    op: str = ""  # what is computed, reduced or stored
     access: loop.Access | None = None  # of a store
 
 
@@ -70,7 +70,8 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
         scope = kernel.store_scope(store)
         if scopes[store.value] > scope:
             raise ValueError(f"{store.access} is stored with a value that varies along other axes")
-        stores[scope].append(Step(Action.STORE, store.value, (store.value,), access=store.access))
+        op = "store" if store.offset is None else "scatter"
+        stores[scope].append(Step(Action.STORE, store.value, store.reads, op, store.access))
     last_sweep = max([0, *goals, *(phases[step.value] for step in stores[Scope.SWEEP])])
     last_reads = _last_reads(kernel)
     for step in stores[Scope.SWEEP]:
@@ -78,7 +79,7 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
         if step.access.tensor in last_reads:
             goals[last_sweep][max(step.value, last_reads[step.access.tensor])].append(step)
         else:
-            goals[phases[step.value]][step.value].append(step)
+            goals[phases[step.value]][max(step.reads)].append(step)
 
     def operands(step: Step) -> tuple[int, ...]:
         return (step.value,) if step.action is Action.COMPUTE else step.reads

@@ -1,0 +1,115 @@
+#!/usr/bin/env python3
+"""One token of SmolLM2-135M: both backends beside llama.cpp, and beside just reading the weights' bytes.
+
+Batch 1, a static cache, 32 tokens after a prompt of 16, which is not timed. In int8 each linear layer has a
+scale for each row, and llama.cpp has Q8_0. Stock Inductor, which needs minutes to compile, runs in float32.
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import llama_cpp
+import torch
+import transformers as hf
+from timing import EAGER, STOCK, compiled, seconds, speedup
+
+MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32
+OURS = ("dvm", "inductor_npu")
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05, "int8": 1e-4}
+
+
+class Int8Linear(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("scale", weight.abs().amax(1) / 127)
+        self.register_buffer("weight", (weight / self.scale[:, None]).round().to(torch.int8))
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.weight.to(x.dtype)) * self.scale
+
+
+def narrowed(wide, dtype):
+    """The model, and the bytes of the weights that a token reads."""
+    model = copy.deepcopy(wide).to(torch.bfloat16 if dtype == "bfloat16" else torch.float32)
+    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    for name in names if dtype == "int8" else ():
+        model.set_submodule(name, Int8Linear(model.get_submodule(name).weight))
+    return model, sum(model.get_submodule(name).weight.nbytes for name in names)
+
+
+def decoder(model, contender, ids):
+    """A function that feeds the tokens after the prompt one by one. It gives their logits and the time."""
+
+    def step(token, cache):
+        return model(token, past_key_values=cache).logits[0, -1]
+
+    fn, prompted = step if contender == EAGER else compiled(step, contender), hf.StaticCache(model.config, 48)
+    model(ids[:, :PROMPT], past_key_values=prompted)
+    tokens = [token.clone() for token in ids[:, PROMPT:].split(1, 1)]
+
+    @torch.no_grad()
+    def run(_=None):
+        cache, start = copy.deepcopy(prompted), time.perf_counter()
+        logits = [fn(token, cache) for token in tokens]
+        return torch.stack(logits).float(), (time.perf_counter() - start) / TOKENS
+
+    return run
+
+
+def from_two_threads(run):
+    with ThreadPoolExecutor(2) as pool:
+        return max(took for _, took in pool.map(run, range(2))) / 2
+
+
+def race(wide, ids, dtype, rounds, folder):
+    torch.compiler.reset()
+    model, size = narrowed(wide, dtype)
+    runs = {name: decoder(model, name, ids) for name in (*OURS, EAGER, *[STOCK] * (dtype == "float32"))}
+    exact, _ = decoder(wide, EAGER, ids)() if dtype == "bfloat16" else runs[EAGER]()
+    for name in OURS:
+        if not (error := (runs[name]()[0] - exact).norm() / exact.norm()) <= TOLERANCES[dtype]:
+            sys.exit(f"{name} has a relative error of {error:.2g}")
+    llama_cpp.write(wide, dtype, path := f"{folder}/model.gguf")
+    memory = torch.ones(size // 4)
+    timers = {name: lambda run=run: run()[1] for name, run in runs.items()}
+    timers["two callers"] = lambda: from_two_threads(runs["dvm"])
+    timers["llama.cpp"] = lambda: llama_cpp.seconds_per_token(path, PROMPT, TOKENS)
+    timers["limit"] = lambda: seconds(memory.sum, (), 8)
+    times = {name: [] for name in timers}
+    for turn in range(rounds + 1):
+        for name in list(timers)[:: 1 if turn % 2 else -1]:
+            times[name] += [timers[name]()][: bool(turn)]  # the first round warms up
+    return times
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=TOLERANCES)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="write the times here too")
+    options, rows = parser.parse_args(), {}
+    wide = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    prompt = hf.AutoTokenizer.from_pretrained(MODEL)("The tide came in at noon. " * 4, return_tensors="pt")
+    ids = wide.generate(prompt.input_ids[:, :PROMPT], min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+    for dtype in options.dtypes:
+        with tempfile.TemporaryDirectory() as folder:
+            times = rows[dtype] = race(wide, ids, dtype, options.rounds, folder)
+        for name in OURS:
+            ratios = "  ".join(
+                f"{peer} {speedup(times, name, peer):.2f}" for peer in times if peer not in OURS
+            )
+            print(f"{dtype:10}{name:14}{statistics.median(times[name]) * 1e3:6.1f} ms  {ratios}", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""The tables and the chart of docs/performance.md, from the times of the runs."""
+
+import statistics
+
+from timing import COPY, EAGER, STOCK, speedup
+
+NATIVE, DEFAULT_TIER = "inductor_npu:native", "inductor_npu:auto"
+OURS = {"dvm": "`dvm`", NATIVE: "`inductor_npu`"}
+PEERS = {
+    EAGER: "eager",
+    STOCK: "Inductor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
+BACKENDS = ("dvm", "inductor_npu")
+KERNEL_RUNS = ("small", "medium", "large", "bfloat16", "dynamic")
+
+
+def line(cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def table(header, rows):
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows]))
+
+
+def ratio_table(columns, *, mean=True):
+    """A column is its title, and then the rows, the contender and the rival of its speedups."""
+    values = [{name: speedup(times, *pair) for name, times in rows.items()} for _, rows, *pair in columns]
+    lines = [[name, *(f"{column[name]:.2f}" for column in values)] for name in values[0]]
+    means = [f"**{statistics.geometric_mean(column.values()):.2f}**" for column in values]
+    return table(["", *(title for title, *_ in columns)], lines + [["**geometric mean**", *means]] * mean)
+
+
+def against_both(rows, backends=OURS):
+    return [
+        (f"{title} against {name}", rows, backend, rival)
+        for backend, title in zip(backends, OURS.values(), strict=True)
+        for rival, name in ((STOCK, "Inductor"), (EAGER, "eager"))
+    ]
+
+
+def mean_speedup(rows, contender, rival):
+    return f"{statistics.geometric_mean(speedup(times, contender, rival) for times in rows.values()):.2f}"
+
+
+def kernel_table(backend, *measured):
+    runs = dict(zip(KERNEL_RUNS, measured, strict=True))
+    against_eager = ["the same, against eager", *(mean_speedup(runs[n], backend, EAGER) for n in KERNEL_RUNS)]
+    columns = [(name, runs[name], backend, STOCK) for name in KERNEL_RUNS]
+    return f"{ratio_table(columns)}\n{line(against_eager)}"
+
+
+def peer_tables(rows):
+    """Ours against the fastest peer of each row, and then `dvm` against each peer."""
+    for times in rows.values():
+        times["fastest"] = times[
+            min(PEERS.keys() & times.keys(), key=lambda peer: speedup(times, "dvm", peer))
+        ]
+    fastest = [
+        (f"`{backend}`{title}", rows, backend + variant, "fastest")
+        for variant, title in (("", ""), (":frozen", ", frozen"))
+        for backend in BACKENDS
+    ]
+    present = [peer for peer in PEERS if all(peer in times for times in rows.values())]
+    each = [(PEERS[peer], rows, "dvm", peer) for peer in present]
+    return (
+        f"Against the fastest peer of each row:\n\n{ratio_table(fastest)}\n\n"
+        f"`dvm`, not frozen, against each peer:\n\n{ratio_table(each)}"
+    )
+
+
+def decode_table(rows):
+    rivals = {"limit": "Share of the limit", "llama.cpp": "llama.cpp", STOCK: "Inductor", EAGER: "eager"}
+    lines = [
+        [
+            f"{dtype}, `{backend}`",
+            f"{statistics.median(times[backend]) * 1e3:.1f}",
+            *(f"{speedup(times, backend, rival):.2f}" if rival in times else "" for rival in rivals),
+        ]
+        for dtype, times in rows.items()
+        for backend in BACKENDS
+    ]
+    gains = ", ".join(
+        f"{speedup(times, 'two callers', 'dvm'):.2f} in {dtype}" for dtype, times in rows.items()
+    )
+    callers = f"Under `dvm`, the tokens a second of two callers at once, relative to one caller's: {gains}."
+    return f"{table(['', 'Milliseconds', *rivals.values()], lines)}\n\n{callers}"
+
+
+def restart_table(rows):
+    lines = [[name, f"{times['start']:.1f}", f"{times['model']:.1f}"] for name, times in rows.items()]
+    return table(["Seconds", "From the start of the process", "From the loaded model"], lines)
+
+
+def finetune_table(rows):
+    return ratio_table(against_both(rows, BACKENDS), mean=False)
+
+
+def peak_table(times):
+    shares = [f"{speedup(times, name, 'peak'):.0%}" for name in (*BACKENDS, EAGER)]
+    return table(["`dvm`", "`inductor_npu`", "eager"], [shares])
+
+
+def cold_table(cold):
+    names = {STOCK: "stock Inductor", "aot_eager": "tracing alone (`aot_eager`)"}
+    lines = [
+        [
+            names.get(name, f"`{name}`"),
+            f"{took:.1f}",
+            f"{cold[STOCK] / took:.1f}x",
+            f"{took / cold['aot_eager']:.2f}x",
+        ]
+        for name, took in cold.items()
+    ]
+    return table(["", "Seconds", "Sooner than Inductor", "Cost of tracing"], lines)
+
+
+def tier_sentence(medium):
+    ratio = mean_speedup(medium, DEFAULT_TIER, NATIVE)
+    return f"Once warm, the default tier runs the medium kernels at {ratio} times the native tier's speed."
+
+
+def allocation_table(huge_pages, large):
+    rivals = (huge_pages, STOCK, "Inductor with huge pages"), (large, COPY, "a copy")
+    return ratio_table(
+        [
+            (f"{title} against {name}", rows, backend, rival)
+            for backend, title in OURS.items()
+            for rows, rival, name in rivals
+        ]
+    )
+
+
+def models_table(inference, training):
+    phases = {"inference": inference, "training": training}
+    models = {f"{name}, {phase}": times for phase, rows in phases.items() for name, times in rows.items()}
+    means = [
+        line([f"**geometric mean, {phase}**", *(f"**{mean_speedup(*c[1:])}**" for c in against_both(rows))])
+        for phase, rows in phases.items()
+    ]
+    return "\n".join([ratio_table(against_both(models), mean=False), *means])
+
+
+# For each place in the page, what writes it, and from which runs.
+PLACES = {
+    **{name: (peer_tables, [name]) for name in ("peers", "peers-bfloat16")},
+    **{name: (finetune_table, [name]) for name in ("finetune", "finetune-bfloat16")},
+    "decode": (decode_table, ["decode"]),
+    "restart": (restart_table, ["restart"]),
+    "peak": (peak_table, ["peak"]),
+    "cold": (cold_table, ["cold"]),
+    "dvm": (lambda *runs: kernel_table("dvm", *runs), KERNEL_RUNS),
+    "inductor_npu": (lambda *runs: kernel_table(NATIVE, *runs), KERNEL_RUNS),
+    "tier": (tier_sentence, ["medium"]),
+    "large": (allocation_table, ["huge-pages", "large"]),
+    "layouts": (lambda rows: ratio_table(against_both(rows)), ["layouts"]),
+    "models": (models_table, ["models", "training"]),
+}
+
+
+def draw_chart(runs, path):
+    import matplotlib
+
+    matplotlib.use("svg")
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
+    figure, panels = pyplot.subplots(1, 3, figsize=(9, 4), sharey=True, layout="constrained")
+    contenders = {"dvm": "#0072b2", NATIVE: "#009e73", EAGER: "#bbbbbb"}
+    for panel, size in zip(panels, ("small", "medium", "large"), strict=True):
+        rows = runs[size]
+        for place, (contender, colour) in enumerate(contenders.items()):
+            heights = [row + (place - 1) * 0.27 for row in range(len(rows))]
+            ratios = [speedup(times, contender) for times in rows.values()]
+            panel.barh(heights, ratios, 0.27, color=colour, label=contender.partition(":")[0])
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(
+            title=size, xlabel="speed (stock Inductor = 1)", yticks=range(len(rows)), yticklabels=list(rows)
+        )
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,0 +1,40 @@
+"""The kernel that writes a part of a tensor, such as one token's place in a cache."""
+
+from collections.abc import Sequence
+
+from .._ir import loop
+from .._ir import tensor as ir
+from .._ir.sizes import Index
+from .emit import Emitter
+from .indexing import NotAffine, SplitAxis
+
+
+def _emit(inputs: Sequence[ir.Node], part: ir.Node, value: ir.Node, axes: list[loop.Axis]) -> loop.Kernel:
+    builder = loop.Builder(axes)
+    tensors = {node: builder.tensor(node.dtype, node.shape) for node in inputs}
+    places: list[Index] = []
+
+    def fetch(node: ir.Node, index: Index, _: bool) -> int | None:
+        if node is inputs[0]:
+            places.append(index)
+        return builder.load(tensors[node], index) if node in tensors else None
+
+    emitter = Emitter(builder, fetch)
+    index = emitter.space.index_over(range(len(axes)), part.shape)
+    emitter.value(part, index)
+    if len(places) != 1:
+        raise ir.Unsupported("it writes nothing")
+    builder.store(0, places[0], emitter.value(value, index))
+    return builder.finish()
+
+
+def update_kernel(inputs: Sequence[ir.Node], part: ir.Node, value: ir.Node) -> loop.Kernel:
+    """It stores `value` where `part` would read the first input, through views and indices."""
+    axes = [loop.Axis(size) for size in part.shape if size != 1]
+    while True:
+        try:
+            return _emit(inputs, part, ir.expand(value, part.shape), axes)
+        except SplitAxis as split:
+            axes = split.applied_to(axes)
+        except NotAffine:
+            raise ir.Unsupported("no strides express a reshape") from None

@@ -1,0 +1,1 @@
+from tests.harness.saving_suite import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.harness.serving_suite import *  # noqa: F403

@@ -1,0 +1,22 @@
+"""Apart from the others, because transformers imports torchao wherever it finds it."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+from tests.harness.contraction_suite import our_contractions, steps_of  # noqa: F401
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("backend", ["dvm", "inductor_npu"])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_int8_weights_are_read_as_they_are(backend, rows):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(torch.nn.Linear(96, 200), torch.nn.Linear(200, 64)), torch.randn(rows, 96)
+    quantize_(model, Int8WeightOnlyConfig())
+    compiled = torch.compile(model, backend=backend, options={"tier": "vm"} if backend != "dvm" else None)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert steps_of(compiled, x) == Counter(matmul=2, inside=2)
