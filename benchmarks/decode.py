@@ -18,7 +18,7 @@ from pathlib import Path
 import llama_cpp
 import torch
 import transformers as hf
-from timing import EAGER, STOCK, compiled, seconds, speedup
+from timing import EAGER, STOCK, compiled, seconds, settle, speedup
 
 MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32
 OURS = ("dvm", "inductor_npu")
@@ -85,6 +85,7 @@ def race(wide, ids, dtype, rounds, folder):
     times = {name: [] for name in timers}
     for turn in range(rounds + 1):
         for name in list(timers)[:: 1 if turn % 2 else -1]:
+            settle()
             times[name] += [timers[name]()][: bool(turn)]  # the first round warms up
     return times
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from timing import EAGER, STOCK, compiled, speedup
+from timing import EAGER, STOCK, compiled, settle, speedup
 
 OURS = ("dvm", "inductor_npu")
 
@@ -48,6 +48,7 @@ def main():
     times = {name: [] for name in steps}
     for turn in range(options.rounds):
         for name in list(steps)[:: 1 if turn % 2 else -1]:
+            settle()
             start = time.perf_counter()
             steps[name]()
             times[name].append(time.perf_counter() - start)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pretrained
 import torch
-from timing import EAGER, STOCK, compiled, seconds, speedup
+from timing import EAGER, STOCK, compiled, seconds, settle, speedup
 
 OURS = ("dvm", "dvm:frozen", "inductor_npu", "inductor_npu:frozen")
 PEERS = (EAGER, STOCK, "onnxruntime", "openvino")
@@ -102,7 +102,7 @@ def race(case, contenders, dtype, rounds):
     times = {name: [] for name in ready}
     for turn in range(rounds):
         for name in list(ready)[:: 1 if turn % 2 else -1]:
-            time.sleep(0.02)  # the previous contender's threads stop spinning
+            settle()
             times[name].append(seconds(ready[name], (), count))
     return times
 

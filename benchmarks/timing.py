@@ -7,6 +7,8 @@ import time
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from inductor_npu._native import background
+
 EAGER, STOCK, COPY = "eager", "inductor", "copy"
 
 
@@ -16,6 +18,13 @@ def seconds(fn, args, calls):
     for _ in range(calls):
         fn(*args)
     return (time.perf_counter() - start) / calls
+
+
+def settle():
+    """Until inductor_npu's compiler is done, and the previous contender's threads have stopped spinning."""
+    time.sleep(0.02)
+    while not background.is_idle():
+        time.sleep(0.02)
 
 
 def check_model(name, got, fn, args):

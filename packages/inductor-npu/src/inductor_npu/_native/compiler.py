@@ -45,6 +45,8 @@ class Compiler(NamedTuple):
         try:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PGRP, process.pid, 19)  # the model comes first
+                # Linux may share the cores among sessions first, and then among their processes.
+                Path(f"/proc/{process.pid}/autogroup").write_text("19")
             messages = process.communicate()[0]
         finally:
             del _running[process.pid]

@@ -53,7 +53,8 @@ class Team {
 
   template <class Ready>
   static void wait_until(Ready ready) {
-    constexpr int kSpins = 4000;
+    constexpr int kSpins =
+        200000;  // some milliseconds: to yield is to lose the core for as long, even to a nice process
     for (int spins = 0; !ready(); spins += spins < kSpins) {
       if (spins == kSpins) std::this_thread::yield();
 #if defined(__x86_64__)
