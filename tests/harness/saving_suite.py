@@ -48,6 +48,17 @@ def test_saved_function_updates_and_aliases_as_eager_does(backend, dynamic, tmp_
         function(args[0].double(), *args[1:])
 
 
+def test_saved_function_checks_its_python_arguments(backend, tmp_path):
+    def fn(x, negates, factor):
+        return (-x if negates else x) * factor
+
+    function = loaded(saved(fn, backend, (x := torch.ones(3), True, 2), tmp_path))
+    assert function(x, True, 2).tolist() == [-2] * 3
+    for others in [(False, 2), (True, 3)]:
+        with pytest.raises(RuntimeError, match="check failed"):
+            function(x, *others)
+
+
 def test_saved_function_has_gradients(backend, tmp_path):
     def fn(x, weight):
         return torch.nn.functional.linear(x, weight).tanh().sum()
@@ -115,7 +126,7 @@ from tests.harness.compilers import watch
 from tests.harness.models import build_model
 
 dynamo.compile_frame = GraphPlanner.run = None
-model, ids = build_model("bert").eval(), torch.arange(3, 19)[None]
+model, ids = build_model(sys.argv[2]).eval(), torch.arange(3, 19)[None]
 with open(sys.argv[1], "rb") as file, torch.no_grad():
     activity = watch(torch.compiler.load_compiled_function(file), model, ids)
     torch.testing.assert_close(activity.result, model(ids).logits)
@@ -124,9 +135,10 @@ assert activity.kernels and activity.contractions
 
 
 @torch.no_grad()
-def test_new_process_neither_traces_nor_plans_nor_compiles(backend, tmp_path):
+@pytest.mark.parametrize("name", ["llama", pytest.param("bert", marks=pytest.mark.slow)])
+def test_new_process_neither_traces_nor_plans_nor_compiles(backend, name, tmp_path):
     build_model("gpt2")  # transformers keeps a register of classes, which the other process fills otherwise
-    saved(logits, backend, (build_model("bert").eval(), torch.arange(16)[None]), tmp_path)
+    saved(logits, backend, (build_model(name).eval(), torch.arange(16)[None]), tmp_path)
     run_python(
-        "-c", NEW_PROCESS, tmp_path / "saved", env={"CXX": "/no/compiler", "INDUCTOR_NPU_TIER": "auto"}
+        "-c", NEW_PROCESS, tmp_path / "saved", name, env={"CXX": "/no/compiler", "INDUCTOR_NPU_TIER": "auto"}
     )

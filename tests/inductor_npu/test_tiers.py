@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import os
 import subprocess
 import threading
 import time
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils._sympy.functions import FloorDiv, Max, Min, ModularIndexing, PythonMod
 
 from inductor_npu import NpuInductorAutoTuneKernel, NpuInductorKernel, _runtime
-from inductor_npu._native import background, expressions, library
+from inductor_npu._native import background, compiler, expressions, library
 from inductor_npu._native.kernels import _CHOICES, Tiling
 from tests.harness.compilers import assert_same_bits, check, copied, tensors_in
 from tests.harness.processes import run_python
@@ -244,3 +245,11 @@ def test_shape_expressions_keep_pythons_division(tmp_path):
     printed = subprocess.run([tmp_path / "main"], capture_output=True, text=True, check=True).stdout
     pairs = [(a, b) for a in range(-9, 10) for b in range(-4, 5) if b]
     assert list(map(int, printed.split())) == [python(*pair) for pair in pairs for python in forms.values()]
+
+
+def test_compiler_and_its_session_have_the_lowest_priority(tmp_path):
+    script = "sleep 1; nice; cat /proc/self/autogroup; exit 1"
+    with pytest.raises(compiler.CannotCompile) as failure:
+        compiler.Compiler(("sh", "-c", script), "").build(tmp_path / "source", tmp_path / "library")
+    assert "status 1: 19\n" in str(failure.value)
+    assert ("nice 19" in str(failure.value)) is os.path.exists("/proc/self/autogroup")

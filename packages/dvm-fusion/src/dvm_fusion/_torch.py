@@ -1,7 +1,6 @@
 """The private parts of torch that the compiler uses. Inductor's are in `_inductor`."""
 
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, TypeGuard
 
 import sympy
@@ -65,24 +64,6 @@ def is_compiling_to_save() -> bool:
     from torch._functorch import config
 
     return bool(config.force_autograd_cache and config.bundled_autograd_cache)
-
-
-def unsavable_guard_types() -> set[str]:
-    from torch._dynamo.guards import CheckFunctionManager
-
-    return set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
-
-
-def forget_order_of_global_keys(frame: FrameType) -> None:
-    """`frame` is the one that calls a guard filter.
-
-    Dynamo looks these dictionaries up again when it loads guards, by their position in others, even if no
-    guard on them is left. That fails in a process which filled those in another order.
-    """
-    from torch._dynamo.source import get_global_source_name
-
-    if graph := frame.f_locals.get("output_graph"):
-        graph.guard_on_key_order -= set(filter(get_global_source_name, graph.guard_on_key_order))
 
 
 def is_dense(value: Any) -> TypeGuard[torch.Tensor]:

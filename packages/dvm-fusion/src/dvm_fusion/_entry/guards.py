@@ -1,18 +1,36 @@
 """The guard filter that torch's ahead-of-time route needs for a real model."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .._torch import forget_order_of_global_keys, unsavable_guard_types
+_INSIDE_A_FUNCTION = re.compile(r"\.__(closure|code|defaults|kwdefaults)__")
+
+
+def _survives_pickling(source: Any) -> bool:
+    from torch._dynamo.source import get_global_source_name
+
+    return not get_global_source_name(source) and not _INSIDE_A_FUNCTION.search(source.name)
 
 
 def keep_savable_guards(guards: Sequence[Any]) -> list[bool]:
     """Pass it as `options={"guard_filter_fn": ...}` to torch.compile, before `aot_compile`.
 
-    A saved function then does not check global variables, nor that a class, a function or any other object
-    is the very one that was traced. It still checks the arguments' types, values, dtypes, sizes and strides.
+    A saved function then does not check global variables, the defaults and closures of the functions that it
+    calls, nor that a class, a function or any other object is the very one that was traced. It still checks
+    the arguments' values, dtypes, sizes and strides.
     """
-    forget_order_of_global_keys(sys._getframe(1))
-    unsavable = unsavable_guard_types()
-    return [not g.is_global and unsavable.isdisjoint((g.guard_type, *g.derived_guard_types)) for g in guards]
+    from torch._dynamo.guards import CheckFunctionManager
+
+    # When it loads guards, Dynamo looks these dictionaries up again, even if no guard on them is left. It
+    # finds some by their position in others, which another process may have filled in another order.
+    if graph := sys._getframe(1).f_locals.get("output_graph"):
+        graph.guard_on_key_order &= set(filter(_survives_pickling, graph.guard_on_key_order))
+    by_identity = set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+    return [
+        by_identity.isdisjoint((guard.guard_type, *guard.derived_guard_types))
+        and not guard.orig_guard._unserializable  # it names a class that was defined inside a function
+        and _survives_pickling(guard.orig_guard.originating_source)
+        for guard in guards
+    ]
