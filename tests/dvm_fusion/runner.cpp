@@ -22,17 +22,17 @@ static Words list() {
   return words;
 }
 
-struct Tensor {
+struct Given {
   int64_t dtype = word();
   Words shape = list(), strides = list();
   int64_t bytes = word();
   std::unique_ptr<char[]> memory{new char[bytes]};
-  Tensor() {
+  Given() {
     if (int64_t(std::fread(memory.get(), 1, bytes, stdin)) != bytes) std::abort();
   }
 };
 
-static int64_t launch(const Words& bytecode, const Words& sizes, const std::vector<Tensor>& tensors) {
+static int64_t launch(const Words& bytecode, const Words& sizes, const std::vector<Given>& tensors) {
   using namespace dvm;
   try {
     const Program program = decode(instruction_sets().front().table, bytecode.data(), bytecode.size());
@@ -42,7 +42,7 @@ static int64_t launch(const Words& bytecode, const Words& sizes, const std::vect
       return 1;
     std::vector<Layout> layouts;
     std::vector<void*> data;
-    for (const Tensor& tensor : tensors) {
+    for (const Given& tensor : tensors) {
       if (int64_t(program.tensors[data.size()].dtype) != tensor.dtype) return 1;
       layouts.push_back({int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()});
       data.push_back(tensor.memory.get());
@@ -54,11 +54,11 @@ static int64_t launch(const Words& bytecode, const Words& sizes, const std::vect
   }
 }
 
-static int64_t contract(const Words& name, const Words& bits, size_t operand_count, const std::vector<Tensor>& all) {
+static int64_t contract(const Words& name, const Words& bits, size_t operand_count, const std::vector<Given>& all) {
   std::vector<double> settings(bits.size());
   std::memcpy(settings.data(), bits.data(), 8 * bits.size());
   std::vector<dvm::Tensor> operands, results;
-  for (const Tensor& tensor : all) {
+  for (const Given& tensor : all) {
     dvm::Tensor& made = (operands.size() < operand_count ? operands : results).emplace_back();
     if (tensor.dtype < 0) continue;
     made.data = tensor.memory.get(), made.dtype = dvm::DType(tensor.dtype), made.is_given = true;
@@ -73,9 +73,9 @@ static int64_t contract(const Words& name, const Words& bits, size_t operand_cou
 int main() {
   for (;;) {
     const Words name = list(), words = list(), sizes = list();
-    const std::vector<Tensor> tensors(word());
+    const std::vector<Given> tensors(word());
     const int64_t status = name.empty() ? launch(words, sizes, tensors) : contract(name, words, sizes[0], tensors);
     std::fwrite(&status, sizeof status, 1, stdout);
-    for (const Tensor& tensor : tensors) std::fwrite(tensor.memory.get(), 1, tensor.bytes, stdout);
+    for (const Given& tensor : tensors) std::fwrite(tensor.memory.get(), 1, tensor.bytes, stdout);
   }
 }

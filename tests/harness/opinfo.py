@@ -117,7 +117,8 @@ def samples(name, dtype, *, limit, requires_grad=False):
         # With scores of a hundred, the gradient of the softmax is the rounding error of a weight of 1.
         for sample in found:
             sample.input.data /= 16
-    chosen = found[:: -(-len(found) // limit) or 1]
+    step = -(-len(found) // limit) or 1
+    chosen = found[:: step | ("max_pool" in name)]  # of those, every other one asks for the indices
     chosen += chosen * (len(chosen) == 1)
     return [_flat(op, sample.noncontiguous() if n % 2 else sample) for n, sample in enumerate(chosen)]
 
