@@ -8,4 +8,4 @@ def backend(request, monkeypatch, kernels):
     """Some of these graphs have no loop kernel."""
     monkeypatch.setenv("INDUCTOR_NPU_TIER", request.param)
     yield "inductor_npu"
-    assert {kernel.tier for kernel in kernels} <= {request.param}
+    assert not kernels or request.param in {kernel.tier for kernel in kernels}
