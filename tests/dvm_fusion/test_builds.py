@@ -1,6 +1,7 @@
 """Other builds of the VM must give this one's answers. `make test-builds` runs these."""
 
 import io
+import re
 import runpy
 import shutil
 import subprocess
@@ -133,12 +134,45 @@ def test_neon_contractions(neon, check, dtype, monkeypatch):
     check("avx2", dtype)  # whose panels are as wide
 
 
-def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path):
-    """The VM's tests, with the whole extension built anew."""
-    package = tmp_path / "dvm_fusion"
+def build_anew(folder, flags, **environment):
+    """The environment in which Python finds that build."""
+    package = folder / "dvm_fusion"
     shutil.copytree(BUILD["SOURCES"].parent, package, ignore=shutil.ignore_patterns("*.so"))
+    BUILD["build"](package / "_vm.abi3.so", folder / "objects", flags)
+    environment["PYTHONPATH"] = f"{folder}:{REPOSITORY}"
+    loaded = run_python("-c", "import dvm_fusion._vm as vm; print(vm.__file__)", env=environment).stdout
+    assert loaded.startswith(str(package))
+    return environment
+
+
+def run_tests(environment, names, selection):
+    tests = ["-x", "-n2", "--capture=sys", *(f"tests/dvm_fusion/test_{name}.py" for name in names.split())]
+    run_python("-m", "pytest", "-k", selection, *tests, env=environment, cwd=REPOSITORY, timeout=3000)
+
+
+def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, monkeypatch):
+    shadow = tmp_path / "headers"
+    (shadow / "microkernels").mkdir(parents=True)
+    sources = "".join(path.read_text() for kind in ("*.h", "*.cpp") for path in BUILD["SOURCES"].rglob(kind))
+    renames = [
+        f"#undef {prefix}{name}\n#define {prefix}{name} emulated::{name}\n"
+        for prefix, name in sorted(set(re.findall(r"(_mm512_|_mm256_(?=mask))(\w+)", sources)))
+    ]
+    (shadow / "avx512.h").write_text(Path(__file__).with_name("avx512.h").read_text() + "".join(renames))
+    assembly = r'asm\("(\w+) %2, %1, %0" : ".v"\((.+)\) : "v"\((.+)\), "v"\((.+)\)\)'
+    words = (BUILD["SOURCES"] / "microkernels" / "words.h").read_text()
+    (shadow / "microkernels" / "words.h").write_text(re.sub(assembly, r"emulated::\1(\2, \3, \4)", words))
+    sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
+    monkeypatch.setitem(sets, "avx512", [*sets["avx2"], "-O1", "-include", str(shadow / "avx512.h")])
+    environment = build_anew(tmp_path, [f"-I{shadow}", "-D__builtin_cpu_supports(feature)=1"])
+    question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_pairs)"
+    assert run_python("-c", question, env=environment).stdout == "True\n"
+    names = "vm accuracy superinstructions matmul convolution attention contractions serving"
+    run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
+
+
+def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path):
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    BUILD["build"](package / "_vm.abi3.so", tmp_path / "objects", flags)
     # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.
     runtimes = (
         subprocess.check_output(["c++", f"-print-file-name={name}.so"], text=True)
@@ -147,10 +181,6 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
     environment = {
         "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
-        "PYTHONPATH": f"{tmp_path}:{REPOSITORY}",
     }
-    loaded = run_python("-c", "import dvm_fusion._vm as vm; print(vm.__file__)", env=environment).stdout
-    assert loaded.startswith(str(package))
-    names = "vm superinstructions plan arena matmul convolution attention contractions".split()
-    tests = ["-x", "-n2", "--capture=sys", *(f"tests/dvm_fusion/test_{name}.py" for name in names)]
-    run_python("-m", "pytest", "-k", "not own_samples", *tests, env=environment, cwd=REPOSITORY, timeout=3000)
+    names = "vm superinstructions plan arena matmul convolution attention contractions"
+    run_tests(build_anew(tmp_path, flags, **environment), names, "not own_samples")

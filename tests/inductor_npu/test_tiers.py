@@ -247,9 +247,10 @@ def test_shape_expressions_keep_pythons_division(tmp_path):
     assert list(map(int, printed.split())) == [python(*pair) for pair in pairs for python in forms.values()]
 
 
-def test_compiler_and_its_session_have_the_lowest_priority(tmp_path):
-    script = "sleep 1; nice; cat /proc/self/autogroup; exit 1"
+@pytest.mark.parametrize("is_waited_for", [False, True])
+def test_compiler_has_the_lowest_priority_unless_it_is_waited_for(tmp_path, is_waited_for):
+    fake = compiler.Compiler(("sh", "-c", "sleep 1; nice; cat /proc/self/autogroup; exit 1"), "")
     with pytest.raises(compiler.CannotCompile) as failure:
-        compiler.Compiler(("sh", "-c", script), "").build(tmp_path / "source", tmp_path / "library")
-    assert "status 1: 19\n" in str(failure.value)
-    assert ("nice 19" in str(failure.value)) is os.path.exists("/proc/self/autogroup")
+        fake.build(tmp_path / "source", tmp_path / "library", is_waited_for=is_waited_for)
+    assert f"status 1: {os.nice(0) if is_waited_for else 19}\n" in str(failure.value)
+    assert ("nice 19" in str(failure.value)) is (os.path.exists("/proc/self/autogroup") and not is_waited_for)

@@ -10,6 +10,7 @@ from .._lowering.registry import DVM_OP_REGISTRY
 from .._torch import HigherOrderOperator, hint, is_dense, statically_known_true, storage_identity, tree_leaves
 from .contractions import arguments_of
 from .editing import erase_unused, insert
+from .origins import tensors_at
 from .support import COPY_INTO, may_overlap, traced
 
 aten = torch.ops.aten
@@ -24,8 +25,7 @@ UPDATES_PART = "dvm_updates_part"
 
 
 def _storages(*nodes: fx.Node) -> set[int]:
-    leaves = tree_leaves([node.meta.get("val") for node in nodes])
-    return {storage_identity(leaf) for leaf in leaves if is_dense(leaf)}
+    return {storage_identity(tensor) for tensor in tensors_at(*nodes) if is_dense(tensor)}
 
 
 def _sharing(graph: fx.Graph) -> dict[int, list[fx.Node]]:
@@ -115,7 +115,8 @@ def _update_inputs(graph: fx.Graph) -> None:
     changing = _storages(*(version for versions in chains.values() for version in versions))
     for copy, (x, *scatters) in chains.items():
         *earlier, last = (sharing[storage_identity(traced(version))] for version in (x, *scatters))
-        updates = [_as_update(scatter, _storages(x, *scatters), changing) for scatter in scatters]
+        own = _storages(x, *scatters)
+        updates = [_as_update(scatter, own, changing) for scatter in scatters]
         if (
             not all(updates)
             or any(alias.op != "call_function" for alias in earlier[0] if alias is not x)

@@ -31,9 +31,8 @@ class _Joiner:
             map(plan.root, (*(v for s in plan.steps for v in values_of(s)), *refs_in(plan.outputs)))
         )
         self.stored = {root for step in plan.steps if isinstance(step, Launch) for root in self.written(step)}
-        self.viewed: dict[
-            int, set[int]
-        ] = {}  # for the result of a call, the updated inputs that it may alias
+        # For the result of a call, the updated inputs that it may alias.
+        self.viewed: dict[int, set[int]] = {}
         for step in plan.steps:
             if isinstance(step, Call) and not step.borrows:
                 self.viewed[step.result] = {
@@ -144,7 +143,7 @@ def join_neighbours(plan: Plan, *, is_training: bool) -> Plan:
     joiner = _Joiner(plan, takes_prologues=not is_training)
     for position, step in enumerate(plan.steps):
         joiner.add(position, step)
-    if not is_training:
+    if joiner.takes_prologues:
         steps, joiner.steps = joiner.steps, []
         for joined in steps:
             joiner.add_with_prologue(joined)

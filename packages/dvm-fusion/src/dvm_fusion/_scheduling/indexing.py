@@ -1,6 +1,7 @@
 """Division of affine indices, which keeps reshapes as plain strides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from .. import _vm
 from .._ir import loop
@@ -17,6 +18,8 @@ from .._ir.sizes import (
 )
 from .._ir.tensor import Node
 
+_Emitted = TypeVar("_Emitted")
+
 
 class SplitAxis(Exception):
     """An axis runs over several dimensions of a reshaped tensor. Start again with it cut in two."""
@@ -24,10 +27,16 @@ class SplitAxis(Exception):
     def __init__(self, axis: int, inner: Size) -> None:
         self.axis, self.inner = axis, inner
 
-    def applied_to(self, axes: Sequence[loop.Axis]) -> list[loop.Axis]:
-        size, reduced = axes[self.axis]
-        halves = loop.Axis(exact_quotient(size, self.inner), reduced), loop.Axis(self.inner, reduced)
-        return [*axes[: self.axis], *halves, *axes[self.axis + 1 :]]
+
+def splitting_axes(axes: list[loop.Axis], emit: Callable[[list[loop.Axis]], _Emitted]) -> _Emitted:
+    """What `emit` gives for these axes, once they are cut as finely as it asks."""
+    while True:
+        try:
+            return emit(axes)
+        except SplitAxis as split:
+            size, reduced = axes[split.axis]
+            halves = loop.Axis(exact_quotient(size, split.inner), reduced), loop.Axis(split.inner, reduced)
+            axes = [*axes[: split.axis], *halves, *axes[split.axis + 1 :]]
 
 
 class NotAffine(Exception):

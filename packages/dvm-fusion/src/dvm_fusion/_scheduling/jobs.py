@@ -16,7 +16,7 @@ from .._ir.primitives import ELEMENTWISE
 from .._ir.sizes import ZERO, Affine, Index, Shape, Size, canonical, contiguous_strides, flatten, product
 from .._ir.tensor import Graph, Node, with_size
 from .emit import Emitter
-from .indexing import NotAffine, SplitAxis
+from .indexing import NotAffine, splitting_axes
 
 RECOMPUTED_COST = 3  # up to this, computing a value again beats storing it
 MAX_INLINED_NODES = 100  # bounds a kernel's length, and the emitter's recursion
@@ -155,26 +155,22 @@ def _read_signature(axes: tuple[loop.Axis, ...], shape: Shape, index: Index) -> 
 
 def _study(job: Job, roots: set[Node]) -> None:
     """Find a job's axes and reads, by emitting it into a kernel that is thrown away."""
-    reduced = job.reduced_dims
-    job.axes = [loop.Axis(size, dim in reduced) for dim, size in enumerate(job.loop_shape) if size != 1]
 
-    def fetch(node: Node, index: Index, clipped: bool) -> int | None:
+    def fetch(builder: loop.Builder, node: Node, index: Index, clipped: bool) -> int | None:
         if node not in roots:
             return None
         job.reads.append((node, _read_signature(builder.axes, node.shape, index)))
         return builder.load(builder.tensor(node.dtype, ()), ())
 
-    while True:
-        job.reads = []
-        builder = loop.Builder(job.axes)
-        emitter = Emitter(builder, fetch)
-        try:
-            job.evaluate(emitter, emitter.space.index_over(range(len(job.axes)), job.loop_shape))
-        except SplitAxis as split:
-            job.axes = split.applied_to(job.axes)
-        else:
-            job.length = len(builder.values)
-            return
+    def length_over(axes: list[loop.Axis]) -> int:
+        job.axes, job.reads, builder = axes, [], loop.Builder(axes)
+        emitter = Emitter(builder, functools.partial(fetch, builder))
+        job.evaluate(emitter, emitter.space.index_over(range(len(axes)), job.loop_shape))
+        return len(builder.values)
+
+    reduced = job.reduced_dims
+    axes = [loop.Axis(size, dim in reduced) for dim, size in enumerate(job.loop_shape) if size != 1]
+    job.length = splitting_axes(axes, length_over)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from .._ir.sizes import Index
 from .._ir.tensor import Graph, Node
 from .emit import Emitter
 from .fuse import Cluster, axes_taken, fuse
-from .indexing import SplitAxis
+from .indexing import splitting_axes
 from .jobs import Buffer, Work, find_work
 
 
@@ -58,14 +58,10 @@ def _emit(cluster: Cluster, axes: list[loop.Axis], work: Work, needed: set[Buffe
 
 
 def _lower(cluster: Cluster, work: Work, needed: set[Buffer]) -> Launch | Call:
-    job, axes = cluster.jobs[0], cluster.axes
+    job = cluster.jobs[0]
     if job.is_call:
         return Call(job.node, (*(work.buffers[arg] for arg in job.node.args), job.buffer))
-    while True:
-        try:
-            return _emit(cluster, axes, work, needed)
-        except SplitAxis as split:
-            axes = split.applied_to(axes)
+    return splitting_axes(cluster.axes, lambda axes: _emit(cluster, axes, work, needed))
 
 
 def schedule(graph: Graph) -> Schedule:

@@ -1,12 +1,13 @@
 """The kernel that writes a part of a tensor, such as one token's place in a cache."""
 
+import functools
 from collections.abc import Sequence
 
 from .._ir import loop
 from .._ir import tensor as ir
 from .._ir.sizes import Index
 from .emit import Emitter
-from .indexing import NotAffine, SplitAxis
+from .indexing import NotAffine, splitting_axes
 
 
 def _emit(inputs: Sequence[ir.Node], part: ir.Node, value: ir.Node, axes: list[loop.Axis]) -> loop.Kernel:
@@ -31,10 +32,7 @@ def _emit(inputs: Sequence[ir.Node], part: ir.Node, value: ir.Node, axes: list[l
 def update_kernel(inputs: Sequence[ir.Node], part: ir.Node, value: ir.Node) -> loop.Kernel:
     """It stores `value` where `part` would read the first input, through views and indices."""
     axes = [loop.Axis(size) for size in part.shape if size != 1]
-    while True:
-        try:
-            return _emit(inputs, part, ir.expand(value, part.shape), axes)
-        except SplitAxis as split:
-            axes = split.applied_to(axes)
-        except NotAffine:
-            raise ir.Unsupported("no strides express a reshape") from None
+    try:
+        return splitting_axes(axes, functools.partial(_emit, inputs, part, ir.expand(value, part.shape)))
+    except NotAffine:
+        raise ir.Unsupported("no strides express a reshape") from None

@@ -24,11 +24,18 @@ class CannotCompile(RuntimeError):
     pass
 
 
+def _let_the_model_come_first(group: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PGRP, group, 19)
+        # Linux may share the cores among sessions first, and then among their processes.
+        Path(f"/proc/{group}/autogroup").write_text("19")
+
+
 class Compiler(NamedTuple):
     command: tuple[str, ...]
     fingerprint: str  # of all besides the source that decides what comes out
 
-    def build(self, source: Path, library: Path) -> None:
+    def build(self, source: Path, library: Path, *, is_waited_for: bool = False) -> None:
         includes = [f"-I{folder}" for folder in _HEADER_FOLDERS]
         process = subprocess.Popen(
             [*self.command, *includes, str(source), "-o", str(library)],
@@ -37,16 +44,14 @@ class Compiler(NamedTuple):
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            env=os.environ
-            | {"TMPDIR": str(library.parent)},  # what a killed compiler leaves is ours to remove
+            # What a killed compiler leaves is ours to remove.
+            env=os.environ | {"TMPDIR": str(library.parent)},
             start_new_session=True,
         )
         _running[process.pid] = os.getpid()
         try:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PGRP, process.pid, 19)  # the model comes first
-                # Linux may share the cores among sessions first, and then among their processes.
-                Path(f"/proc/{process.pid}/autogroup").write_text("19")
+            if not is_waited_for:
+                _let_the_model_come_first(process.pid)
             messages = process.communicate()[0]
         finally:
             del _running[process.pid]

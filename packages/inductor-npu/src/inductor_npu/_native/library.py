@@ -69,9 +69,10 @@ def load_library(spec: KernelSpec) -> Library:
     """From the cache, or else by compiling it."""
     compiler, generated = find_compiler(spec.options.isa), generate(spec)
     key = hashlib.sha256(f"{compiler.fingerprint}\n{generated.source}".encode()).hexdigest()[:40]
+    build = functools.partial(compiler.build, is_waited_for=spec.options.tier == "native")
     try:
         cache = _usable_cache()
-        with cache.library(key, generated.source, compiler.build) as path:
+        with cache.library(key, generated.source, build) as path:
             exports = _loaded.get(path) or _loaded.setdefault(path, Exports(path))
     except OSError as error:
         raise CannotCompile(f"a library could not be built or loaded: {error}") from error

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace dvm {
 namespace {
 
@@ -269,6 +273,14 @@ Program decode(const OpcodeTable& table, const int64_t* words, size_t count) {
 const char* dtype_name(DType dtype) { return kDTypeFacts[int(dtype)].name; }
 int dtype_bytes(DType dtype) { return kDTypeFacts[int(dtype)].bytes; }
 
+#if defined(__x86_64__)
+// Before version 19, Clang's __builtin_cpu_supports does not know it.
+static bool has_f16c() {
+  unsigned a, b, c, d;
+  return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
+#endif
+
 const std::vector<InstructionSet>& instruction_sets() {
   static const auto& sets = *[] {
     auto* found = new std::vector<InstructionSet>;  // never freed: kernels may outlive static destructors
@@ -279,7 +291,7 @@ const std::vector<InstructionSet>& instruction_sets() {
   isa::add_memory(found->back().table);                    \
   isa::add_reductions(found->back().table);
 #if defined(__x86_64__)
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
       DVM_OFFER(avx512, "avx512")

@@ -4,6 +4,9 @@
 // that has not begun, since a queue goes through all the shares anyway.
 #pragma once
 
+#include <strings.h>
+
+#include <cstdlib>
 #include <thread>
 
 #include "vm/callers.h"
@@ -51,12 +54,17 @@ class Team {
     led_ = nullptr, is_over_ = true;
   }
 
+  // Some milliseconds, since to yield is to lose the core for as long, even to a nice process.
+  static int spins_before_yielding() {
+    const char* policy = std::getenv("OMP_WAIT_POLICY");
+    return policy && !strcasecmp(policy, "passive") ? 0 : 200000;
+  }
+
   template <class Ready>
   static void wait_until(Ready ready) {
-    constexpr int kSpins =
-        200000;  // some milliseconds: to yield is to lose the core for as long, even to a nice process
-    for (int spins = 0; !ready(); spins += spins < kSpins) {
-      if (spins == kSpins) std::this_thread::yield();
+    static const int most_spins = spins_before_yielding();
+    for (int spins = 0; !ready(); spins += spins < most_spins) {
+      if (spins == most_spins) std::this_thread::yield();
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #endif
