@@ -39,6 +39,16 @@ def _image(name: str) -> Case:
     )
 
 
+def _mobilenet() -> OneTensor:
+    """With random weights. Its batch norms take the statistics of one batch, so that no signal dies out."""
+    net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config())
+    for module in net.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    net.train()(torch.randn(2, 3, 224, 224))
+    return OneTensor(net.eval())
+
+
 CASES = {
     "MiniLM, 1 x 16": _text(MINILM, (1, 16)),
     "MiniLM, 8 x 128": _text(MINILM, (8, 128)),
@@ -52,4 +62,5 @@ CASES = {
     ),
     "ViT-base": _image("google/vit-base-patch16-224"),
     "ResNet-50": _image("microsoft/resnet-50"),
+    "MobileNetV2, random weights": Case(_mobilenet, lambda: [torch.randn(1, 3, 224, 224)]),
 }

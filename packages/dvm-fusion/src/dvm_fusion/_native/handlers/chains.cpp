@@ -47,12 +47,14 @@ void DVM_ISA::add_chains(OpcodeTable& table) {
   // Norms
   chain<Add<Mul<Difference, U<2>>, U<3>>>(table);
   chain<Add<Mul<Mul<Difference, U<2>>, V<3>>, V<4>>>(table);
+  chain<Max<Add<Mul<Difference, U<2>>, U<3>>, U<4>>>(table);
   chain<Mul<AsBFloat16<Scaled>, V<2>>>(table);
   chain<Sub<Difference, Mul<V<2>, U<3>>>>(table);
 
   // Activations
   chain<Max<Sum, U<2>>>(table);
   chain<Max<Add<Mul<U<0>, U<1>>, U<2>>, U<3>>>(table);
+  chain<Min<Max<V<0>, U<1>>, U<2>>>(table);
   chain<Mul<Max<V<0>, U<1>>, U<2>>>(table);
   chain<Gated, kSeries>(table);
   chain<Mul<Gated, V<1>>, kSeries>(table);

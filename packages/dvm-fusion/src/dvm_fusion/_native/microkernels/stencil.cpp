@@ -6,22 +6,27 @@
 namespace dvm {
 namespace {
 
-constexpr int kPlacesAtOnce = kVectorBytes == 32 ? 4 : 8;
-using Batch = Floats[kPlacesAtOnce];
+constexpr int kMostPlacesAtOnce = 8;  // so many sums hide the latency of an FMA
 
-template <class Combine>
-DVM_INLINE auto each_place(Combine combine) {
-  return [=](Batch& values, const Batch& seen, int64_t tap, int64_t channel) __attribute__((always_inline)) {
+// What one tap sees from neighbouring places.
+struct Seen {
+  const float* first;
+  int64_t next;
+  DVM_INLINE const float* operator[](int place) const { return first + place * next; }
+};
+
+template <class Combine, int Places>
+DVM_INLINE void each_place(Floats (&values)[Places], Seen seen, Combine combine) {
 #pragma GCC unroll 8
-    for (int p = 0; p < kPlacesAtOnce; ++p) values[p] = combine(values[p], seen[p], tap, channel);
-  };
+  for (int p = 0; p < Places; ++p) values[p] = combine(values[p], seen[p]);
 }
 
+// Each lane picks from its own group, which is narrower than the vector.
 DVM_INLINE Floats pick_lanes(Floats x, Bits<Floats> lanes) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps((__m512i)lanes, x);
 #elif defined(__AVX2__)
-  return _mm256_permutevar8x32_ps(x, (__m256i)lanes);
+  return _mm256_permutevar_ps(x, (__m256i)lanes);
 #else
   return Floats{x[lanes[0]], x[lanes[1]], x[lanes[2]], x[lanes[3]]};
 #endif
@@ -31,28 +36,37 @@ class Stencil {
  public:
   Stencil(const StencilTask& task, Allocator& scratch)
       : task_(task), down_(task.windows->down), along_(task.windows->along), pitch_(padded(task.channels)) {
-    // The last places of a row are computed in a whole batch too, and then dropped.
-    const int64_t width = pieces(task.width, kPlacesAtOnce) * kPlacesAtOnce;
+    // A shorter row is computed as a whole batch of places too, and the rest is dropped.
+    const int64_t width = most(task.width, kMostPlacesAtOnce);
     columns_ = along_.reach(task.width);
     patch_ = scratch.take(down_.reach(task.height) * columns_ + along_.reach(width) - columns_, pitch_);
     weights_ = scratch.take(task.windows->taps() * task.group + 1, pitch_);
-    results_ = scratch.take(task.height * task.width + kPlacesAtOnce, pitch_);
+    results_ = scratch.take(task.height * task.width + kMostPlacesAtOnce, pitch_);
   }
 
   void run() {
     read_patch();
+    const Matrix out = task_.out.from(task_.top * along_.places + task_.left, 0);
+    const bool in_place = out.has_float_rows() && task_.channels == pitch_ && task_.width >= kMostPlacesAtOnce - 1;
+    if (in_place) results_ = rows_of(out);
     if (task_.kind == StencilTask::kMaximum) {
       slide([](int64_t) { return splat<Floats>(-__builtin_inff()); },
-            each_place([](Floats top, Floats x, int64_t, int64_t) { return (x > top) | (x != x) ? x : top; }));
+            [](auto& tops, Seen seen, int64_t, int64_t) __attribute__((always_inline)) {
+              each_place(tops, seen, [](Floats top, const float* pixel) {
+                const auto x = load<Floats>(pixel);
+                return (x > top) | (x != x) ? x : top;
+              });
+            });
     } else if (task_.kind == StencilTask::kAverage) {
       slide([](int64_t) { return Floats{}; },
-            each_place([](Floats sum, Floats x, int64_t, int64_t) { return sum + x; }));
+            [](auto& sums, Seen seen, int64_t, int64_t) __attribute__((always_inline)) {
+              each_place(sums, seen, [](Floats sum, const float* pixel) { return sum + load<Floats>(pixel); });
+            });
       divide();
     } else {
       convolve();
     }
-    write(task_.out.from(task_.top * along_.places + task_.left, 0), results_, task_.height * task_.width,
-          task_.channels);
+    if (!in_place) write(out, results_, task_.height * task_.width, task_.channels);
   }
 
  private:
@@ -80,42 +94,58 @@ class Stencil {
     read(weights, task_.weights, terms, task_.channels);
     if (task_.bias.data) read(weights.from(terms, 0), task_.bias, 1, task_.channels);
     const auto bias = [=](int64_t c) { return load<Floats>(weights[terms] + c); };
-    const auto weight = [=, next = task_.next_tap](int64_t tap, int64_t c) { return weights[tap * next] + c; };
-    if (group == 1)
-      return slide(bias, each_place([=](Floats sum, Floats x, int64_t tap, int64_t c) {
-                     return mad(x, load<Floats>(weight(tap, c)), sum);
-                   }));
+    const int64_t next_tap = task_.next_tap * pitch_, next_channel = task_.next_channel * pitch_;
+    // `spread` gives each lane the nth channel of its group.
+    const auto in_groups = [&](auto count, auto spread) __attribute__((always_inline)) {
+      slide(bias, [=](auto& sums, Seen seen, int64_t tap, int64_t c) __attribute__((always_inline)) {
+        for (int32_t n = 0; n < count; ++n) {
+          const auto factor = load<Floats>(weights.data + tap * next_tap + n * next_channel + c);
+          each_place(sums, seen, [&](Floats sum, const float* pixel) { return mad(spread(pixel, n), factor, sum); });
+        }
+      });
+    };
     const Bits<Floats> first_of_group = lane_numbers<Bits<Floats>>() & -int32_t(group);
-    slide(bias, [=, next = task_.next_channel * pitch_](Batch& sums, const Batch& x, int64_t tap, int64_t c) {
-      for (int32_t n = 0; n < group; ++n) {
-        const Floats factor = load<Floats>(weight(tap, c) + n * next);
-#pragma GCC unroll 8
-        for (int p = 0; p < kPlacesAtOnce; ++p) sums[p] = mad(pick_lanes(x[p], first_of_group + n), factor, sums[p]);
-      }
-    });
+    if (group == 1) {
+      in_groups(std::integral_constant<int, 1>{}, [](const float* pixel, int32_t) { return load<Floats>(pixel); });
+    } else if (group == kWidth) {
+      in_groups(kWidth, [](const float* pixel, int32_t n) { return splat<Floats>(pixel[n]); });
+    } else {
+      in_groups(group,
+                [=](const float* pixel, int32_t n) { return pick_lanes(load<Floats>(pixel), first_of_group + n); });
+    }
   }
 
   template <class Start, class Combine>
-  DVM_INLINE void slide(Start start, Combine combine) {
+  void slide(Start start, Combine combine) {
+    constexpr int kFewer = kMostPlacesAtOnce - 1;
+    pieces(task_.width, kFewer) == pieces(task_.width, kMostPlacesAtOnce) ? slide_by<kFewer>(start, combine)
+                                                                          : slide_by<kMostPlacesAtOnce>(start, combine);
+  }
+
+  template <int Places, class Start, class Combine>
+  __attribute__((noinline)) void slide_by(Start start, Combine combine) {
     const int64_t next_place = along_.step * pitch_, next_tap = along_.dilation * pitch_;
+    const int64_t across = along_.taps, taps = down_.taps * across;
+    const int64_t next_row = down_.dilation * columns_ * pitch_ - (across - 1) * next_tap;
     const int64_t height = task_.height, width = task_.width;
     const Rows patch = patch_, results = results_;
     for (int64_t y = 0; y < height; ++y) {
-      for (int64_t x = 0; x < width; x += kPlacesAtOnce) {
+      for (int64_t first = 0; first < width; first += Places) {
+        const int64_t x = most(least(first, width - Places), 0);  // the last batch ends with the row
+        const float* const corner = patch[y * down_.step * columns_ + x * along_.step];
+        float* const to = results[y * width + x];
         for (int64_t c = 0; c < patch.pitch; c += kWidth) {
-          Batch values, seen;
+          Floats values[Places];
 #pragma GCC unroll 8
           for (Floats& value : values) value = start(c);
-          for (int64_t i = 0, tap = 0; i < down_.taps; ++i) {
-            const float* pixel = patch[(y * down_.step + i * down_.dilation) * columns_ + x * along_.step] + c;
-            for (int64_t j = 0; j < along_.taps; ++j, ++tap, pixel += next_tap) {
-#pragma GCC unroll 8
-              for (int p = 0; p < kPlacesAtOnce; ++p) seen[p] = load<Floats>(pixel + p * next_place);
-              combine(values, seen, tap, c);
-            }
+          const float* pixel = corner + c;
+          for (int64_t tap = 0, end = across; tap < taps;) {
+            combine(values, Seen{pixel, next_place}, tap, c);
+            const bool ends_row = ++tap == end;
+            pixel += ends_row ? next_row : next_tap, end += ends_row * across;
           }
 #pragma GCC unroll 8
-          for (int p = 0; p < kPlacesAtOnce; ++p) store(results[y * width + x + p] + c, values[p]);
+          for (int p = 0; p < Places; ++p) store(to + p * results.pitch + c, values[p]);
         }
       }
     }
