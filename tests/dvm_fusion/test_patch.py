@@ -128,6 +128,7 @@ print(bool(activity.kernels), counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
+@pytest.mark.slow
 def test_second_process_uses_inductors_cache():
     assert [run_python("-c", SCRIPT, "forward").stdout.strip() for _ in range(2)] == ["True 0", "True 1"]
 

@@ -254,7 +254,9 @@ def test_every_mode_is_accepted(backend, mode):
     assert len(watch(compiled, torch.ones(3)).kernels) == 1
 
 
-@pytest.mark.parametrize(("dynamic", "ours"), [(False, True), (True, True), (True, False)])
+@pytest.mark.parametrize(
+    ("dynamic", "ours"), [(False, True), pytest.param(True, True, marks=pytest.mark.slow), (True, False)]
+)
 def test_convolutions_run_channels_last_and_results_keep_eagers_strides(backend, dynamic, ours):
     def fn(x, first, second):
         y = F.max_pool2d(F.conv2d(x, first).relu(), 2)

@@ -60,7 +60,7 @@ def faulty(x, total):
 
 
 @pytest.mark.usefixtures("broken_tanh")
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_check_writes_the_first_bad_group_as_a_test(backend, folder, dynamic):
     with pytest.raises(AccuracyError) as raised:
         torch.compile(faulty, backend=backend, dynamic=dynamic)(torch.rand(6, 4), torch.zeros(()))

@@ -75,21 +75,26 @@ def logging_compiler(folder):
     return shlex.join(["sh", str(script)]), log
 
 
-def test_ddp(tmp_path, subtests):
-    eager = finetune(tmp_path / "eager", "eager")
-    assert all(result["losses"][-1] < 0.95 * result["losses"][0] for result in eager)
+@pytest.fixture(scope="module")
+def eager(tmp_path_factory):
+    results = finetune(tmp_path_factory.mktemp("eager"), "eager")
+    assert all(result["losses"][-1] < 0.95 * result["losses"][0] for result in results)
+    return results
 
-    with subtests.test("dvm"):
-        assert_trains_like_eager(finetune(tmp_path / "dvm", "dvm"), eager, "dvm")
 
-    with subtests.test("inductor_npu, whose ranks build each kernel once between them"):
-        out, (compiler, log) = tmp_path / "inductor_npu", logging_compiler(tmp_path)
-        results = finetune(out, "inductor_npu", INDUCTOR_NPU_TIER="native", CXX=compiler)
-        assert_trains_like_eager(results, eager, "inductor_npu")
-        # On this tier both ranks need a library for each kernel, so with separate caches each is built twice.
-        assert results[0]["kernels"] == results[1]["kernels"]
-        built, cached = log.read_text().splitlines(), list((out / "kernels").rglob("*.so"))
-        assert len(built) == len(set(built)) == len(cached) >= len(results[0]["kernels"])
+def test_ddp_on_dvm(eager, tmp_path):
+    assert_trains_like_eager(finetune(tmp_path, "dvm"), eager, "dvm")
+
+
+@pytest.mark.slow
+def test_ddp_on_inductor_npu_whose_ranks_build_each_kernel_once_between_them(eager, tmp_path):
+    out, (compiler, log) = tmp_path / "out", logging_compiler(tmp_path)
+    results = finetune(out, "inductor_npu", INDUCTOR_NPU_TIER="native", CXX=compiler)
+    assert_trains_like_eager(results, eager, "inductor_npu")
+    # On this tier both ranks need a library for each kernel, so with separate caches each is built twice.
+    assert results[0]["kernels"] == results[1]["kernels"]
+    built, cached = log.read_text().splitlines(), list((out / "kernels").rglob("*.so"))
+    assert len(built) == len(set(built)) == len(cached) >= len(results[0]["kernels"])
 
 
 @pytest.mark.slow
