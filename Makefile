@@ -45,7 +45,8 @@ DEVICE ?= simulated
 test-ascend: native
 	$(HATCH) run ascend:test --device $(DEVICE)
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+# Needs a Linux in /boot, and Debian's g++-aarch64-linux-gnu, qemu-user, bochs, bochs-term, bochsbios, vgabios,
+# isolinux, syslinux-common, genisoimage and cpio.
 test-builds: native
 	$(RUN) test-builds
 

@@ -23,6 +23,7 @@ RUNS = {
     "decode": ["decode.py"],
     "restart": ["restart.py"],
     "finetune": ["finetune.py"],
+    "dropout": ["finetune.py", "--dropout"],
     "peak": ["peak.py"],
     "cold": ["speed.py", "cold", *BACKENDS],
     "small": ["speed.py", "kernels", *OURS, "--size", "small"],
@@ -31,7 +32,7 @@ RUNS = {
     "huge-pages": ["speed.py", "kernels", *OURS, "--size", "large", "--rounds", "9"],
     "bfloat16": ["speed.py", "kernels", *OURS, "--dtype", "bfloat16"],
     "dynamic": ["speed.py", "kernels", *OURS, "--dynamic"],
-    "layouts": ["speed.py", "layouts", *OURS],
+    **{name: ["speed.py", name, *OURS] for name in ("chains", "layouts", "moves")},
     "models": ["speed.py", "models", *OURS],
     "training": ["speed.py", "models", *OURS, "--train"],
 }

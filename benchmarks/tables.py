@@ -97,6 +97,19 @@ def finetune_table(rows):
     return ratio_table(against_both(rows, BACKENDS), mean=False)
 
 
+def dropout_table(rows):
+    (times,) = rows.values()
+    lines = [
+        [
+            f"`{backend}`{title}",
+            *(f"{speedup(times, backend + variant, rival):.2f}" for rival in (STOCK, EAGER)),
+        ]
+        for backend in BACKENDS
+        for variant, title in (("", ""), (":drawing", ", `fallback_random` off"))
+    ]
+    return table(["", "Against Inductor", "Against eager"], lines)
+
+
 def peak_table(times):
     shares = [f"{speedup(times, name, 'peak'):.0%}" for name in (*BACKENDS, EAGER)]
     return table(["`dvm`", "`inductor_npu`", "eager"], [shares])
@@ -148,13 +161,14 @@ PLACES = {
     **{name: (finetune_table, [name]) for name in ("finetune", "finetune-bfloat16")},
     "decode": (decode_table, ["decode"]),
     "restart": (restart_table, ["restart"]),
+    "dropout": (dropout_table, ["dropout"]),
     "peak": (peak_table, ["peak"]),
     "cold": (cold_table, ["cold"]),
     "dvm": (lambda *runs: kernel_table("dvm", *runs), KERNEL_RUNS),
     "inductor_npu": (lambda *runs: kernel_table(NATIVE, *runs), KERNEL_RUNS),
     "tier": (tier_sentence, ["medium"]),
     "large": (allocation_table, ["huge-pages", "large"]),
-    "layouts": (lambda rows: ratio_table(against_both(rows)), ["layouts"]),
+    **{n: (lambda rows: ratio_table(against_both(rows)), [n]) for n in ("chains", "layouts", "moves")},
     "models": (models_table, ["models", "training"]),
 }
 

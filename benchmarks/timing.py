@@ -48,7 +48,7 @@ def check_kernel(name, got, fn, args):
 
 
 def compiled(forward, contender, dynamic=None):
-    """A contender is a backend, "BACKEND:frozen" or "inductor_npu:TIER"."""
+    """A contender is a backend, "BACKEND:frozen", "BACKEND:drawing" or "inductor_npu:TIER"."""
     backend, _, variant = contender.partition(":")
 
     def call(*args):
@@ -56,7 +56,8 @@ def compiled(forward, contender, dynamic=None):
 
     # A code object of its own, so that no contender pays for another's guards.
     call.__code__ = call.__code__.replace(co_name=f"call_{backend}_{variant}")
-    options = {"": None, "frozen": {"freezing": True}}.get(variant, {"tier": variant})
+    variants = {"": None, "frozen": {"freezing": True}, "drawing": {"fallback_random": False}}
+    options = variants.get(variant, {"tier": variant})
     return torch.compile(call, backend=backend, dynamic=dynamic, options=options)
 
 

@@ -35,7 +35,8 @@ def link(
         is_clang = b"clang" in subprocess.check_output([*compiler, "--version"])
     except FileNotFoundError:
         sys.exit(f"dvm-fusion needs a C++17 compiler to build, and {compiler[0]!r} was not found. Set CXX.")
-    plain = [*SOURCES.glob("vm/*.cpp"), *SOURCES.glob("contractions/*.cpp"), *filter(None, [program])]
+    plain = [path for name in ("stitching", "vm", "contractions") for path in SOURCES.glob(f"{name}/*.cpp")]
+    plain += filter(None, [program])
     units = {f"{path.parent.name}_{path.stem}": (path, []) for path in plain}
     if not program:
         for path in (SOURCES / "module.cpp", *SOURCES.glob("bridge/*.cpp"), *SOURCES.glob("runner/*.cpp")):

@@ -41,6 +41,9 @@ inline __m512d sqrt_pd(__m512d a) { return LANES(__m512d, double, std::sqrt(a[i]
 inline __m512 max_ps(__m512 a, __m512 b) { return LANES(__m512, float, a[i] > b[i] ? a[i] : b[i]); }
 inline __m512 min_ps(__m512 a, __m512 b) { return LANES(__m512, float, a[i] < b[i] ? a[i] : b[i]); }
 inline __m512i slli_epi32(__m512i a, int by) { return LANES(__m512i, uint32_t, at<uint32_t>(a, i) << by); }
+inline __m512i mul_epu32(__m512i a, __m512i b) {
+  return LANES(__m512i, uint64_t, uint64_t(at<uint32_t>(a, 2 * i)) * at<uint32_t>(b, 2 * i));
+}
 
 inline __m512d cvtps_pd(__m256 a) { return LANES(__m512d, double, a[i]); }
 inline __m512 cvtepi32_ps(__m512i a) { return LANES(__m512, float, at<int32_t>(a, i)); }

@@ -35,7 +35,7 @@ struct Given {
 static int64_t launch(const Words& bytecode, const Words& sizes, const std::vector<Given>& tensors) {
   using namespace dvm;
   try {
-    const Program program = decode(instruction_sets().front().table, bytecode.data(), bytecode.size());
+    const Program program = decode(instruction_sets().front(), bytecode.data(), bytecode.size());
     // What the Python module checks.
     if (program.tensors.size() != tensors.size() || size_t(program.size_count) != sizes.size() ||
         program.scalars.size())

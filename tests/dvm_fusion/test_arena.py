@@ -108,6 +108,7 @@ def around_cumsum(x, weight):
     return (y.cumsum(0) + y).sum(-1)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_plan_can_be_entered_again_and_the_arena_emptied_during_a_call():
     run, outer, inner = loaded(around_cumsum), arguments(20), arguments(20)
     expected, results = [run(*inner), run(*outer)], []
@@ -116,6 +117,7 @@ def test_plan_can_be_entered_again_and_the_arena_emptied_during_a_call():
     assert_same_bits(results, expected)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_tensor_over_an_emptied_arena_can_still_be_read():
     run, kept = loaded(around_cumsum), []
     with Interrupting(kept.append):
@@ -125,6 +127,7 @@ def test_tensor_over_an_emptied_arena_can_still_be_read():
     assert kept[0].abs().sum() == 0
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_fork_while_another_thread_is_in_a_call():
     run, args, inside, done = loaded(around_cumsum), arguments(8), threading.Event(), threading.Event()
     expected = run(*args)

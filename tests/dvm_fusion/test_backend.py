@@ -66,6 +66,7 @@ def test_option_overrides_its_variable(monkeypatch):
     assert torch.float32 in Options.read().matmul_dtypes
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_unsupported_op_runs_in_aten_with_a_reason(caplog):
     with caplog.at_level(logging.DEBUG, "dvm_fusion"):
         check("dvm", lambda x: (x * 2).cumsum(0).exp(), (torch.randn(9),), kernels=2, aten={"cumsum"})

@@ -157,7 +157,7 @@ def test_dump_and_das():
     assert "float32[3, 1] = max(%0, (1,))" in fn.kobj.dump()
     assert "for i0 < 3, reduce i1 < 9:" in fn.dump()
     assert fn.kobj.das().count("sweep:") == 3
-    assert "exp_nonpositive(sub(0,1)).f" in fn.das()
+    assert "r5 = exp_nonpositive.f r4" in fn.das()
 
 
 BAD_PROGRAMS = {

@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sys
 from array import array
 from pathlib import Path
 
@@ -16,22 +17,23 @@ from dvm_fusion._ir.contractions import name_of
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
 from dvm_fusion._ir.reference import memory_of
 from dvm_fusion._targets.host.bytecode import assemble
-from tests.harness.compilers import assert_same_zeros
+from tests.harness.compilers import assert_same_bits, assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
 from . import test_attention, test_convolution, test_matmul
 from .contractions import DTYPES
-from .test_vm import launch, random_kernel, special_values, vector_kernel
+from .test_stitching import random_chain
+from .test_vm import launch, random_kernel, random_scatter, special_values, vector_kernel
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
+RUNNER = Path(__file__).with_name("runner.cpp")
 
 
 @pytest.fixture(scope="module")
 def neon(tmp_path_factory):
     folder, compiler = tmp_path_factory.mktemp("neon"), ["aarch64-linux-gnu-g++", "-static"]
-    source = Path(__file__).with_name("runner.cpp")
-    return ["qemu-aarch64", BUILD["link"](folder / "runner", folder, compiler, "aarch64", source)]
+    return ["qemu-aarch64", BUILD["link"](folder / "runner", folder, compiler, "aarch64", RUNNER)]
 
 
 def run_elsewhere(command, jobs):
@@ -73,6 +75,11 @@ def kernels():
     for seed in range(60):
         kernel, inputs, outputs = random_kernel(seed)
         yield kernel, [*inputs, *outputs], False
+    for seed in range(20):
+        kernel, inputs, outputs = random_scatter(seed)
+        yield kernel, [*inputs, *outputs], False
+    for seed in range(300):
+        yield *random_chain(seed), False
     for op, primitive in ELEMENTWISE.items():
         for dtype in primitive.dtypes:
             dtypes = [torch.bool, dtype, dtype] if op == "where" else [dtype] * primitive.arity
@@ -87,22 +94,34 @@ def kernels():
             yield kernel, [x, output], False
 
 
-def test_neon_gives_the_same_bits(neon):
-    cases = list(kernels())
-    launches = [
+def launch_elsewhere(command, cases):
+    jobs = [
         ("", (bytecode := assemble(kernel)).words, bytecode.sizes, tensors) for kernel, tensors, _ in cases
     ]
-    for (kernel, tensors, uses_libm), (status, theirs) in zip(
-        cases, list(run_elsewhere(neon, launches)), strict=True
-    ):
+    statuses, memories = zip(*run_elsewhere(command, jobs), strict=True)
+    assert not any(statuses)
+    return memories
+
+
+def test_neon_gives_the_same_bits(neon):
+    cases = list(kernels())
+    for (kernel, tensors, uses_libm), theirs in zip(cases, launch_elsewhere(neon, cases), strict=True):
         launch(kernel, *tensors)
-        assert status == 0
         ours = [memory_of(tensor) for tensor in tensors]
         torch.testing.assert_close(
             theirs, ours, rtol=1e-15 * uses_libm, atol=0, equal_nan=True, msg=str(kernel)
         )
         for pair in zip(theirs, ours, strict=True):
             assert_same_zeros(*pair)
+
+
+def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(tmp_path):
+    """Both run there, because Bochs 2.7 rounds float16's ties away from zero."""
+    runner = BUILD["link"](tmp_path / "runner", tmp_path, ["c++", "-static"], "x86_64", RUNNER)
+    small = [case for case in kernels() if sum(memory_of(tensor).nbytes for tensor in case[1]) < 200_000]
+    assert len(small) > 500
+    command = [sys.executable, RUNNER.with_name("bochs.py"), runner]
+    assert_same_bits(*(launch_elsewhere([*command, isa], small) for isa in ("avx512", "avx2")))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -164,10 +183,15 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
     (shadow / "microkernels" / "words.h").write_text(re.sub(assembly, r"emulated::\1(\2, \3, \4)", words))
     sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
     monkeypatch.setitem(sets, "avx512", [*sets["avx2"], "-O1", "-include", str(shadow / "avx512.h")])
-    environment = build_anew(tmp_path, [f"-I{shadow}", "-D__builtin_cpu_supports(feature)=1"])
+    avx512, avx2 = (
+        "_ZN3dvm9stitching11make_avx512Ev",
+        "_ZN3dvm9stitching9make_avx2Ev",
+    )  # Bochs runs the real stencils
+    stencils = f"-Wl,--wrap={avx512},--defsym=__wrap_{avx512}={avx2}"
+    environment = build_anew(tmp_path, [f"-I{shadow}", "-D__builtin_cpu_supports(feature)=1", stencils])
     question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_pairs)"
     assert run_python("-c", question, env=environment).stdout == "True\n"
-    names = "vm accuracy superinstructions matmul convolution attention contractions serving"
+    names = "vm accuracy stitching matmul convolution attention contractions serving"
     run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
 
 
@@ -182,5 +206,5 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
         "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
     }
-    names = "vm superinstructions plan arena matmul convolution attention contractions"
-    run_tests(build_anew(tmp_path, flags, **environment), names, "not own_samples")
+    names = "vm stitching ordered random plan arena matmul convolution attention contractions"
+    run_tests(build_anew(tmp_path, flags, **environment), names, "not own_samples and not memory_is_refused")

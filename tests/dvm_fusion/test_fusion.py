@@ -82,6 +82,7 @@ def test_adam_update_is_one_kernel(optimizer, foreach):
     assert not activity.aten
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_no_cycle_through_an_unfused_op():
     def fn(x):
         y = x.exp()

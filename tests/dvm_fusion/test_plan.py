@@ -31,7 +31,7 @@ def plan_of(fn, *args, dynamic=False):
 
 
 def block(x, weight):
-    return (F.gelu(x @ weight.t()).cumsum(0) * 2).softmax(-1) @ weight
+    return (F.gelu(x @ weight.t()).renorm(2, 0, 9) * 2).softmax(-1) @ weight
 
 
 def arguments(rows=6):
@@ -49,7 +49,7 @@ def test_plan_prints_its_values_lifetimes_and_steps():
         "%6: float32[6, 48] by [48, 1], view of %5 at 0",
         "%7: float32[6, 40] by [40, 1], tensor, steps 3 to 4",
         "0. %3 = dvm::matmul(%0, %2), then dvm_gelu(%4)",
-        "1. %5 = aten.cumsum.default(%4, 0)",
+        "1. %5 = aten.renorm.default(%4, 2, 0, 9)",
         "2. dvm_mul_softmax(%6)",
         "3. %7 = dvm::matmul(%6, %1)",
         "return %7",
@@ -207,6 +207,7 @@ count_living.register_fake(lambda x: x.new_empty((), dtype=torch.int64))
 WATCHED = []
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_input_is_freed_after_its_last_use():
     plan = plan_of(lambda a, b: (count_living(a.cumsum(0)), b.cumsum(0)), torch.ones(3), torch.ones(3))
     inputs = [torch.ones(3), torch.ones(3)]

@@ -35,6 +35,7 @@ def test_own_op_fuses_with_its_neighbours(dynamic):
     check("dvm", gated, (torch.randn(3, 9),), (torch.randn(5, 4),), kernels=1, dynamic=dynamic)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize(
     ("decomposition", "rule", "reason"),
     [
@@ -71,6 +72,7 @@ def example(x, y):
     return z.cumsum(0)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_explain():
     report = explain(example, torch.randn(1000), y=torch.randn(1000))
     first_line = inspect.getsourcelines(example)[1]
@@ -92,6 +94,7 @@ def test_explain_says_who_runs_a_matmul(setting, monkeypatch):
     assert atens == [("aten.mm.default", "a library kernel is used")] * (setting == "0")
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_explain_can_be_repeated_without_end():
     assert all(explain(example, torch.ones(n), torch.ones(n)).kernels for n in range(2, 14))
 
@@ -107,6 +110,7 @@ def test_explain_sees_every_graph_and_the_backward():
     assert "random numbers stay in ATen" in str(report)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_kernels_appear_in_the_profiler():
     compiled, x = torch.compile(example, backend="dvm"), torch.ones(3)
     compiled(x, x)

@@ -3,6 +3,7 @@
 import dataclasses
 import pkgutil
 
+import pytest
 import torch
 
 import dvm_fusion
@@ -38,6 +39,7 @@ def test_functions_and_classes():
         assert public_names(getattr(dvm_fusion, name)) == set(members.split())
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_fields_of_an_explanation():
     report = dvm_fusion.explain(lambda x: x.cumsum(0).sin() + 1, torch.ones(3))
     parts = report, *report.kernels, *report.fallbacks
@@ -49,7 +51,10 @@ def test_fields_of_an_explanation():
 
 
 def test_options():
-    assert Options.names() == "check isa cpu_matmul npu_matmul arena_mb layout_optimization freezing".split()
+    assert (
+        Options.names()
+        == "check isa cpu_matmul npu_matmul arena_mb layout_optimization freezing fallback_random".split()
+    )
 
 
 def test_nothing_else_is_public():

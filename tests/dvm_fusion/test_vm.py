@@ -99,6 +99,23 @@ def test_half_precision_rounds_as_torch_does(dtype, instruction_set):
         assert_same_bits(output, x.to(dtype).to(target))
 
 
+def test_philox_gives_its_published_answer_in_any_order(instruction_set):
+    """For a zero key and counter, from the known-answer tests of Random123."""
+    positions = torch.cat(
+        [torch.arange(300), torch.arange(2**34 - 70, 2**34 + 4000), torch.randint(2**62, (99,))]
+    )
+    for keys in (
+        torch.zeros(1).long().expand_as(positions),
+        torch.randint(-(2**63), 2**63 - 1, positions.shape),
+    ):
+        kernel, output = vector_kernel(
+            lambda builder, *args: builder.apply("philox", *args), [keys, positions]
+        )
+        assert_like_reference(kernel, [keys, positions], [output])
+        words = [word % 2**32 for word in output[:64:16].tolist()]
+        assert (words == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]) is not bool(keys.any())
+
+
 def strided(rng, shape, dtype, *, may_broadcast):
     """A tensor with its dimensions in any order in memory, some with gaps, and some repeated."""
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else range(len(shape))
@@ -134,6 +151,8 @@ def random_kernel(seed):
         results.append((row, tuple(ZERO if r else i for i, r in zip(index, reduced, strict=True))))
         bounded = builder.apply("minimum", builder.apply("abs", row), builder.scalar(5, dtype))
         value = builder.apply("sub", value, bounded)
+    if any(reduced) and rng.random() < 0.3:
+        results.append((builder.scan(rng.choice(["cumsum", "cummax", "cummin"]), value), index))
     results += [(value, index)] * (not results or rng.random() < 0.6)
     outputs = []
     for result, where in results:
@@ -152,6 +171,31 @@ def test_random_layouts_and_reductions(instruction_set):
         tiling = launcher.native.tiling(launcher.bytecode.sizes, (), *inputs, *outputs)
         tilings.add((tiling["across"], tiling["chunks"] > 1))
     assert len(tilings) == 4
+
+
+def random_scatter(seed):
+    """Into the first dimension, with the other axes anywhere among the reduced ones."""
+    rng = random.Random(seed)
+    shape = [rng.choice([1, 2, 5, 33, 70]) for _ in range(rng.randint(0, 2))] + [rng.choice([3, 64, 600])]
+    rng.shuffle(shape)
+    reduced = [rng.random() < 0.5 for _ in shape]
+    reduced[rng.randrange(len(shape))] = True
+    dtype = rng.choice([torch.float32, torch.float64, torch.int64, torch.int8])
+    builder = loop.Builder([loop.Axis(*axis) for axis in zip(shape, reduced, strict=True)])
+    index, parallel = tuple(map(Affine.of, range(len(shape)))), [a for a, r in enumerate(reduced) if not r]
+    inputs = [strided(rng, shape, each, may_broadcast=True) for each in (dtype, torch.int64)]
+    value, row = (builder.load(builder.tensor(x.dtype, tuple(shape)), index) for x in inputs)
+    output = strided(rng, [5, *(shape[a] for a in parallel)], dtype, may_broadcast=False).zero_()
+    position = Affine.of(~builder.check_index(row, 5, wraps=True)), *(index[a] for a in parallel)
+    builder.store(
+        builder.tensor(dtype, tuple(output.shape)), position, value, rng.choice(["", "sum", "max", "min"])
+    )
+    return builder.finish(), inputs, [output]
+
+
+def test_random_scatters(instruction_set):
+    for seed in range(100):
+        assert_like_reference(*random_scatter(seed), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
@@ -335,7 +379,7 @@ def damaged(rng, bytecode):
 def test_damaged_bytecode_raises_or_runs_within_its_tensors():
     rng, refused, ran = random.Random(0), 0, 0
     for seed in range(40):
-        kernel, inputs, outputs = random_kernel(seed)
+        kernel, inputs, outputs = (random_kernel if seed % 4 else random_scatter)(seed)
         bytecode = load(kernel).bytecode
         for _ in range(60):
             try:

@@ -38,6 +38,7 @@ def update_a_slice(x, y):
     y[0] = x[4]
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize("size", [10, 600])
 @pytest.mark.parametrize(
     "fn", [update_in_place, swap, normalise_in_place, transpose_in_place, use_old_value_later, update_a_slice]
@@ -101,11 +102,23 @@ PUTS = [put_into_two_results, put_into_an_input, put_into_a_view, put_into_a_res
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("fn", PUTS)
 def test_index_put(backend, fn, dynamic):
-    """It runs in ATen, in place where it can. The memory that it wrote must not be used again."""
+    """It runs in place where it can. The memory that it wrote must not be used again."""
     x, y = torch.randn(2, 6, 6)
     compiled, rows = torch.compile(fn, backend=backend, dynamic=dynamic), torch.tensor([3, 0])
     assert_same_call(compiled, fn, lambda: (x.clone(), y.clone(), rows))
     assert watch(compiled, x.clone(), y.clone(), rows).kernels
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_repeated_index_into_an_input_of_one_row(backend, accumulate):
+    def fn(x, rows, value):
+        x.index_put_((rows,), value, accumulate)
+        return x * 2
+
+    x = torch.ones(1, 5)
+    activity = watch(torch.compile(fn, backend=backend), x, torch.tensor([0, -1]), torch.tensor(3.0))
+    assert activity.kernels
+    assert (x.unique().item(), activity.result.unique().item()) == ((7, 14) if accumulate else (3, 6))
 
 
 def test_result_whose_elements_overlap_is_left_to_aten(backend):
@@ -116,6 +129,7 @@ def test_result_whose_elements_overlap_is_left_to_aten(backend):
     check(backend, fn, (torch.arange(6.0),), aten={"slice_scatter"})
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_input_is_updated_only_after_its_last_reader(backend):
     """The new values exist before the unfused ops that read the old ones."""
 
@@ -188,6 +202,7 @@ def keep(x: torch.Tensor) -> torch.Tensor:
 keep.register_fake(lambda x: x.new_empty(()))
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_tensor_that_an_op_keeps_is_never_written_again(backend):
     compiled = torch.compile(lambda x: ((y := x * 2) + keep(y)).cumsum(0) * 3, backend=backend)
     KEPT.clear()

@@ -254,6 +254,7 @@ def test_every_mode_is_accepted(backend, mode):
     assert len(watch(compiled, torch.ones(3)).kernels) == 1
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize(
     ("dynamic", "ours"), [(False, True), pytest.param(True, True, marks=pytest.mark.slow), (True, False)]
 )

@@ -59,6 +59,7 @@ def faulty(x, total):
     total += y.t()[1:].tanh().sum() / x.shape[0]
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.usefixtures("broken_tanh")
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_check_writes_the_first_bad_group_as_a_test(backend, folder, dynamic):
@@ -154,6 +155,7 @@ def test_check_sees_each_contraction(backend, folder, monkeypatch, name):
         written["test_compiled_gives_eagers_answer"]()
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize("freezing", [False, True])
 def test_check_sees_epilogues_and_prologues(backend, folder, request, freezing):
     class Scaled(torch.nn.Linear):

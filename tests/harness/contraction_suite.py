@@ -119,6 +119,7 @@ def test_kernel_that_reads_across_blocks_runs_afterwards(backend, after):
     check_steps(backend, lambda x, w: after(x @ w), *randn((300, 40), (40, 300)), matmul=1, alone=1)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_epilogue_overwrites_no_operand_of_its_matmul(backend):
     def fn(x, weight):
         x = x.cumsum(0)

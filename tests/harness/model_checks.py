@@ -9,7 +9,7 @@ from .models import build_model, make_batch
 
 SIZES = [(2, 16), (3, 24), (5, 19)]  # the second makes the graph dynamic, and the third reuses it
 # Whatever is not one of these counts as a pointwise or reduction op that should have been fused.
-NEITHER_POINTWISE_NOR_REDUCTION = ("mm.", "attention", "draw_dropout_mask", "embedding_dense_backward")
+NEITHER_POINTWISE_NOR_REDUCTION = ("mm.", "attention", "draw_dropout_mask")
 
 
 def assert_mostly_fused(fused, left_to_aten):

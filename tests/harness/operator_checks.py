@@ -35,13 +35,14 @@ LEFT_TO_ATEN = [
 for _name in ("special.entr", "special.ndtr", "special.xlog1py"):
     LEFT_TO_ATEN.remove(_name)
 # Their forward is fused, but their backward needs an op that has no lowering.
-BACKWARD_IN_ATEN = """__getitem__ as_strided diagonal gather index_select masked.prod max.reduction_with_dim
-min.reduction_with_dim nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
-nn.functional.soft_margin_loss prod take_along_dim unfold""".split()
+BACKWARD_IN_ATEN = ["as_strided", "diagonal", "nn.functional.soft_margin_loss", "unfold"]
 # They look at their tensors' values, so torch.compile breaks the graph there.
 UNTRACEABLE = ["nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"]
-# Eager skips a NaN, and the formula that tracing puts in its place does not. No backend sees the op itself.
-TRACED_DIFFERENTLY = ["nn.functional.multilabel_margin_loss"]
+# Tracing replaces them by formulas that treat NaN or infinity otherwise. No backend sees the op itself.
+TRACED_DIFFERENTLY = [
+    f"nn.functional.{name}"
+    for name in ("multilabel_margin_loss", "interpolate.linear", "interpolate.bilinear")
+]
 INTEGER_CASTS = ("byte", "char", "short", "int", "long")
 
 

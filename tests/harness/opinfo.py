@@ -71,12 +71,19 @@ VIEWS_AND_MOVES = _entries(
     zeros_like""",
     "pad.constant",
 )
+SCANS_AND_SCATTERS = _entries(
+    (),
+    """cummax cummin cumprod cumsum index_add index_copy index_fill index_put index_reduce.amax
+    index_reduce.amin index_reduce.mean index_reduce.prod logcumsumexp scatter scatter_add scatter_reduce.amax
+    scatter_reduce.amin scatter_reduce.mean scatter_reduce.prod scatter_reduce.sum""",
+    "interpolate.bilinear interpolate.linear interpolate.nearest interpolate.nearest-exact",
+)
 CONTRACTIONS = _entries(
     (),
     "addmm addmm.decomposed baddbmm bmm einsum matmul mm tensordot",
     "avg_pool1d avg_pool2d conv1d conv2d linear max_pool1d max_pool2d scaled_dot_product_attention",
 )
-ENTRIES = [*ELEMENTWISE, *REDUCTIONS, *NORMS_AND_SOFTMAXES, *LOSSES, *VIEWS_AND_MOVES]
+ENTRIES = [*ELEMENTWISE, *REDUCTIONS, *NORMS_AND_SOFTMAXES, *LOSSES, *VIEWS_AND_MOVES, *SCANS_AND_SCATTERS]
 # These entries set the seed, which a graph cannot do.
 _WITHOUT_SEEDING = {
     f"nn.functional.{name}": getattr(torch.nn.functional, name)

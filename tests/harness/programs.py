@@ -76,7 +76,7 @@ UPDATES = [
     "{a}.masked_fill_({b} > 0, 1)",
     "{a}.zero_()",
 ]
-# Mostly ops that stay in ATen, whose results meet the kernels' in the plan for memory.
+# Scatters, and ops that stay in ATen, whose results meet the other kernels' in the plan for memory.
 _ROWS, _TOP = "(torch.arange(2) % {a}.shape[0],)", "{d}, {a}.argmax({d}, keepdim=True)"
 UNFUSED = [
     f"{{a}}.index_put({_ROWS}, {{b}}.flatten()[0].to({{a}}.dtype))", f"{{a}}[{_ROWS}]",

@@ -36,6 +36,7 @@ def layer_args(rows):
     return torch.randn(rows, 40), torch.randn(48, 40), torch.zeros(9, 48), torch.tensor([4])
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_saved_function_updates_and_aliases_as_eager_does(backend, dynamic, tmp_path):
     function = loaded(saved(cached_layer, backend, layer_args(5), tmp_path, dynamic=dynamic))
@@ -87,6 +88,7 @@ def test_backends_do_not_get_each_others_saved_graphs(backend, tmp_path):
         assert bool(watch(loaded((tmp_path / each).read_bytes()), x).kernels) is (each == backend)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_another_format_is_refused(backend, tmp_path, monkeypatch):
     data = saved(cached_layer, backend, layer_args(5), tmp_path)
     monkeypatch.setattr(serialize, "VERSION", 1000)

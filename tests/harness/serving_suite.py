@@ -276,6 +276,7 @@ def two_threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_threads_that_stay_together_give_the_same_bits_and_errors(backend, two_threads):
     compiled = torch.compile(layers, backend=backend)
     x, table, *weights = randn((40, 256), (5, 256), *[(256, 256)] * 12)
@@ -286,6 +287,7 @@ def test_threads_that_stay_together_give_the_same_bits_and_errors(backend, two_t
     assert steps_of(compiled, x, weights, table, torch.tensor([1]))["matmul"] == 12
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_callers_at_once_each_with_its_own_shapes(backend, two_threads):
     compiled = torch.compile(layers, backend=backend, dynamic=True)
     table, *weights = randn((5, 256), *[(256, 256)] * 12)

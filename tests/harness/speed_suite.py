@@ -181,6 +181,7 @@ def python_calls(fn, *args):
     return len(calls)
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_no_python_runs_between_steps(backend, dynamic):
     def fn(x, weight, layers):

@@ -48,12 +48,12 @@ def test_merged_axes_become_strides_and_not_gathers(kernels):
     assert {value.op for value in kernels[0].spec.kernel.values} == {"load", "constant", "mul", "maximum"}
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 @pytest.mark.parametrize(
     ("fn", "aten"),
     [
         (lambda x: (x * 2).cumsum(0).lgamma() + 1, {"cumsum", "lgamma"}),
-        (lambda x: (x * 3).index_put((torch.arange(3),), x[:3] * 2) + 1, {"index_put_"}),
-        (lambda x: x.scatter_add(0, torch.zeros(2, 6).long(), x) * 2, {"scatter_add"}),
+        (lambda x: (x * 3).index_put((x[0] < 2,), x * 2) + 1, {"index_put_"}),
         (lambda x: (x + 1).as_strided((3, 3), (2, 5), 4) * 2, set()),
         (lambda x: F.avg_pool1d(x + 1, 2).sort().values * 2, {"sort"}),
         (lambda x: (x + 1).to(torch.float8_e4m3fn).t().reshape(-1), {"_to_copy", "clone"}),
@@ -68,6 +68,7 @@ def test_op_that_no_kernel_expresses(fn, aten):
     assert activity.aten >= aten
 
 
+@pytest.mark.usefixtures("cumsum_in_aten")
 def test_summary(caplog):
     inductor_npu.summary(reset=True)
     with caplog.at_level(logging.INFO, "inductor_npu"):

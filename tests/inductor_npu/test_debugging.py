@@ -50,12 +50,12 @@ def test_debug_folder(tmp_path):
     script = tmp_path / 'it\'s "mine".py'
     script.write_text(
         "import torch\n"
-        "torch.compile(lambda x: x.exp().cumsum(0), backend='inductor_npu', dynamic=True)(torch.ones(9, 32))"
+        "torch.compile(lambda x: x.exp().lgamma(), backend='inductor_npu', dynamic=True)(torch.ones(9, 32))"
     )
     run_python(script, env={"TORCH_COMPILE_DEBUG": "1"}, cwd=tmp_path)
     files = {path.name: path for path in (tmp_path / "torch_compile_debug").rglob("inductor_npu_*")}
-    assert "Fallback 1x aten.cumsum.default" in files["inductor_npu_summary.txt"].read_text()
-    assert "aten.cumsum.default(%" in files["inductor_npu_plan.txt"].read_text()
+    assert "Fallback 1x aten.lgamma.default" in files["inductor_npu_summary.txt"].read_text()
+    assert "aten.lgamma.default(%" in files["inductor_npu_plan.txt"].read_text()
     assert "= exp(v0)" in files["inductor_npu_exp_0.ir.txt"].read_text()
     assert "op::exp" in files["inductor_npu_exp_0.cpp"].read_text()
     heading, *timings = run_python(files["inductor_npu_exp_0_benchmark.py"]).stdout.splitlines()

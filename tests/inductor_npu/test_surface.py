@@ -19,7 +19,7 @@ def test_names():
 
 
 def test_options():
-    shared = "check isa cpu_matmul npu_matmul arena_mb layout_optimization freezing"
+    shared = "check isa cpu_matmul npu_matmul arena_mb layout_optimization freezing fallback_random"
     assert Options.names() == f"{shared} tier autotune check_layout check_accuracy debug_log".split()
 
 

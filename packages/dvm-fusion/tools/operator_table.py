@@ -14,7 +14,9 @@ KINDS = {
     "norms": "Norms",
     "losses": "Losses",
     "shapes": "Views, data movement and creation",
+    "scans": "Scans",
     "indexing": "Indexing",
+    "scatters": "Scatters",
     "matmul": "Matmul inside a kernel, on Ascend",
     "foreach": "Foreach, as one kernel for each tensor",
 }

@@ -34,6 +34,15 @@ def _conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
 
+def _stacks(plan: Plan) -> list[list[int]]:
+    """The positions of the steps that run as one. The first stands for the inputs."""
+    stacks = [[-1]]
+    for position, step in enumerate(plan.steps):
+        stacks += [[]] * (not getattr(step, "is_stacked", False))
+        stacks[-1].append(position)
+    return stacks
+
+
 class LoadedPlan:
     """Call it with the plan's inputs."""
 
@@ -158,8 +167,12 @@ class _Loader:
             if isinstance(value, ir.External) and root in bases:
                 after[first].append(("conform", root, _conforming))
         steps: list[tuple[Any, ...]] = []
-        for position, own in enumerate([[], *([step] for step in main)], -1):
-            steps += [*own, *after[position], *[("free", tuple(dying[position]))] * bool(dying[position])]
+        for positions in _stacks(plan):
+            own = [main[at] for at in positions if at >= 0]
+            steps += [("stack", tuple(launch[1:] for launch in own))] if len(own) > 1 else own
+            steps += [step for at in positions for step in after[at]]
+            if dead := tuple(root for at in positions for root in dying[at]):
+                steps.append(("free", dead))
         limit = min(int(self.options.arena_mb * 1e6), 1 << 56)
         arena = tuple(event for *_, event in sorted(arena_events)), limit
         return _vm.Runner(plan.inputs, len(self.numbers), values, tuple(steps), result, *arena)

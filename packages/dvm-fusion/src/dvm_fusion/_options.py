@@ -78,6 +78,7 @@ class Options:
     arena_mb: float = setting(256.0, _megabytes, "DVM_FUSION_ARENA_MB")
     layout_optimization: bool | None = setting(None, flag)  # None: in inference alone
     freezing: bool = setting(False, flag)
+    fallback_random: bool = setting(True, flag)
 
     @property
     def multiplies_pairs(self) -> bool:

@@ -20,7 +20,9 @@ def empty_cache() -> None: ...
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
 
 class Kernel:
-    def __init__(self, name: str, bytecode: bytes, instruction_set: str, /) -> None: ...
+    def __init__(self, name: str, bytecode: bytes, instruction_set: str, use: str = "stitched", /) -> None:
+        """A "plain" one runs each instruction by itself. A "library" one is for compiled code to refer to."""
+
     def launch(self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor) -> None:
         """Check the arguments, tile them if their sizes or strides are new, and run on the VM."""
 
@@ -28,6 +30,9 @@ class Kernel:
         self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor
     ) -> dict[str, int]:
         """How `launch` would divide the work."""
+
+    def chains(self) -> tuple[tuple[int, int], ...]:
+        """For each run of instructions that is one loop: their number, and the loops stitched so far."""
 
     def use_library(self, library: _Library, /) -> None:
         """From now on, plans launch this in the VM's place."""

@@ -12,6 +12,7 @@ import sympy
 import torch
 
 from .._ir.contractions import attention
+from .._ir.philox import philox
 from .._ir.plan import Call, Plan, Ref
 from .._ir.reference import memory_of
 from .._torch import PythonPrinter
@@ -84,9 +85,11 @@ def _as_python(plan: Plan) -> str:
             *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
         ]
         is_item = step.target is operator.getitem
-        name = "attention" if step.target is attention else f"torch.ops.{step.target}"
+        is_ours = step.target in (attention, philox)
+        name = step.target.__name__ if is_ours else f"torch.ops.{step.target}"
         call = "{}[{}]".format(*arguments) if is_item else f"{name}({', '.join(arguments)})"
-        lines[:0] = [inspect.getsource(attention), ""] * (step.target is attention)
+        if is_ours and (source := inspect.getsource(step.target)) not in lines:
+            lines[:0] = [source, ""]
         lines.append(f"    v{step.result} = {call}")
     return "\n".join([*lines, f"    return {_literal(plan.outputs)}"])
 

@@ -16,6 +16,8 @@ from .._planning.freezing import Freezer
 from .._planning.in_place import update_in_place
 from .._planning.memory import share_memory
 from .._planning.neighbours import join_neighbours
+from .._planning.random import draw_in_kernels
+from .._planning.stacking import stack_launches
 from .._planning.whole_graph import GraphPlanner
 from .._torch import static_inputs
 
@@ -25,6 +27,8 @@ def make_plan(
 ) -> Plan:
     """The graph is changed on the way, and is of no further use. `weights` are the inputs to freeze."""
     graph = module.graph
+    if not options.fallback_random:
+        draw_in_kernels(graph)
     split_dropout(graph)
     find_attention(graph, options)
     if freezer := Freezer(graph, weights) if weights and not is_training else None:
@@ -40,7 +44,8 @@ def make_plan(
     absorb_padding(graph, options)
     plan_body = functools.partial(make_plan, options=options, is_training=is_training)
     plan = join_neighbours(GraphPlanner(module, options, plan_body).run(), is_training=is_training)
-    return share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)
+    plan = share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)
+    return stack_launches(plan)
 
 
 def weights_to_freeze(options: Options) -> tuple[int, ...]:

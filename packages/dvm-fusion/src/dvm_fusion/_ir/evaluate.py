@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 
+_NESTS = (tuple, list, dict)
 # Torch's functions also work on SymInts, without adding guards.
 _FOLDS = {"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -51,13 +52,17 @@ def evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
 
 def leaves(value: Any) -> Iterator[Any]:
     """Of a nest of tuples, lists and dictionaries."""
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, _NESTS):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
+            if isinstance(item, _NESTS):
+                yield from leaves(item)
+            else:
+                yield item
     else:
         yield value
 
 
 def symbols_in(value: Any) -> tuple[sympy.Symbol, ...]:
-    found = {s for leaf in leaves(value) if isinstance(leaf, sympy.Basic) for s in leaf.free_symbols}
-    return tuple(sorted(found, key=str))
+    expressions = {leaf for leaf in leaves(value) if isinstance(leaf, sympy.Basic)}
+    found = {symbol for expression in expressions for symbol in expression.free_symbols}
+    return tuple(sorted(found, key=operator.attrgetter("name")))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .primitives import COMPUTE_DTYPE, HALVES, REDUCTIONS, dtype_name, result_dtype
+from .primitives import COMPUTE_DTYPE, HALVES, REDUCTIONS, SCANS, dtype_name, result_dtype
 from .sizes import ZERO, Affine, Shape, Size
 from .sizes import Index as Position
 
@@ -81,6 +81,10 @@ class Reduce(Value):
     """A reduction over all reduced axes. Its result can be used along them again."""
 
 
+class Scan(Value):
+    """A reduction of this point and all before it along the reduced axes, in row-major order."""
+
+
 @dataclass(frozen=True, slots=True)
 class Convert(Value):
     """Converts between the four number types (`to_<dtype>`), or rounds as a narrower one (`as_<dtype>`)."""
@@ -99,12 +103,14 @@ class Check(Value):
 class Store(NamedTuple):
     """A tensor that is stored may be loaded too, but only at the element that is stored.
 
-    A scatter goes a computed offset further. Its tensor is not loaded, and of two writes the later stays.
+    A scatter goes a computed offset further. Its tensor is not loaded. If the kernel has reduced axes, only
+    points that differ in those alone may write the same element, and they do so in row-major order.
     """
 
     access: Access
     value: int
     offset: int | None = None
+    op: str = ""  # one of REDUCTIONS, by which a scatter joins the element that is there
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -141,7 +147,9 @@ class Kernel(NamedTuple):
         scopes: list[Scope] = []
         phases: list[int] = []
         for value in self.values:
-            scope = self.access_scope(value.access) if isinstance(value, Index | Load) else Scope.UNIFORM
+            scope = Scope.SWEEP if isinstance(value, Scan) else Scope.UNIFORM
+            if isinstance(value, (Index, Load)):
+                scope = self.access_scope(value.access)
             phase = 0
             for arg in value.args:
                 if scopes[arg] > scope:
@@ -161,7 +169,8 @@ class Kernel(NamedTuple):
             words = [*(f"v{arg}" for arg in value.args), *map(str, own)]
             lines.append(f"  v{number}: {dtype_name(value.dtype)} = {value.op}({', '.join(words)})")
         lines += [
-            f"  {access}{f' + v{at}' * (at is not None)} = v{value}" for access, value, at in self.stores
+            f"  {access}{f' + v{at}' * (at is not None)} {op}= v{value}"
+            for access, value, at, op in self.stores
         ]
         return "\n".join(lines)
 
@@ -196,7 +205,9 @@ class Builder:
         if not isinstance(value, int | float):
             wide = torch.int64 if value.is_integer else torch.float64
             return self.rounded(self.convert(self._add(Scalar("scalar", wide, (), value)), dtype), dtype)
-        number = float(value) if dtype.is_floating_point else int(value)
+        number = (
+            float(value) if dtype.is_floating_point else int(bool(value) if dtype == torch.bool else value)
+        )
         return self.rounded(
             self._add(Constant("constant", COMPUTE_DTYPE[dtype], (), number, repr(number))), dtype
         )
@@ -235,14 +246,14 @@ class Builder:
             return self._add(Load("load", dtype, (), Access(tensor, position, clipped)))
         return self._add(Load("gather", dtype, (offset,), Access(tensor, position, clipped=True)))
 
-    def store(self, tensor: int, position: Position, value: int) -> None:
+    def store(self, tensor: int, position: Position, value: int, op: str = "") -> None:
         dtype = self.tensors[tensor].dtype
         if self.dtype(value) != COMPUTE_DTYPE[dtype]:
             raise TypeError(f"cannot store {self.dtype(value)} in a {dtype} tensor")
-        if self.values[value].op == f"as_{dtype_name(dtype)}":
+        if not op and self.values[value].op == f"as_{dtype_name(dtype)}":
             (value,) = self.values[value].args
         position, offset = self._computed_offset(tensor, position)
-        self._stores.append(Store(Access(tensor, position, clipped=offset is not None), value, offset))
+        self._stores.append(Store(Access(tensor, position, clipped=offset is not None), value, offset, op))
 
     def apply(self, op: str, *args: int) -> int:
         dtype = result_dtype(op, [self.values[arg].dtype for arg in args])
@@ -258,6 +269,11 @@ class Builder:
         if op not in REDUCTIONS or self.dtype(value) == torch.bool or not any(a.reduced for a in self.axes):
             raise TypeError(f"cannot reduce {self.dtype(value)} with {op} over {self.axes}")
         return self._add(Reduce(op, self.dtype(value), (value,)))
+
+    def scan(self, op: str, value: int) -> int:
+        if op not in SCANS or self.dtype(value) == torch.bool or not any(a.reduced for a in self.axes):
+            raise TypeError(f"cannot scan {self.dtype(value)} with {op} over {self.axes}")
+        return self._add(Scan(op, self.dtype(value), (value,)))
 
     def _where_active(self, value: int, active: int | None, harmless: int) -> int:
         if active is None:
@@ -314,5 +330,8 @@ def without_dead_values(kernel: Kernel) -> Kernel:
         replace(value, args=args) if (args := tuple(new[arg] for arg in value.args)) != value.args else value
         for value in map(kernel.values.__getitem__, new)
     )
-    stores = tuple(Store(store.access, *map(new.__getitem__, store.reads)) for store in kernel.stores)
+    stores = tuple(
+        Store(access, new[value], None if offset is None else new[offset], op)
+        for access, value, offset, op in kernel.stores
+    )
     return kernel._replace(values=values, stores=stores)

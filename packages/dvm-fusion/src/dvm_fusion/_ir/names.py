@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .tensor import Apply, Graph, Node, Reduce
+from .tensor import Apply, Graph, Node, Reduce, Scan
 
 _NAMED_OPS = 4
 
@@ -16,5 +16,5 @@ def kernel_name(prefix: str, ops: Iterable[str]) -> str:
 def name_for(prefix: str, graph: Graph, nodes: Sequence[Node]) -> str:
     """After the ATen ops that these nodes came from, or else after their own."""
     origins = sorted({graph.origins[node] for node in nodes if node in graph.origins})
-    own = (node.op for node in reversed(nodes) if isinstance(node, Apply | Reduce))
+    own = (node.op for node in reversed(nodes) if isinstance(node, Apply | Reduce | Scan))
     return kernel_name(prefix, [graph.labels[origin] for origin in origins] or own)

@@ -89,6 +89,7 @@ class Launch:
     kernel: loop.Kernel
     operands: tuple[int, ...]
     origin: Origin
+    is_stacked: bool = False  # it is launched as one with the step before it, and they may run in any order
 
 
 @dataclass(frozen=True)
@@ -282,7 +283,11 @@ class Plan:
             lines.append(f"%{number}: {value.layout or 'object'}, {place}")
         lines += [f"{s} = %{value}" + f".{way}({d})" * bool(way) for s, value, way, d, _ in self.bindings]
         for position, step in enumerate(self.steps):
-            lines.append(f"{position}. " + ", then ".join(map(_step_text, parts_of(step))))
+            lines.append(
+                f"{position}. "
+                + "and at once " * getattr(step, "is_stacked", False)
+                + ", then ".join(map(_step_text, parts_of(step)))
+            )
         return "\n".join([*lines, f"return {self.outputs!r}"])
 
 

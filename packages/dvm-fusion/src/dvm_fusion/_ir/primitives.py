@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from .philox import philox
+
 HALVES = (torch.float16, torch.bfloat16)
 
 # The type in which each dtype is computed.
@@ -47,7 +49,7 @@ class Primitive(NamedTuple):
     dtypes: frozenset[torch.dtype]  # of the operands, which all have the same one
     meaning: Callable[..., torch.Tensor]
     cost: int = 1  # in additions, roughly
-    compares: bool = False  # the result is a bool
+    result: torch.dtype | None = None  # if not the operands' dtype
 
 
 def _like_torch(names: str, arity: int, dtypes: frozenset[torch.dtype], cost: int) -> dict[str, Primitive]:
@@ -68,7 +70,10 @@ ELEMENTWISE: dict[str, Primitive] = {
     **_like_torch("exp exp2 expm1 log log2 log1p tanh sigmoid erf", 1, FLOATS, 10),
     **_like_torch("sin cos tan asin acos atan sinh cosh asinh acosh atanh log10 erfc", 1, FLOATS, 20),
     **_like_torch("pow atan2 hypot fmod", 2, FLOATS, 20),
-    **{name: Primitive(2, NUMBERS, getattr(torch, name), compares=True) for name in ("eq", "ne", "lt", "le")},
+    **{
+        name: Primitive(2, NUMBERS, getattr(torch, name), result=torch.bool)
+        for name in ("eq", "ne", "lt", "le")
+    },
     # NaN wins. Of two zeros, the first does.
     "maximum": Primitive(2, NUMBERS, lambda a, b: torch.where((b > a) | (b != b), b, a)),
     "minimum": Primitive(2, NUMBERS, lambda a, b: torch.where((b < a) | (b != b), b, a)),
@@ -82,6 +87,7 @@ ELEMENTWISE: dict[str, Primitive] = {
     "int_div": Primitive(2, INTEGERS, _int_div, 20),  # towards zero
     "int_pow": Primitive(2, INTEGERS, torch.pow, 20),
     "where": Primitive(3, NUMBERS | BITS, torch.where),  # its first operand is a bool
+    "philox": Primitive(2, frozenset({torch.int64}), philox, 20, torch.int32),  # of a key and a position
 }
 
 REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
@@ -89,6 +95,13 @@ REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
     "prod": torch.prod,
     "max": torch.amax,
     "min": torch.amin,
+}
+
+# Floats accumulate in float64.
+SCANS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    **{name: getattr(torch, name) for name in ("cumsum", "cumprod", "logcumsumexp")},
+    "cummax": lambda x, dim: x.cummax(dim).values,
+    "cummin": lambda x, dim: x.cummin(dim).values,
 }
 
 
@@ -99,4 +112,4 @@ def result_dtype(op: str, operands: list[torch.dtype]) -> torch.dtype:
     expected = [torch.bool, dtype, dtype] if op == "where" else [dtype] * primitive.arity
     if operands != expected or dtype not in primitive.dtypes:
         raise TypeError(f"{op} is not defined for ({', '.join(map(dtype_name, operands))})")
-    return torch.bool if primitive.compares else dtype
+    return primitive.result or dtype

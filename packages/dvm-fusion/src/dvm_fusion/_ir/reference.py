@@ -8,7 +8,7 @@ import torch
 
 from . import loop
 from .evaluate import evaluated
-from .primitives import ELEMENTWISE, REDUCTIONS
+from .primitives import ELEMENTWISE, REDUCTIONS, SCANS
 from .sizes import Size
 
 
@@ -27,6 +27,8 @@ class _Interpreter:
             t.dtype != declared.dtype for t, declared in zip(tensors, kernel.tensors, strict=True)
         )
         self.space = [self.number(axis.size) for axis in kernel.axes]
+        self.reduced = [a for a, axis in enumerate(kernel.axes) if axis.reduced]
+        self.last = list(range(-len(self.reduced), 0))
 
     def number(self, size: Size) -> Any:
         return evaluated(size, self.symbols)
@@ -50,11 +52,19 @@ class _Interpreter:
             raise ValueError(f"{access} leaves its tensor")
         return memory, inside
 
+    def rows(self, x: torch.Tensor) -> torch.Tensor:
+        return x.expand(self.space).movedim(self.reduced, self.last).flatten(-len(self.last))
+
+    def scan(self, op: str, x: torch.Tensor) -> torch.Tensor:
+        rows = SCANS[op](self.rows(x.double() if x.is_floating_point() else x), -1)
+        return torch.unflatten(rows, -1, [self.space[a] for a in self.reduced]).movedim(
+            self.last, self.reduced
+        )
+
     def reduce(self, op: str, x: torch.Tensor) -> torch.Tensor:
-        reduced = [a for a, axis in enumerate(self.kernel.axes) if axis.reduced]
-        rows = x.expand(self.space).movedim(reduced, list(range(-len(reduced), 0))).flatten(-len(reduced))
+        rows = self.rows(x)
         total = REDUCTIONS[op](rows.double() if op == "sum" and rows.is_floating_point() else rows, -1)
-        return total.reshape([1 if a in reduced else size for a, size in enumerate(self.space)])
+        return total.reshape([1 if a in self.reduced else size for a, size in enumerate(self.space)])
 
     def evaluate(self, value: loop.Value, args: list[torch.Tensor]) -> torch.Tensor:
         op = value.op
@@ -63,6 +73,8 @@ class _Interpreter:
                 return ELEMENTWISE[op].meaning(*args)
             case loop.Reduce():
                 return self.reduce(op, args[0])
+            case loop.Scan():
+                return self.scan(op, args[0])
             case loop.Convert(through=dtype):
                 return args[0].to(dtype)
             case loop.Constant(number=number) | loop.Scalar(expression=number):
@@ -88,11 +100,19 @@ class _Interpreter:
         for value in self.kernel.values:
             dtype = torch.float64 if self.is_wide and value.dtype.is_floating_point else value.dtype
             values.append(self.evaluate(value, [values[arg] for arg in value.args]).to(dtype))
-        for access, number, moved in self.kernel.stores:
+        for access, number, moved, op in self.kernel.stores:
             offsets = self.offsets(access)
             offsets = offsets if moved is None else (offsets + values[moved]).expand(self.space)
             memory, _ = self.memory(access, offsets)
-            memory[offsets] = values[number].to(memory.dtype).expand(offsets.shape)
+            stored = values[number].to(memory.dtype).expand(offsets.shape)
+            if moved is None:
+                memory[offsets] = stored
+            elif op:
+                memory.scatter_reduce_(
+                    0, offsets.flatten(), stored.flatten(), op if op in ("sum", "prod") else f"a{op}"
+                )
+            else:
+                memory.scatter_(0, offsets.flatten(), stored.flatten())
 
 
 def interpret(

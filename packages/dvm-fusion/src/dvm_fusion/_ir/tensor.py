@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 import torch
 
-from .primitives import COMPUTE_DTYPE, HALVES, NUMBERS, dtype_name, result_dtype
+from .primitives import COMPUTE_DTYPE, FLOATS, HALVES, NUMBERS, dtype_name, result_dtype
 from .sizes import ZERO, Affine, Index, Shape, Size, canonical, product
 
 Operand: TypeAlias = Any  # a Node, a number or a symbolic expression
@@ -106,6 +106,12 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Scan(Node):
+    op: str  # one of SCANS
+    dim: int
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Cat(Node):
     dim: int
 
@@ -116,6 +122,15 @@ class Gather(Node):
     # next index operand. The index operands broadcast to the result's shape.
     dims: tuple[int | None, ...]
     wraps: bool  # negative indices count from the end
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Scatter(Node):
+    """Its first operand, with the second put, in row-major order, where a `Gather` would read."""
+
+    op: str  # one of REDUCTIONS, or empty to overwrite
+    dims: tuple[int | None, ...]
+    wraps: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -150,7 +165,9 @@ class Graph:
             own = [getattr(node, each.name) for each in fields(node)[len(fields(Node)) :]]
             words += [f"[{', '.join(map(str, node.index))}]"] if isinstance(node, View) else map(str, own)
             name_of_op = (
-                words.pop(len(node.args)) if isinstance(node, Apply | Reduce) else type(node).__name__.lower()
+                words.pop(len(node.args))
+                if isinstance(node, Apply | Reduce | Scan)
+                else type(node).__name__.lower()
             )
             lines.append(f"{name}: {type_text(node.dtype, node.shape)} = {name_of_op}({', '.join(words)})")
         for node, _, into in self.outputs:
@@ -323,6 +340,14 @@ def reduce(op: str, x: Node, dims: Iterable[int]) -> Node:
     return Reduce((x,), shape, x.dtype, op, dims)
 
 
+def scan(op: str, x: Node, dim: int) -> Node:
+    if x.dtype not in (FLOATS if op == "logcumsumexp" else NUMBERS):
+        raise TypeError(f"{op} is not defined for {dtype_name(x.dtype)}")
+    if not x.rank or x.shape[dim] == 1 or 0 in x.shape:
+        return x + 0 if op == "cumsum" and x.rank else x
+    return Scan((x,), x.shape, x.dtype, op, dim)
+
+
 def cat(parts: Sequence[Node], dim: int) -> Node:
     first = parts[0]
     for part in parts:
@@ -339,6 +364,22 @@ def gather(
     if 0 in x.shape and 0 not in shape:
         raise Unsupported("indexing into an empty tensor")
     return _unless_empty(Gather((x, *indices), tuple(shape), x.dtype, dims, wraps))
+
+
+def scatter(
+    x: Node, values: Node, indices: Sequence[Node], dims: tuple[int | None, ...], op: str, *, wraps: bool
+) -> Node:
+    if 0 in values.shape:
+        return x
+    if 0 in x.shape:
+        raise Unsupported("indexing into an empty tensor")
+    if values.dtype != x.dtype:
+        raise TypeError(f"cannot put {dtype_name(values.dtype)} into {dtype_name(x.dtype)}")
+    if op and x.dtype == torch.bool:
+        op = {"sum": "max", "prod": "min"}.get(op, op)
+        x, values = (convert(each, torch.uint8) for each in (x, values))
+        return convert(scatter(x, values, indices, dims, op, wraps=wraps), torch.bool)
+    return Scatter((x, values, *indices), x.shape, x.dtype, op, dims, wraps)
 
 
 def matmul(a: Node, b: Node, swapped: tuple[bool, bool]) -> Node:

@@ -1,5 +1,16 @@
 """ATen operators, expressed in the tensor graph. Importing a module here registers its operators."""
 
-from . import activations, indexing, losses, matmul, norms, pointwise, reductions, shapes
+from . import activations, indexing, losses, matmul, norms, pointwise, reductions, scans, scatters, shapes
 
-__all__ = ["activations", "indexing", "losses", "matmul", "norms", "pointwise", "reductions", "shapes"]
+__all__ = [
+    "activations",
+    "indexing",
+    "losses",
+    "matmul",
+    "norms",
+    "pointwise",
+    "reductions",
+    "scans",
+    "scatters",
+    "shapes",
+]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._ir import tensor as ir
+from .._ir.sizes import Shape
 from .._ir.tensor import Node, Unsupported
 from .promotion import along, dimension
 from .registry import Result, lowers
@@ -34,16 +35,23 @@ def _index_select(out: Result, x: Node, dim: int, index: Node) -> Node:
     return _along_one_dimension(out, x, dim, along(index, dim, max(x.rank, 1)))
 
 
-@lowers("index.Tensor _unsafe_index.Tensor")
-def _index(out: Result, x: Node, indices: list[Node | None]) -> Node:
+def indexed(x: Node, indices: list[Node | None]) -> tuple[Shape, list[Node], tuple[int | None, ...]]:
+    """The shape of `x[indices]`, the indices as they broadcast to that, and `Gather.dims`."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise Unsupported("a mask's result has a size that depends on the data")
+        raise Unsupported("what a mask selects has a size that depends on the data")
     # The indices' common shape replaces their dimensions if those are adjacent, and comes first if not.
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
-    width = len(out.shape) - (x.rank - len(given))
-    others = (d for d in range(len(out.shape)) if not first <= d < first + width)
+    common = ir.broadcast_shapes(index.shape for index in given.values())
+    kept = [size for dim, size in enumerate(x.shape) if dim not in given]
+    shape = (*kept[:first], *common, *kept[first:])
+    others = (d for d in range(len(shape)) if not first <= d < first + len(common))
     dims = tuple(None if d in given else next(others) for d in range(x.rank))
-    trailing = (1,) * (len(out.shape) - first - width)
-    positions = [ir.reshape(index, index.shape + trailing) for index in given.values()]
+    trailing = (1,) * (len(kept) - first)
+    return shape, [ir.reshape(index, index.shape + trailing) for index in given.values()], dims
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def _index(out: Result, x: Node, indices: list[Node | None]) -> Node:
+    _, positions, dims = indexed(x, indices)
     return ir.gather(x, positions, out.shape, dims, wraps=True)

@@ -20,7 +20,7 @@ from .._torch import (
     tree_leaves,
     tree_map,
 )
-from .registry import DVM_OP_REGISTRY, Result
+from .registry import DVM_OP_REGISTRY, Result, info_of
 
 
 def traced_size(value: Any) -> Size:
@@ -79,7 +79,7 @@ class Lowerer:
         self, op: Any, traced: tuple[Any, Mapping[str, Any]], lowered: tuple[Any, Any], result: Any
     ) -> Any:
         """`traced` and `lowered` are (args, kwargs), once with fake tensors and once with nodes."""
-        info = DVM_OP_REGISTRY.get(op)
+        info = info_of(op)
         if info is None:
             raise Unsupported(why_unregistered(op))
         if info._rule and (reason := info._rule(*traced[0], **traced[1])) is not None:
@@ -101,8 +101,6 @@ def why_unregistered(op: Any) -> str:
         return "a library kernel is used"
     if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
         return "random numbers stay in ATen, so that a seed gives eager's"
-    if any(word in name for word in ("scatter", "index_put", "index_add", "embedding_dense")):
-        return "scatters stay in ATen"
     return "not in DVM_OP_REGISTRY"
 
 

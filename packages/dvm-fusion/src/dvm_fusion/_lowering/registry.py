@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from .._ir.philox import philox
 from .._ir.sizes import Shape
+from .._ir.tensor import apply
 from .._torch import OpOverload, OpOverloadPacket, is_functional
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -36,6 +38,14 @@ class DvmOpInfo:
 
 DVM_OP_REGISTRY: dict[OpOverload, DvmOpInfo] = {}
 """Every operator overload that can be fused. Delete an entry to leave that operator to ATen."""
+
+
+_OWN_OPS: dict[Any, DvmOpInfo] = {philox: DvmOpInfo(lambda out, *args: apply("philox", *args))}
+
+
+def info_of(target: Any) -> DvmOpInfo | None:
+    """Also of the functions that our own passes put into a graph."""
+    return DVM_OP_REGISTRY.get(target) or _OWN_OPS.get(target)
 
 
 def functional_overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "runner/runner.h"
+#include "vm/chain.h"
 
 namespace dvm {
 namespace {
@@ -51,16 +52,21 @@ std::shared_ptr<Kernel> kernel_of(PyObject* object) {
   return Holder<Kernel>::of(object);
 }
 
+Use use_named(const std::string& name) {
+  expect(name == "stitched" || name == "plain" || name == "library", "'stitched', 'plain' or 'library'");
+  return name == "stitched" ? Use::kStitched : name == "plain" ? Use::kPlain : Use::kWithLibrary;
+}
+
 PyObject* new_kernel(PyTypeObject*, PyObject* args, PyObject*) {
   PyObject *name, *bytecode;
-  const char* set;
-  if (!PyArg_ParseTuple(args, "USs", &name, &bytecode, &set)) return nullptr;
+  const char *set, *use = "stitched";
+  if (!PyArg_ParseTuple(args, "USs|s", &name, &bytecode, &set, &use)) return nullptr;
   return translating_errors(name, [&] {
     const size_t bytes = PyBytes_Size(bytecode);
     if (!bytes || bytes % sizeof(int64_t)) throw Error{Error::kValueError, "invalid bytecode: cut short"};
     std::vector<int64_t> words(bytes / sizeof(int64_t));
     std::memcpy(words.data(), PyBytes_AsString(bytecode), bytes);
-    Kernel kernel{decode(instruction_set_named(set).table, words.data(), words.size()), share(name)};
+    Kernel kernel{decode(instruction_set_named(set), words.data(), words.size(), use_named(use)), share(name)};
     return Holder<Kernel>::make(std::make_shared<Kernel>(std::move(kernel)));
   });
 }
@@ -116,6 +122,15 @@ PyObject* describe_tiling(Kernel& kernel, PyObject* const* args, Py_ssize_t coun
                        "chunks", static_cast<long long>(tiling->chunks));
 }
 
+PyObject* describe_chains(Kernel& kernel, PyObject* const*, Py_ssize_t) {
+  const auto& chains = kernel.program.chains;
+  return tuple_of(chains.size(),
+                  [&](size_t c) {
+                    return own(Py_BuildValue("(ni)", Py_ssize_t(chains[c]->members().size()), chains[c]->stitched()));
+                  })
+      .release();
+}
+
 PyObject* use_library(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
   expect(count == 1, "a library");
   Library library = library_of(args[0]);
@@ -141,11 +156,10 @@ PyObject* kernel_method(PyObject* self, PyObject* const* args, Py_ssize_t count)
   return translating_errors(kernel.name.get(), [&] { return Method(kernel, args, count); });
 }
 
-PyMethodDef kernel_methods[] = {fast("launch", kernel_method<launch_on_vm>),
-                                fast("tiling", kernel_method<describe_tiling>),
-                                fast("use_library", kernel_method<use_library>),
-                                fast("divert_after", kernel_method<divert_after>),
-                                {}};
+PyMethodDef kernel_methods[] = {
+    fast("launch", kernel_method<launch_on_vm>),       fast("tiling", kernel_method<describe_tiling>),
+    fast("chains", kernel_method<describe_chains>),    fast("use_library", kernel_method<use_library>),
+    fast("divert_after", kernel_method<divert_after>), {}};
 
 PyType_Slot kernel_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_kernel)},
                               {Py_tp_dealloc, reinterpret_cast<void*>(Holder<Kernel>::free)},

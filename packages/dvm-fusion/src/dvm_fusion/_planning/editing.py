@@ -13,21 +13,23 @@ def updates_in_place(graph: fx.Graph) -> bool:
     return any(mutates(node.target) and node.target is not COPY_INTO for node in graph.nodes)
 
 
-def retrace(node: fx.Node) -> None:
+def retrace(node: fx.Node, fake_mode: Any = None) -> None:
     """Work out its example value from those of its arguments."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), traced)
-    with next(leaf.fake_mode for leaf in tree_leaves(args) if hasattr(leaf, "fake_mode")):
+    with fake_mode or next(leaf.fake_mode for leaf in tree_leaves(args) if hasattr(leaf, "fake_mode")):
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def insert(before: fx.Node, target: Any, *args: Any, example: Any = None) -> fx.Node:
+def insert(
+    before: fx.Node, target: Any, *args: Any, example: Any = None, kwargs: Any = None, fake_mode: Any = None
+) -> fx.Node:
     """It stands for the same line of the user's as the node that follows it."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target)
-    node.args = args  # given above, a SymInt draws a warning
+    node.args, node.kwargs = args, kwargs or {}  # given above, a SymInt draws a warning
     node.meta = {"val": example, "stack_trace": before.meta.get("stack_trace")}
     if example is None:
-        retrace(node)
+        retrace(node, fake_mode)
     return node
 
 

@@ -140,8 +140,15 @@ def _is_new(node: fx.Node) -> bool:
     return info is not None and not info._is_view
 
 
+def _stays_in_aten(scatter: fx.Node) -> bool:
+    x, *indices, values = map(traced, _nodes_in(scatter.args))
+    is_one = statically_known_true(values.numel() == 1) and len(indices) == 1
+    return not x.is_cpu or (any(index.element_size() == 1 for index in indices) and not is_one)
+
+
 def _update_intermediates(graph: fx.Graph) -> None:
-    scatters = [node for node in graph.nodes if node.target in _INDEXED]
+    """Those that are not fused."""
+    scatters = [node for node in graph.nodes if node.target in _INDEXED and _stays_in_aten(node)]
     sharing = _sharing(graph) if scatters else {}
     for node in filter(_keeps_layout, scatters):
         x, *others = _nodes_in(node.args)

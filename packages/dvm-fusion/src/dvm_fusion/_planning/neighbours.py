@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._ir import contractions, loop
+from .._ir import contractions
 from .._ir.plan import Buffer, Call, Contraction, Launch, Origin, Plan, Step, View, refs_in, values_of
 from .._ir.sizes import product
 
@@ -112,7 +112,7 @@ class _Joiner:
         """Whether it only makes an operand that nothing else needs, which then need never be whole."""
         (root, *others), operands = self.written(launch) or {-1}, step.arguments[:2]
         is_operand = root in (self.plan.root(each) for each in operands if each is not None)
-        is_plain = not any(isinstance(value, loop.Reduce) for value in launch.kernel.values)
+        is_plain = not any(axis.reduced for axis in launch.kernel.axes)
         is_private = is_operand and isinstance(self.plan.values[root], Buffer) and self.uses[root] == 2
         is_undisturbed = not step.epilogue or not self.written(step.epilogue) & self.touched(launch)
         return is_private and is_plain and is_undisturbed and not others

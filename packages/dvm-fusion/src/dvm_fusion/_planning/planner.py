@@ -39,6 +39,7 @@ class Planner:
         self.values: list[plan.Value] = list(inputs)
         self.steps: list[plan.Step] = []
         self.examples: dict[sympy.Symbol, Any] = {}
+        self._sizes: dict[Size, int] = {}
         self._inputs, self._prefix = len(self.values), prefix
 
     def add(self, value: plan.Value) -> int:
@@ -96,8 +97,13 @@ class Planner:
         return [self.call(operator.getitem, Ref(results), number) for number in range(count)]
 
     def _count(self, sizes: Shape) -> int:
-        examples = {symbol: self.examples.get(symbol, UNKNOWN_SIZE) for symbol in symbols_in(sizes)}
-        return int(math.prod(evaluated(sizes, examples) if examples else sizes))
+        return math.prod([size if type(size) is int else self._example(size) for size in sizes])
+
+    def _example(self, size: Size) -> int:
+        if size not in self._sizes:
+            symbols = {symbol: self.examples.get(symbol, UNKNOWN_SIZE) for symbol in symbols_in(size)}
+            self._sizes[size] = int(evaluated(size, symbols))
+        return self._sizes[size]
 
     def _bytes_moved(self, kernel: loop.Kernel) -> int:
         loads = {value.access: bool(value.args) for value in kernel.values if isinstance(value, loop.Load)}

@@ -15,7 +15,7 @@ from .._ir.constants import constants_of
 from .._ir.contractions import READ_THROUGH
 from .._ir.tensor import Node, Unsupported
 from .._lowering.lower import Lowerer, why_unregistered
-from .._lowering.registry import DVM_OP_REGISTRY
+from .._lowering.registry import DVM_OP_REGISTRY, info_of
 from .._options import Options
 from .._targets.devices import check_for
 from .._torch import hint, is_dense, statically_known_true, storage_identity, tree_leaves
@@ -155,7 +155,7 @@ class Support:
         if node.target in _UNINITIALISED and any(user.target not in DVM_OP_REGISTRY for user in node.users):
             raise Unsupported("it only allocates")
         self._try_lowering(node)
-        info = DVM_OP_REGISTRY.get(node.target)  # type: ignore[call-overload]
+        info = info_of(node.target)
         if info and info._is_view:
             return Role.VIEW
         self._check_results(node)
@@ -185,7 +185,7 @@ class Support:
         def placeholder(arg: fx.Node) -> Node:
             return ir.placeholder(0, lowerer.shape(traced(arg)), traced(arg).dtype)
 
-        if node.target is not COPY_INTO and node.target not in DVM_OP_REGISTRY:
+        if node.target is not COPY_INTO and not info_of(node.target):
             raise Unsupported(why_unregistered(node.target))
         try:
             results = lower_node(lowerer, node, placeholder)

@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import fx
 
-from .._lowering.registry import DVM_OP_REGISTRY
+from .._lowering.registry import info_of
 from .._torch import SYMBOLIC, expression, is_dense, tree_leaves
 
 
@@ -32,7 +32,7 @@ class Symbols:
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.bindings: dict[sympy.Symbol, Binding] = {}
         for node in graph.nodes:
-            if node.op == "output" or node.target in DVM_OP_REGISTRY:  # it may never be computed
+            if node.op == "output" or info_of(node.target):  # it may never be computed
                 continue
             for number, binding in _readable(node):
                 if isinstance(number, SYMBOLIC) and (expr := expression(number)).is_Symbol:

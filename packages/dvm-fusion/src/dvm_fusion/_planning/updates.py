@@ -21,19 +21,19 @@ class Update(NamedTuple):
     symbols: list[Any]
 
 
-def _read_and_value(node: fx.Node) -> tuple[Any, tuple[Any, ...], fx.Node]:
-    """The op that reads the part, with its arguments, and the part's new value."""
+def _read_and_value(node: fx.Node) -> tuple[Any, tuple[Any, ...], fx.Node, str]:
+    """The op that reads the part, with its arguments, the part's new value, and `Store.op`."""
     args: Any = node.args
     if node.target is COPY_INTO:
-        return aten.alias.default, args[:1], args[1]
+        return aten.alias.default, args[:1], args[1], ""
     if node.target is aten.index_copy_.default:
         if traced(args[2]).dim() != 1 or traced(args[3]).dim() != traced(args[0]).dim():
             raise ir.Unsupported("a 0-dim operand")
-        return aten.index_select.default, args[:3], args[3]
+        return aten.index_select.default, args[:3], args[3], ""
     x, indices, values, accumulates = args
-    if accumulates or any(traced(index).element_size() == 1 for index in indices if index):
-        raise ir.Unsupported("it adds, or takes a mask")
-    return aten.index.Tensor, (x, indices), values
+    if any(traced(index).element_size() == 1 for index in indices if index):
+        raise ir.Unsupported("it takes a mask")
+    return aten.index.Tensor, (x, indices), values, "sum" * accumulates
 
 
 def lower_update(node: fx.Node, support: Support) -> Update | None:
@@ -50,14 +50,14 @@ def lower_update(node: fx.Node, support: Support) -> Update | None:
         return inputs[arg]
 
     try:
-        read, args, source = _read_and_value(node)
+        read, args, source, op = _read_and_value(node)
         examples, nodes = (fx.map_arg(args, each) for each in (traced, lowered))
         with examples[0].fake_mode:
             example = read(*examples)
         part, value = lowerer.call(read, (examples, {}), (nodes, {}), example), lowered(source)
         if part.dtype != value.dtype or max(each.rank for each in (part, *inputs.values())) > _vm.MAX_AXES:
             return None
-        kernel = update_kernel(list(inputs.values()), part, value)
+        kernel = update_kernel(list(inputs.values()), part, value, op)
     except (ir.Unsupported, ValueError):
         return None
     is_direct = next(iter(inputs)).op == "placeholder" and not support.symbols.unknown(lowerer.symbols, node)

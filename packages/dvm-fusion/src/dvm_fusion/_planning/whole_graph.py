@@ -36,7 +36,7 @@ _BORROWING = frozenset(
     """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward addmm avg_pool2d avg_pool2d_backward baddbmm bmm
     convolution convolution_backward cumprod cumsum embedding_dense_backward index_add index_copy index_put
-    max_pool2d_with_indices max_pool2d_with_indices_backward mm mv native_group_norm_backward scatter
+    max_pool2d_with_indices max_pool2d_with_indices_backward mm mv native_group_norm_backward renorm scatter
     scatter_add sort topk upsample_bilinear2d upsample_nearest2d""".split()
 )
 

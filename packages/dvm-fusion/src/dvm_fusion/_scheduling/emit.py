@@ -16,7 +16,7 @@ Fetch = Callable[[Node, Index, bool], int | None]
 
 def _broadcast(index: Index, shape: Shape) -> Index:
     trailing = index[len(index) - len(shape) :]
-    if 1 not in shape:
+    if 1 not in [size for size in shape if type(size) is int]:  # sympy compares slowly
         return trailing
     return tuple(ZERO if size == 1 else i for i, size in zip(trailing, shape, strict=True))
 
@@ -39,7 +39,7 @@ class Emitter:
         return value
 
     def compute(self, node: Node, index: Index, active: int | None = None) -> int:
-        """For a reduction, `index` runs over its operand."""
+        """For a reduction, `index` runs over its operand, and for a scatter over what that puts."""
         builder = self.builder
         self.computed[node] = None
         match node:
@@ -57,7 +57,9 @@ class Emitter:
             case ir.View():
                 index = tuple(affine.substitute(index) for affine in node.index)
             case ir.Gather():
-                index = self._gathered(node, index, active)
+                index = self.indexed(node, index, active)
+            case ir.Scatter():
+                return self.value(node.args[1], index)
             case ir.Reshape():
                 try:
                     index = self.space.reshaped(index, node.shape, node.args[0].shape)
@@ -71,6 +73,8 @@ class Emitter:
             return builder.rounded(
                 builder.convert(builder.rounded(value, source.dtype), node.dtype), node.dtype
             )
+        if isinstance(node, ir.Scan):
+            return builder.scan(node.op, value)
         return builder.reduce(node.op, value) if isinstance(node, ir.Reduce) else value
 
     def _cat(self, node: ir.Cat, index: Index, active: int | None) -> int:
@@ -96,8 +100,9 @@ class Emitter:
             result = builder.apply("where", condition, value, result)
         return result
 
-    def _gathered(self, node: ir.Gather, index: Index, active: int | None) -> Index:
-        source, *positions = node.args
+    def indexed(self, node: ir.Gather | ir.Scatter, index: Index, active: int | None = None) -> Index:
+        """Where in its first operand the node reads or writes."""
+        source, positions = node.args[0], list(node.args[1 + isinstance(node, ir.Scatter) :])
         result = []
         for size, dim in zip(source.shape, node.dims, strict=True):
             if dim is not None:

@@ -107,7 +107,7 @@ class _Fuser:
         before: dict[Cluster, list[tuple[Job, Node, Signature | None] | None]] = defaultdict(list)
         for node, read in job.reads:
             for provider in self.providers[node]:
-                before[self.home[provider]].append(None if provider.slice_start else (job, node, read))
+                before[self.home[provider]].append((job, node, read) if provider.is_whole else None)
             self.readers[node].append((job, read))
             while node in self.reshaped_from:  # the same memory, under another name
                 node = self.reshaped_from[node]
@@ -117,7 +117,10 @@ class _Fuser:
             for reader, read in self.readers[job.overwrites]:
                 before[self.home[reader]].append((reader, job.overwrites, read))
 
-        cluster = None if job.is_call else self._join(job, before)
+        if job.scatters:
+            before.setdefault(self.home[self.providers[job.node][0]], [])
+
+        cluster = None if job.is_call or job.scatters else self._join(job, before)
         if cluster is None:
             self.clusters.append(cluster := Cluster(len(self.clusters), job.axes))
         cluster.jobs.append(job)
@@ -139,7 +142,8 @@ class _Fuser:
         )
         recent = [c for c in reversed(self.clusters[-UNRELATED_CANDIDATES:]) if c not in before]
         for cluster in related[: 2 * UNRELATED_CANDIDATES] + recent:
-            if cluster.jobs[0].is_call or cluster.length + job.length > MAX_KERNEL_LENGTH:
+            first = cluster.jobs[0]
+            if first.is_call or first.scatters or cluster.length + job.length > MAX_KERNEL_LENGTH:
                 continue
             space = _shared_space(cluster.axes, job.axes)
             if (

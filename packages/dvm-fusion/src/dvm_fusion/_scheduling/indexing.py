@@ -53,7 +53,8 @@ class IndexSpace:
 
     def index_over(self, axes: Sequence[int], shape: Shape) -> Index:
         """The index that runs through `shape` in step with these axes."""
-        return self.reshaped(tuple(map(Affine.of, axes)), tuple(self.extents[a] for a in axes), shape)
+        index, sizes = tuple(map(Affine.of, axes)), tuple(self.extents[a] for a in axes)
+        return index if sizes == shape else self.reshaped(index, sizes, shape)
 
     def reshaped(self, index: Index, shape: Shape, source_shape: Shape) -> Index:
         factors = common_factors(shape, source_shape)

@@ -22,6 +22,8 @@ RECOMPUTED_COST = 3  # up to this, computing a value again beats storing it
 MAX_INLINED_NODES = 100  # bounds a kernel's length, and the emitter's recursion
 MAX_MASKED_PARTS = 3  # a masked cat computes every part for every element
 
+_VIEWS = (ir.View, ir.Reshape)
+
 # An iteration space with neighbouring axes of one kind merged.
 Signature: TypeAlias = tuple[loop.Axis, ...]
 
@@ -66,24 +68,44 @@ class Job:
         return self.buffer.strides is None and self.overwrites is None
 
     @property
+    def scatters(self) -> bool:
+        return self.node is self.provides and isinstance(self.node, ir.Scatter)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each value that it computes is the buffer's last word on that element."""
+        return not self.slice_start and not isinstance(self.provides, ir.Scatter)
+
+    @property
     def reduced_dims(self) -> tuple[int, ...]:
-        return self.node.dims if self.node is self.provides and isinstance(self.node, ir.Reduce) else ()
+        match self.node if self.node is self.provides else None:
+            case ir.Reduce(dims=dims):
+                return dims
+            case ir.Scan(dim=dim):
+                return (dim,)
+            case ir.Scatter(dims=kept, args=(_, values, *_)):
+                return tuple(dim for dim in range(values.rank) if dim not in kept)
+        return ()
 
     @property
     def loop_shape(self) -> Shape:
         if self.slice_start and self.extent is not None:
             return with_size(self.node.shape, self.slice_start[0], self.extent)
+        if self.scatters:
+            return self.node.args[1].shape
         return self.node.args[0].shape if self.reduced_dims else self.node.shape
 
-    def position(self, index: Index) -> Index:
+    def position(self, emitter: Emitter, index: Index) -> Index:
         """Where in the buffer this point of the loop is stored."""
-        if self.reduced_dims:
+        if isinstance(self.node, ir.Scatter) and self.scatters:
+            return emitter.indexed(self.node, index)
+        if isinstance(self.node, ir.Reduce) and self.reduced_dims:
             return tuple(ZERO if dim in self.reduced_dims else i for dim, i in enumerate(index))
         dim, start = self.slice_start or (None, 0)
         return tuple(i.shifted(start) if d == dim else i for d, i in enumerate(index))
 
     def evaluate(self, emitter: Emitter, index: Index) -> int:
-        index = index if self.extent is None else self.position(index)
+        index = index if self.extent is None else self.position(emitter, index)
         return (emitter.compute if self.node is self.provides else emitter.value)(self.node, index)
 
 
@@ -93,9 +115,19 @@ def _broadcasts(user: Node, arg: Node) -> bool:
         return any(size != 1 and dim not in used for dim, size in enumerate(user.shape))
     if isinstance(user, ir.Gather) and arg is user.args[0]:
         return False
+    if isinstance(user, ir.Scatter):
+        return arg in user.args[2:] and product(arg.shape) != product(user.args[1].shape)
     if arg.shape == user.shape or not isinstance(user, ir.Apply | ir.Gather):
         return False
     return bool(product(arg.shape) != product(user.shape))
+
+
+def _cost(node: Node) -> int:
+    if isinstance(node, ir.Apply):
+        return ELEMENTWISE[node.op].cost
+    if isinstance(node, ir.Convert):  # AVX2 makes an int64 of a float one element at a time
+        return 4 * (node.dtype == torch.int64 and node.args[0].dtype.is_floating_point)
+    return 2 * isinstance(node, ir.Cat | ir.Gather)
 
 
 def _choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Node]:
@@ -104,7 +136,9 @@ def _choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Nod
     for node in nodes:
         if isinstance(node, ir.Matmul):
             roots.update((node, *node.args))
-        elif isinstance(node, ir.Reduce) or (isinstance(node, ir.Cat) and len(node.args) > MAX_MASKED_PARTS):
+        elif isinstance(node, (ir.Reduce, ir.Scan, ir.Scatter)) or (
+            isinstance(node, ir.Cat) and len(node.args) > MAX_MASKED_PARTS
+        ):
             roots.add(node)
 
     # A node is repeated if it has several users or is broadcast, directly or through its views.
@@ -112,31 +146,24 @@ def _choose_roots(graph: Graph, nodes: list[Node], forced: set[Node]) -> set[Nod
     for output in graph.outputs:
         uses[output.node] += 1
     for user in reversed(nodes):
-        passed_on = uses[user] if isinstance(user, ir.View | ir.Reshape) and user not in roots else 1
+        passed_on = uses[user] if isinstance(user, _VIEWS) and user not in roots else 1
         for arg in set(user.args):
             uses[arg] += passed_on + (_broadcasts(user, arg) and product(arg.shape) != 1)
 
-    cost: dict[Node, int] = {}
-    length: dict[Node, int] = {}
-    streams: dict[Node, frozenset[Node]] = {}  # the tensors of its own size that a node reads
+    # What a use of each node costs, its length, and the tensors of its own size that it reads.
+    inlined: dict[Node, tuple[int, int, frozenset[Node]]] = {}
+    nothing: frozenset[Node] = frozenset()
     for node in nodes:
-        cost[node] = (
-            ELEMENTWISE[node.op].cost
-            if isinstance(node, ir.Apply)
-            else 2 * isinstance(node, ir.Cat | ir.Gather)
-        )
-        length[node], streams[node] = 1, frozenset()
+        cost, length, streams = _cost(node), 1, nothing
         for arg in set(node.args):
-            cost[node] += cost[arg]
-            length[node] += length[arg]
-            if streams[arg] and not _broadcasts(node, arg):
-                streams[node] |= streams[arg]
-        cheap = cost[node] <= RECOMPUTED_COST and len(streams[node]) <= 1
-        is_view = isinstance(node, ir.View | ir.Reshape)
-        if length[node] > MAX_INLINED_NODES or (uses[node] > 1 and not cheap and not is_view):
+            own_cost, own_length, own_streams = inlined[arg]
+            cost, length = cost + own_cost, length + own_length
+            if not own_streams <= streams and not _broadcasts(node, arg):
+                streams |= own_streams
+        cheap = (cost <= RECOMPUTED_COST and len(streams) <= 1) or isinstance(node, _VIEWS)
+        if length > MAX_INLINED_NODES or (uses[node] > 1 and not cheap):
             roots.add(node)
-        if node in roots:
-            cost[node], length[node], streams[node] = 0, 1, frozenset([node])
+        inlined[node] = (0, 1, frozenset([node])) if node in roots else (cost, length, streams)
     return roots
 
 
@@ -165,7 +192,9 @@ def _study(job: Job, roots: set[Node]) -> None:
     def length_over(axes: list[loop.Axis]) -> int:
         job.axes, job.reads, builder = axes, [], loop.Builder(axes)
         emitter = Emitter(builder, functools.partial(fetch, builder))
-        job.evaluate(emitter, emitter.space.index_over(range(len(axes)), job.loop_shape))
+        index = emitter.space.index_over(range(len(axes)), job.loop_shape)
+        job.evaluate(emitter, index)
+        job.position(emitter, index)
         return len(builder.values)
 
     reduced = job.reduced_dims
@@ -237,6 +266,8 @@ def _make_jobs(graph: Graph, nodes: list[Node], reshapes: set[Node]) -> Work:
             for part in node.args:
                 jobs.append(Job(part, buffers[node], node, (node.dim, start)))
                 start = canonical(start + part.shape[node.dim])
+        elif isinstance(node, ir.Scatter):
+            jobs += [Job(node.args[0], buffers[node], node), Job(node, buffers[node], node)]
         elif node not in read and (cat := _cat_of_equal_parts(node, roots)) is not None:
             # One loop over a part's shape then serves them all, with no masks.
             dim, extent = cat.dim + node.rank - cat.rank, cat.args[0].shape[cat.dim]

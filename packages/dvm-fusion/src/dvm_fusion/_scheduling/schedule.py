@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._ir import loop
 from .._ir.sizes import Index
-from .._ir.tensor import Graph, Node
+from .._ir.tensor import Graph, Node, Scatter
 from .emit import Emitter
 from .fuse import Cluster, axes_taken, fuse
 from .indexing import splitting_axes
@@ -50,10 +50,11 @@ def _emit(cluster: Cluster, axes: list[loop.Axis], work: Work, needed: set[Buffe
     for job in cluster.jobs:
         index = emitter.space.index_over(axes_taken(axes, job.axes), job.loop_shape)
         value = read(job.copies.buffer, index) if job.copies else job.evaluate(emitter, index)
-        if not job.slice_start and job.overwrites is None:
+        if job.is_whole and job.overwrites is None:
             computed[job.buffer] = value
         if job.buffer.visible or job.buffer in needed:
-            builder.store(argument(job.buffer), job.position(index), value)
+            op = job.node.op if isinstance(job.node, Scatter) and job.scatters else ""
+            builder.store(argument(job.buffer), job.position(emitter, index), value, op)
     return Launch(builder.finish(), tuple(arguments), tuple(emitter.computed))
 
 

@@ -13,7 +13,7 @@ from .._spec import KernelSpec
 from .expressions import to_cpp
 
 # These need more than vectors in order, so the VM runs them, with all that leads up to them.
-_INTERPRETED = ("gather", "index", "is_negative", "check_index", "check_divisor")
+_INTERPRETED = ("gather", "index", "is_negative", "check_index", "check_divisor", "philox", *primitives.SCANS)
 _TYPES = {
     torch.float32: "float",
     torch.float64: "double",
@@ -31,7 +31,7 @@ class Generated(NamedTuple):
 
 
 def _interpreted_first(kernel: loop.Kernel, section: sweeps.Section) -> tuple[sweeps.Section, int]:
-    if any(step.op == "scatter" for step in section.steps):
+    if any(step.op.startswith("scatter") for step in section.steps):
         return section, len(section.steps)
     computed = {step.value for step in section.steps if step.action is sweeps.Action.COMPUTE}
     early: set[int] = set()
@@ -187,7 +187,7 @@ def generate(spec: KernelSpec) -> Generated:
     for position, section in enumerate(sections):
         if section.scope == loop.Scope.SWEEP:
             sections[position], interpreted[position] = _interpreted_first(kernel, section)
-    code = bytecode.assemble_plainly(kernel, sections)
+    code = bytecode.assemble_sections(kernel, sections)
 
     prologue = list(zip(sections[0].steps, code.sections[0][1], strict=True))
     constants = {i.result or 0: i for step, i in prologue if kernel.values[step.value].op == "constant"}

@@ -43,7 +43,7 @@ class NpuInductorKernel:
             raise CannotCompile(f"the library of {spec} is for another kernel or another version")
         weakref.finalize(self, self._exports.release, key).atexit = False
         self._key, self._tiling = key, Tiling()
-        self._instructions = vm.Kernel(spec.name, library.generated.bytecode, spec.options.isa)
+        self._instructions = vm.Kernel(spec.name, library.generated.bytecode, spec.options.isa, "library")
         self._log_path = spec.options.debug_log and os.fsencode(spec.options.debug_log)
 
     @property

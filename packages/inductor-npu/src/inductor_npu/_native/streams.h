@@ -180,7 +180,7 @@ class Folder {
 
   DVM_INLINE void start_row(int64_t row) {
     lanes_ = Lanes();
-    if (Across && row % reducer::kFoldedRows == 0)
+    if (Across && row % kFoldedRows == 0)
       for (int64_t c = 0; c < columns_; c += kBlock) memory_[c / kBlock] = Lanes();
   }
 
@@ -200,7 +200,7 @@ class Folder {
   DVM_INLINE void end_row(const Tile& tile, int64_t row) {
     if constexpr (!Across) {
       Reduction::absorb(totals_[tile.row + row], lanes_.fold());
-    } else if (row + 1 == tile.rows || (row + 1) % reducer::kFoldedRows == 0) {
+    } else if (row + 1 == tile.rows || (row + 1) % kFoldedRows == 0) {
       for (int64_t c = 0; c < columns_; c += kBlock)
         memory_[c / kBlock].join_columns(totals_ + tile.column, c, reducer::Tail(columns_));
     }

@@ -27,13 +27,12 @@ struct Dense {
 
 class Fused {
  public:
-  Fused(const Program& program, const Tiling& tiling, std::vector<void*> tensors, std::vector<Scalar> scalars,
-        const Execution& execution)
-      : program_(program),
-        tiling_(tiling),
-        tensors_(std::move(tensors)),
-        scalars_(std::move(scalars)),
-        execution_(execution) {}
+  explicit Fused(Ready ready)
+      : program_(*ready.program),
+        tiling_(*ready.tiling),
+        tensors_(std::move(ready.tensors)),
+        scalars_(std::move(ready.scalars)),
+        execution_(ready.execution) {}
 
   bool touches(const void* data, int64_t bytes) const;
   bool has_reductions() const { return program_.has_reduced_axes; }

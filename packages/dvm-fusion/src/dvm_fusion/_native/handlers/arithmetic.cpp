@@ -53,7 +53,7 @@ void check_divisor(const Instruction& in, Frame& frame) {
   const T* divisors = expanded<T>(frame.registers[in.sources[0]], frame);
   for (int64_t i = 0; i < frame.tile.count; ++i)
     if (divisors[i] == 0) frame.failure = {Fault::kDivisionByZero};
-  Mapping<op::copy, kCheap, 0, T, T>::handle(in, frame);
+  Mapping<op::copy, kCheap, T, T>::handle(in, frame);
 }
 
 // check_index(index, size, lowest) is the index, counted from the end if it is negative.
@@ -71,9 +71,14 @@ void check_index(const Instruction& in, Frame& frame) {
     if (!source.skip) return set_uniform(result, checked(*held));
     return set_by_row<int64_t>(result, frame.tile, [&](int64_t row) { return checked(held[row * source.skip]); });
   }
-  const int64_t* from = expanded<int64_t>(source, frame);
-  int64_t* to = claim_home<int64_t>(result);
-  for (int64_t i = 0; i < frame.tile.count; ++i) to[i] = checked(from[i]);
+  const bool repeats = repeats_a_row(source, frame.tile);
+  const int64_t* from = repeats ? static_cast<const int64_t*>(source.data) : expanded<int64_t>(source, frame);
+  int64_t* __restrict to = claim_home<int64_t>(result);
+  const int64_t count = repeats ? frame.tile.columns : frame.tile.count;
+  result.skip = repeats ? source.skip : 0;
+  int64_t signs = 0;  // no branch, so that it is vectorised
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i], signs |= from[i] | (size - 1 - from[i]);
+  for (int64_t i = 0; signs < 0 && i < count; ++i) to[i] = checked(from[i]);
 }
 
 template <class T>

@@ -24,8 +24,8 @@ template <class Result, class... Sources>
 Opcode& declare(OpcodeTable& table, const char* name, Kind kind, Handler handler, int cost = 1) {
   if (table.count == OpcodeTable::kCapacity) __builtin_trap();
   static_assert(sizeof...(Sources) <= kMaxSources);
-  Opcode& opcode = table.opcodes[table.count++] = {name, kind, kType<Result>, {kType<Sources>...}, cost, false, handler,
-                                                   {},   {},   false};
+  Opcode& opcode =
+      table.opcodes[table.count++] = {name, kind, kType<Result>, {kType<Sources>...}, cost, false, handler, {}, {}};
   for (int k = sizeof...(Sources); k < kMaxSources; ++k) opcode.sources[k] = Type::kNone;
   return opcode;
 }
@@ -42,22 +42,14 @@ DVM_INLINE void set_uniform(Register& r, T value) {
   fill(static_cast<T*>(r.home), value, kBlock);
   r.data = r.home;
   r.step = r.skip = 0;
-  r.narrow = false;
   r.loader = nullptr;
-}
-
-template <class T>
-DVM_INLINE T* claim_home(Register& r) {
-  r.data = r.home;
-  r.step = kBlock;
-  r.skip = 0;
-  r.narrow = false;
-  r.loader = nullptr;
-  return static_cast<T*>(r.home);
 }
 
 // Whether a register's rows may lie apart.
 DVM_INLINE bool has_long_rows(const Tile& tile) { return tile.rows > 1 && tile.columns >= kBlock; }
+
+// Whether it holds one row, which stands for all.
+DVM_INLINE bool repeats_a_row(const Register& r, const Tile& tile) { return r.skip == (r.step ? -tile.columns : 0); }
 
 // Gives each row one value, `value_of(row)`.
 template <class T, class ValueOf>
@@ -97,25 +89,6 @@ DVM_INLINE const T* expanded(const Register& r, Frame& frame) {
 template <class T>
 DVM_INLINE Rows<T> rows_of(const Register& r, Frame& frame) {
   return r.step ? rows_as_held<T>(r, frame.tile) : Rows<T>{expanded<T>(r, frame), frame.tile.columns};
-}
-
-DVM_INLINE int64_t tile_origin(const Cursor& cursor, const Tile& tile) {
-  return cursor.origin + tile.row * cursor.row_stride + tile.column * cursor.column_stride;
-}
-
-DVM_INLINE bool within(int64_t offset, int64_t span) { return uint64_t(offset) < uint64_t(span); }
-
-DVM_INLINE bool covers(int64_t first, int64_t down, int64_t along, int64_t span) {
-  return within(first, span) && within(first + down, span) && within(first + along, span) &&
-         within(first + down + along, span);
-}
-
-DVM_INLINE bool in_order(const Cursor& cursor, const Tile& tile) {
-  return cursor.column_stride == 1 && (tile.rows == 1 || cursor.row_stride == tile.columns);
-}
-
-DVM_INLINE void* kept_tile(const Instruction& in, const Frame& frame) {
-  return frame.kept + in.operand * frame.kept_pitch;
 }
 
 // Where an instruction writes a whole tile: if it can, where the next one would copy it to.

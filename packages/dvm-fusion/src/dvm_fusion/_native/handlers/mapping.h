@@ -2,17 +2,10 @@
 #pragma once
 
 #include "handlers/handlers.h"
-#include "handlers/widener.h"
 #include "math/ops.h"
 
 namespace dvm {
 namespace {
-
-#ifdef DVM_SOFTWARE_FMA
-constexpr bool kIsLastResort = true;  // few processors need this build, so it is kept small
-#else
-constexpr bool kIsLastResort = false;
-#endif
 
 template <class... T>
 constexpr int kWidest = ((sizeof(T) == 8) || ...) ? 8 : 4;
@@ -51,93 +44,47 @@ DVM_INLINE void for_each_block(int64_t length, Visit visit) {
   }
 }
 
-// `Likely` has a bit for each operand that is often the same along a row. Floats, which take most of
-// the time, get a loop for each set of those, in which they stay in the processor's registers.
-template <class Op, int Cost, int Likely, class Out, class... In>
+template <class Op, int Cost, class Out, class... In>
 class Mapping {
-  static constexpr auto kOperands = std::index_sequence_for<In...>{};
-  static constexpr int kCount = sizeof...(In), kAll = (1 << kCount) - 1, kLanes = kVectorBytes / kWidest<Out, In...>;
+  static constexpr int kLanes = kVectorBytes / kWidest<Out, In...>;
   static constexpr bool kUnrolled = Cost < kSeries || (Cost == kSeries && kWidest<In...> == 4);
-  static constexpr bool kSpecialised =
-      !kIsLastResort && kUnrolled && kWidest<Out, In...> == 4 && (std::is_same_v<In, float> || ...);
 
  public:
-  static constexpr bool kWidens = kHasWidener && kSpecialised;
-
-  static void handle(const Instruction& in, Frame& frame) {
-    if constexpr (kWidens)
-      for (int k = 0; k < kCount; ++k)
-        if (frame.registers[in.sources[k]].narrow) return handle_narrow(in, frame);
-    Mapping().template run<false>(in, frame, kOperands);
-  }
+  static void handle(const Instruction& in, Frame& frame) { run(in, frame, std::index_sequence_for<In...>{}); }
 
  private:
-  static __attribute__((noinline)) void handle_narrow(const Instruction& in, Frame& frame) {
-    Mapping().template run<true>(in, frame, kOperands);
-  }
-
-  template <bool Narrow, class T>
-  static DVM_INLINE Vec<T, kLanes> read(const Widener& widener, const char* from, int64_t at) {
-    if constexpr (Narrow && std::is_same_v<T, float>) {
-      return widener(from, at);
-    } else {
-      return load<Vec<T, kLanes>>(from + at * sizeof(T));
-    }
-  }
-
-  template <bool Narrow, size_t... K>
-  DVM_INLINE void run(const Instruction& in, Frame& frame, std::index_sequence<K...>) {
+  template <size_t... K>
+  static DVM_INLINE void run(const Instruction& in, Frame& frame, std::index_sequence<K...>) {
     const Register* const sources[] = {frame.registers + in.sources[K]...};
     Register& result = frame.registers[in.result];
-    const int uniform = ((!sources[K]->step << K) | ...);
     const bool apart = (sources[K]->skip | ...);
-    if (uniform == kAll) {
-      to_ = claim_home<Out>(result);
+    Out* to;
+    int64_t rows, length, to_pitch;
+    if ((!sources[K]->step && ...)) {
+      to = claim_home<Out>(result);
       result.step = 0, result.skip = apart ? kBlock : 0;
-      rows_ = apart ? frame.tile.rows : 1, length_ = to_pitch_ = kBlock;
+      rows = apart ? frame.tile.rows : 1, length = to_pitch = kBlock;
+    } else if (apart && (repeats_a_row(*sources[K], frame.tile) && ...)) {
+      to = claim_home<Out>(result);
+      rows = 1, length = to_pitch = frame.tile.columns, result.skip = -length;
     } else {
-      to_ = claim_destination<Out>(in, frame);
-      rows_ = apart || result.skip ? frame.tile.rows : 1;
-      length_ = rows_ > 1 ? frame.tile.columns : frame.tile.count;
-      to_pitch_ = length_ + result.skip;
+      to = claim_destination<Out>(in, frame);
+      rows = apart || result.skip ? frame.tile.rows : 1;
+      length = rows > 1 ? frame.tile.columns : frame.tile.count;
+      to_pitch = length + result.skip;
     }
-    ((from_[K] = static_cast<const char*>(sources[K]->data)), ...);
-    ((pitches_[K] = ((sources[K]->step ? length_ : 0) + sources[K]->skip) *
-                    (Narrow ? element_bytes<In>(*sources[K]) : int64_t(sizeof(In)))),
-     ...);
-    const Widener wideners[] = {Widener(*sources[K])...};
-
+    const char* from[] = {static_cast<const char*>(sources[K]->data)...};
+    const int64_t pitches[] = {((sources[K]->step ? length : 0) + sources[K]->skip) * int64_t(sizeof(In))...};
+    const int64_t masks[] = {-int64_t(sources[K]->step != 0)...};
     Prefetcher prefetcher;
     if constexpr (Cost > kCheap) prefetcher.prepare(in, frame);
-    if constexpr (kSpecialised)
-      if (uniform != kAll && !(uniform & ~Likely))
-        return run_with<Narrow, Likely>(uniform, wideners, prefetcher, kOperands);
-    const int64_t masks[] = {-int64_t(sources[K]->step != 0)...};
-    for (; rows_; --rows_, to_ += to_pitch_, ((from_[K] += pitches_[K]), ...)) {
-      for_each_block(length_, [&](int64_t at) __attribute__((always_inline)) {
+    for (; rows; --rows, to += to_pitch, ((from[K] += pitches[K]), ...)) {
+      for_each_block(length, [&](int64_t at) __attribute__((always_inline)) {
         prefetcher.next_block();
-        write_block(to_ + at, [&](int lane) __attribute__((always_inline)) {
-          return Op::apply(read<Narrow, In>(wideners[K], from_[K], (at & masks[K]) + lane)...);
+        write_block(to + at, [&](int lane) __attribute__((always_inline)) {
+          return Op::apply(load<Vec<In, kLanes>>(from[K] + ((at & masks[K]) + lane) * sizeof(In))...);
         });
       });
-    }
-  }
-
-  template <bool Narrow, int Uniform, size_t... K>
-  DVM_INLINE void run_with(int uniform, const Widener* wideners, Prefetcher& prefetcher, std::index_sequence<K...>) {
-    if constexpr (Uniform != 0)
-      if (uniform != Uniform) return run_with<Narrow, (Uniform - 1) & Likely>(uniform, wideners, prefetcher, kOperands);
-    if constexpr (Uniform != kAll) {
-      for (; rows_; --rows_, to_ += to_pitch_, ((from_[K] += pitches_[K]), ...)) {
-        const Floats same[] = {load<Floats>(from_[K])...};
-        for_each_block(length_, [&](int64_t at) __attribute__((always_inline)) {
-          prefetcher.next_block();
-          write_block(to_ + at, [&](int lane) __attribute__((always_inline)) {
-            return Op::apply(Uniform >> K & 1 ? (Vec<In>)same[K]
-                                              : read<Narrow, In>(wideners[K], from_[K], at + lane)...);
-          });
-        });
-      }
     }
   }
 
@@ -155,18 +102,12 @@ class Mapping {
       for (int lane = 0; lane < kBlock; lane += kLanes) store(to + lane, compute(lane));
     }
   }
-
-  Out* to_;
-  const char* from_[kCount];
-  int64_t rows_, length_, to_pitch_, pitches_[kCount];
 };
 
 template <class Op, int Cost, class Out, class... In>
 void add(OpcodeTable& table, const char* name) {
-  constexpr int all_but_the_first = (1 << sizeof...(In)) - 2;  // the assembler sees to that order where it may
-  using Loop = Mapping<Op, Cost, all_but_the_first, Held<Out>, Held<In>...>;
-  Opcode& opcode = declare<Out, In...>(table, name, Kind::kCompute, Loop::handle, Cost);
-  opcode.leaves_memory_idle = Cost > kCheap, opcode.widens = Loop::kWidens;
+  const Handler handler = Mapping<Op, Cost, Held<Out>, Held<In>...>::handle;
+  declare<Out, In...>(table, name, Kind::kCompute, handler, Cost).leaves_memory_idle = Cost > kCheap;
 }
 
 }  // namespace

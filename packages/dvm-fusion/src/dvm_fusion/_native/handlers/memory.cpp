@@ -1,6 +1,5 @@
 // Instructions that bring values into registers and take them out again.
 #include "handlers/handlers.h"
-#include "handlers/widener.h"
 #include "math/formats.h"
 #include "math/transpose.h"
 
@@ -103,38 +102,38 @@ DVM_INLINE void read_tile(Register& r, const Cursor& cursor, int64_t first, cons
   read_rows<Format>(r, data + first, cursor, tile);
 }
 
-// Points the register at a tile of bfloat16s, if that lies in rows.
-DVM_INLINE bool leave_narrow(Register& r, const Cursor& cursor, int64_t first, const Tile& tile) {
-  const bool apart = !in_order(cursor, tile);
-  if (cursor.updated || (apart && !(cursor.column_stride == 1 && has_long_rows(tile)))) return false;
-  const int64_t down = apart ? (tile.rows - 1) * cursor.row_stride : 0, along = apart ? tile.columns : tile.reach;
-  if (!covers(first, down, along - 1 + kWidenerOverrun, cursor.span)) return false;
-  claim_home<float>(r);
-  r.data = static_cast<const uint16_t*>(cursor.data) + first;
-  r.skip = apart ? cursor.row_stride - tile.columns : 0;
-  return r.narrow = true;
-}
-
 template <class Format>
 void load_tile(const Instruction& in, Frame& frame) {
   const Cursor& cursor = frame.cursors[in.operand];
   const Tile& tile = frame.tile;
   const int64_t first = tile_origin(cursor, tile);
   Register& r = frame.registers[in.result];
-  if constexpr (kHasWidener && std::is_same_v<Format, format::bfloat16>)
-    if (in.may_stay_narrow && frame.interpreted && leave_narrow(r, cursor, first, tile)) return;
   if (r.loader == &in && r.loaded_from == first && r.loaded_rows == tile.rows && r.loaded_columns == tile.columns)
     return;
   read_tile<Format>(r, cursor, first, tile);
-  if (!cursor.updated)
+  if (in.recurs && !cursor.updated)
     r.loader = &in, r.loaded_from = first, r.loaded_rows = tile.rows, r.loaded_columns = tile.columns;
 }
 
 // Whether a row that is moved by these offsets lies in one piece inside its tensor.
 DVM_INLINE bool is_one_run(const Cursor& cursor, int64_t first, const int64_t* moves, int64_t along, int64_t columns) {
+  if (cursor.column_stride != 1 || moves[(columns - 1) * along] != *moves) return false;
   int64_t differences = 0;
   for (int64_t c = 0; c < columns * along; ++c) differences |= moves[c] ^ moves[0];
-  return !differences && cursor.column_stride == 1 && covers(first + *moves, 0, columns - 1, cursor.span);
+  return !differences && covers(first + *moves, 0, columns - 1, cursor.span);
+}
+
+template <class Visit>
+DVM_INLINE void for_each_place(const Cursor& cursor, int64_t first, const int64_t* moves, int64_t along,
+                               int64_t columns, Visit visit) {
+  const auto run = [&](int64_t stride, int64_t step) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < columns; ++c) {
+      const int64_t at = first + c * stride + moves[c * step];
+      visit(c, at, within(at, cursor.span));
+    }
+  };
+  along && !cursor.column_stride ? run(0, 1) : run(cursor.column_stride, along);
 }
 
 // A load whose element offsets are moved by a register's.
@@ -154,10 +153,9 @@ void gather_tile(const Instruction& in, Frame& frame) {
       format::read_run<Format>(to, data + (first + *moves), tile.columns);
       continue;
     }
-    for (int64_t c = 0; c < tile.columns; ++c) {
-      const int64_t at = first + c * cursor.column_stride + moves[c * along];
-      to[c] = within(at, cursor.span) ? Format::read(data[at]) : 0;
-    }
+    for_each_place(cursor, first, moves, along, tile.columns, [&](int64_t c, int64_t at, bool is_inside) {
+      to[c] = __builtin_expect(is_inside, 1) ? Format::read(data[at]) : 0;
+    });
   }
 }
 
@@ -167,8 +165,14 @@ void store_tile(const Instruction& in, Frame& frame) {
   const Cursor& cursor = frame.cursors[in.operand];
   const Tile& tile = frame.tile;
   auto* to = static_cast<typename Format::Stored*>(cursor.data) + tile_origin(cursor, tile);
-  const auto [from, pitch] = rows_of<typename Format::Value>(frame.registers[in.sources[0]], frame);
+  const Register& source = frame.registers[in.sources[0]];
   const int64_t rows = tile.rows, columns = tile.columns, down = cursor.row_stride, along = cursor.column_stride;
+  if (!source.step && !source.skip && in_order(cursor, tile)) {
+    const auto value = Format::write(*static_cast<const typename Format::Value*>(source.data));
+    for (int64_t i = 0, count = tile.count; i < count; ++i) to[i] = value;
+    return;
+  }
+  const auto [from, pitch] = rows_of<typename Format::Value>(source, frame);
   if (static_cast<const void*>(from) == to && along == 1 && (rows == 1 || pitch == down)) return;
   if constexpr (kTransposable<Format>) {
     if (down == 1 && rows >= kSquare && columns >= kSquare) return transpose(to, along, from, pitch, columns, rows);
@@ -187,8 +191,21 @@ void store_tile(const Instruction& in, Frame& frame) {
   }
 }
 
+#define DVM_COMBINATION(name, ...)         \
+  struct name {                            \
+    template <class T>                     \
+    static DVM_INLINE T next(T old, T x) { \
+      return __VA_ARGS__;                  \
+    }                                      \
+  };
+DVM_COMBINATION(Sum, old + x)
+DVM_COMBINATION(Product, old* x)
+DVM_COMBINATION(Highest, (x > old) | (x != x) ? x : old)
+DVM_COMBINATION(Lowest, (x < old) | (x != x) ? x : old)
+
 // A store whose element offsets are moved by a register's. After a bad index, those mean nothing.
-template <class Format>
+// `Combine` makes the new element from the old one, unless it is void.
+template <class Format, class Combine>
 void scatter_tile(const Instruction& in, Frame& frame) {
   if (frame.failure.fault != Fault::kNone) return;
   const Cursor cursor = frame.cursors[in.operand];
@@ -199,14 +216,21 @@ void scatter_tile(const Instruction& in, Frame& frame) {
   const int64_t along = offsets.step != 0;
   auto* const data = static_cast<typename Format::Stored*>(cursor.data);
   int64_t first = tile_origin(cursor, tile);
+  const auto put = [](typename Format::Stored& to, typename Format::Value x) {
+    if constexpr (!std::is_void_v<Combine>) x = Combine::next(Format::read(to), x);
+    to = Format::write(x);
+  };
   for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, from += pitch, moves += move_pitch) {
-    if (is_one_run(cursor, first, moves, along, tile.columns)) {
-      format::write_run<Format>(data + (first + *moves), from, tile.columns);
-      continue;
+    if (!is_one_run(cursor, first, moves, along, tile.columns)) {
+      for_each_place(cursor, first, moves, along, tile.columns,
+                     [&, from = from](int64_t c, int64_t at, bool is_inside) {
+                       if (__builtin_expect(is_inside, 1)) put(data[at], from[c]);
+                     });
+    } else if (auto* const to = data + (first + *moves); std::is_void_v<Combine>) {
+      format::write_run<Format>(to, from, tile.columns);
+    } else {
+      for (int64_t c = 0; c < tile.columns; ++c) put(to[c], from[c]);
     }
-    for (int64_t c = 0; c < tile.columns; ++c)
-      if (const int64_t at = first + c * cursor.column_stride + moves[c * along]; within(at, cursor.span))
-        data[at] = Format::write(from[c]);
   }
 }
 
@@ -216,8 +240,12 @@ void index_tile(const Instruction& in, Frame& frame) {
   int64_t first = tile_origin(cursor, tile);
   if ((tile.rows == 1 || !cursor.row_stride) && (tile.columns == 1 || !cursor.column_stride))
     return set_uniform(frame.registers[in.result], first);
-  int64_t* to = claim_home<int64_t>(frame.registers[in.result]);
-  for (int64_t r = 0; r < tile.rows; ++r, first += cursor.row_stride, to += tile.columns)
+  Register& result = frame.registers[in.result];
+  if (!cursor.column_stride)
+    return set_by_row<int64_t>(result, tile, [&](int64_t r) { return first + r * cursor.row_stride; });
+  int64_t* to = claim_home<int64_t>(result);
+  if (!cursor.row_stride && has_long_rows(tile)) result.skip = -tile.columns;
+  for (int64_t r = 0; r < (result.skip ? 1 : tile.rows); ++r, first += cursor.row_stride, to += tile.columns)
     for (int64_t c = 0; c < tile.columns; ++c) to[c] = first + c * cursor.column_stride;
 }
 
@@ -284,7 +312,14 @@ void add_format(OpcodeTable& table, DType dtype) {
   declare<T>(table, "load", Kind::kLoad, load_tile<Format>).dtype = dtype;
   declare<T, int64_t>(table, "gather", Kind::kLoad, gather_tile<Format>, 4).dtype = dtype;
   declare<void, T>(table, "store", Kind::kStore, store_tile<Format>).dtype = dtype;
-  declare<void, T, int64_t>(table, "scatter", Kind::kStore, scatter_tile<Format>, 4).dtype = dtype;
+  const auto scatter = [&](const char* name, Handler handler) {
+    declare<void, T, int64_t>(table, name, Kind::kStore, handler, 4).dtype = dtype;
+  };
+  scatter("scatter", scatter_tile<Format, void>);
+  if constexpr (!std::is_same_v<T, Bool>) {
+    scatter("scatter_sum", scatter_tile<Format, Sum>), scatter("scatter_prod", scatter_tile<Format, Product>);
+    scatter("scatter_max", scatter_tile<Format, Highest>), scatter("scatter_min", scatter_tile<Format, Lowest>);
+  }
 }
 
 template <class T>

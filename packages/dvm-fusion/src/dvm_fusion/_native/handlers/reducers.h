@@ -14,8 +14,6 @@ namespace dvm {
 namespace {
 namespace reducer {
 
-constexpr int kFoldedRows = 8;
-
 template <class T, class Combine, class AccumulatorType = T>
 struct Simple {
   using Value = T;

@@ -1,15 +1,14 @@
 // Instructions that add a tile to a reduction.
 #include "handlers/handlers.h"
 #include "handlers/reducers.h"
-#include "handlers/widener.h"
-#include "math/formulas.h"
 
 namespace dvm {
 namespace {
 
-// `term(row, column)` is a vector of what is reduced.
-template <class Reduction, class Term>
-DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term) {
+template <class Reduction, class T = typename Reduction::Value>
+void reduce_tile(const Instruction& in, Frame& frame) {
+  const Rows<T> rows = rows_of<T>(frame.registers[in.sources[0]], frame);
+  const auto term = [&](int64_t r, int64_t c) { return load<Vec<T>>(rows.first + r * rows.pitch + c); };
   using Lanes = reducer::Lanes<Reduction>;
   constexpr int width = kLanes<typename Lanes::V>;
   const Tile tile = frame.tile;
@@ -29,7 +28,7 @@ DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term
     const int64_t abreast = kBlock / tile.columns;
     for (int64_t r = 0; r < tile.rows;) {
       Lanes lanes;
-      for (int block = 0; block < reducer::kFoldedRows && r < tile.rows; ++block, r += abreast) {
+      for (int block = 0; block < kFoldedRows && r < tile.rows; ++block, r += abreast) {
         if (r + abreast <= tile.rows) {
           add_block(lanes, r, 0);
         } else {
@@ -41,8 +40,8 @@ DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term
     return;
   }
   if (frame.across) {
-    for (int64_t first = 0; first < tile.rows; first += reducer::kFoldedRows) {
-      const int64_t end = first + reducer::kFoldedRows < tile.rows ? first + reducer::kFoldedRows : tile.rows;
+    for (int64_t first = 0; first < tile.rows; first += kFoldedRows) {
+      const int64_t end = first + kFoldedRows < tile.rows ? first + kFoldedRows : tile.rows;
       for (int64_t c = 0; c < tile.columns; c += kBlock) {
         Lanes lanes;
         for (int64_t r = first; r < end; ++r) add_block(lanes, r, tail.moved(c));
@@ -60,53 +59,12 @@ DVM_INLINE void reduce_tile(const Instruction& in, const Frame& frame, Term term
   }
 }
 
-template <class T>
-constexpr bool kWidens = kHasWidener && std::is_same_v<T, float>;
-
-// The terms of a float register that may be narrow, or the same along a row.
-DVM_INLINE auto widened(const Register& r, const Tile& tile) {
-  const auto [first, pitch] = rows_as_held<char>(r, tile);
-  return [first = first, pitch = pitch, along = -int64_t(r.step != 0), widener = Widener(r)](
-             int64_t row, int64_t column) { return widener(first, row * pitch + (column & along)); };
-}
-
-template <class Reduction, class T>
-void reduce_register(const Instruction& in, Frame& frame) {
-  const Register& source = frame.registers[in.sources[0]];
-  if constexpr (kWidens<T>)
-    if (source.narrow) return reduce_tile<Reduction>(in, frame, widened(source, frame.tile));
-  const Rows<T> rows = rows_of<T>(source, frame);
-  reduce_tile<Reduction>(in, frame,
-                         [&](int64_t r, int64_t c) { return load<Vec<T>>(rows.first + r * rows.pitch + c); });
-}
-
-// A superinstruction: the terms are computed on the way, and never stored.
-template <class Reduction, class Op, class T>
-void reduce_results(const Instruction& in, Frame& frame) {
-  const Register &first = frame.registers[in.sources[0]], &second = frame.registers[in.sources[1]];
-  if constexpr (kWidens<T>) {
-    if (first.narrow || second.narrow) {
-      const auto a = widened(first, frame.tile), b = widened(second, frame.tile);
-      return reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) { return Op::apply(a(r, c), b(r, c)); });
-    }
-  }
-  const Rows<T> a = rows_of<T>(first, frame), b = rows_as_held<T>(second, frame.tile);
-  const auto run = [&](int64_t along) __attribute__((always_inline)) {
-    reduce_tile<Reduction>(in, frame, [&](int64_t r, int64_t c) {
-      return Op::apply(load<Vec<T>>(a.first + r * a.pitch + c), load<Vec<T>>(b.first + r * b.pitch + c * along));
-    });
-  };
-  second.step ? run(1) : run(0);
-}
-
-template <class Reduction, class... Sources>
-void add(OpcodeTable& table, const char* name, Handler handler) {
+template <class Reduction>
+void add(OpcodeTable& table, const char* name) {
   using T = typename Reduction::Value;
   using Accumulator = typename Reduction::Accumulator;
   static_assert(sizeof(Accumulator) <= kAccumulatorBytes);
-  Opcode& opcode = declare<T, Sources...>(table, name, Kind::kReduce, handler, sizeof...(Sources));
-  opcode.widens = kWidens<T>;
-  Reducer& reducer = opcode.reducer;
+  Reducer& reducer = declare<T, T>(table, name, Kind::kReduce, reduce_tile<Reduction>).reducer;
   reducer.reset = [](void* totals, int64_t count) {
     for (int64_t i = 0; i < count; ++i) static_cast<Accumulator*>(totals)[i] = Reduction::kIdentity;
   };
@@ -120,27 +78,10 @@ void add(OpcodeTable& table, const char* name, Handler handler) {
   };
 }
 
-struct Summing {
-  static constexpr const char* kName = "sum";
-};
-
-template <class Formula, class T>
-void add_sum_of(OpcodeTable& table) {
-  const char* name = formula::kNameOf<formula::Call<Summing, Formula>>.text;
-  add<reducer::sum<T>, T, T>(table, name, reduce_results<reducer::sum<T>, Formula, T>);
-}
-
 template <class T>
 void add_all(OpcodeTable& table) {
-  add<reducer::sum<T>, T>(table, "sum", reduce_register<reducer::sum<T>, T>);
-  add<reducer::prod<T>, T>(table, "prod", reduce_register<reducer::prod<T>, T>);
-  add<reducer::max<T>, T>(table, "max", reduce_register<reducer::max<T>, T>);
-  add<reducer::min<T>, T>(table, "min", reduce_register<reducer::min<T>, T>);
-  if constexpr (std::is_floating_point_v<T>) {
-    using namespace formula;
-    add_sum_of<Mul<V<0>, V<1>>, T>(table);
-    add_sum_of<Mul<Sub<V<0>, V<1>>, Sub<V<0>, V<1>>>, T>(table);
-  }
+  add<reducer::sum<T>>(table, "sum"), add<reducer::prod<T>>(table, "prod");
+  add<reducer::max<T>>(table, "max"), add<reducer::min<T>>(table, "min");
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ struct bfloat16 : Plain<uint16_t, float> {
   template <class Unsigned, class Float>
   static DVM_INLINE Unsigned rounded_bits(Float x) {
     const auto raw = load<Unsigned>(&x);
-    return x != x ? raw | 0x400000 : rounded_number(raw);
+    return blend(x != x, raw | 0x400000, rounded_number(raw));
   }
   static DVM_INLINE float read(uint16_t x) {
     const uint32_t raw = uint32_t(x) << 16;

@@ -28,7 +28,7 @@ DVM_INLINE V magnitude(V x) {
   if constexpr (kIsFloat<V>) {
     return vmath::abs(x);
   } else {
-    return x < 0 ? -x : x;
+    return blend(x < 0, -x, x);
   }
 }
 

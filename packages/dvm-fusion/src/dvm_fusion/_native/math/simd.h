@@ -174,6 +174,12 @@ DVM_INLINE V mad(V a, B b, C c) {
 #endif
 }
 
+// `mask ? a : b` as a function, which the stitcher's type can overload.
+template <class M, class V>
+DVM_INLINE V blend(M mask, V a, V b) {
+  return mask ? a : b;
+}
+
 // `a` when the two are equal or either is NaN. Written as x86 defines its instruction.
 template <class V>
 DVM_INLINE V larger(V a, V b) {

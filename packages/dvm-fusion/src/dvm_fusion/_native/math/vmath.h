@@ -58,13 +58,13 @@ DVM_INLINE V with_sign_of(V magnitude, V x) {
 template <class V>
 DVM_INLINE V round(V x) {
   const V whole_from = splat<V>(int64_t{1} << kMantissa<V>), size = abs(x);
-  return size < whole_from ? with_sign_of(size + whole_from - whole_from, x) : x;
+  return blend(size < whole_from, with_sign_of(size + whole_from - whole_from, x), x);
 }
 
 template <class V>
 DVM_INLINE V floor(V x) {
   const V nearest = round(x);
-  return nearest > x ? with_sign_of(nearest - 1, x) : nearest;
+  return blend(nearest > x, with_sign_of(nearest - 1, x), nearest);
 }
 
 template <class V>
@@ -189,7 +189,7 @@ DVM_INLINE V expm1_in_range(V x) {
 template <class V>
 DVM_INLINE V expm1(V x) {
   const V bounded = larger(smaller(x, splat<V>(pick<V>(89, 710))), splat<V>(-40));
-  return abs(x) < Lane<V>(0x1p-60) ? x : expm1_in_range<1>(bounded) * 2;
+  return blend(abs(x) < Lane<V>(0x1p-60), x, expm1_in_range<1>(bounded) * 2);
 }
 
 template <class V>
@@ -213,17 +213,17 @@ DVM_INLINE V logarithm(V x, Combine combine) {
   using Unsigned = UnsignedBits<V>;
   constexpr int mantissa = kMantissa<V>;
   const auto subnormal = x < Lane<V>(pick<V>(0x1p-126, 0x1p-1022));
-  const V normal = subnormal ? x * Lane<V>(int64_t{1} << mantissa) : x;
+  const V normal = blend(subnormal, x * Lane<V>(int64_t{1} << mantissa), x);
   const Unsigned one = (Unsigned)splat<V>(1);
   const Unsigned biased = ((Unsigned)normal + (one - (Unsigned)splat<V>(kSqrtHalf))) >> mantissa;
   const V f = (V)((Unsigned)normal - (biased << mantissa) + one) - 1;
   const V e = (V)(biased | (Unsigned)splat<V>(kRounder<V>)) -
-              (subnormal ? splat<V>(kRounder<V> + kBias<V> + mantissa) : splat<V>(kRounder<V> + kBias<V>));
+              blend(subnormal, splat<V>(kRounder<V> + kBias<V> + mantissa), splat<V>(kRounder<V> + kBias<V>));
   // ln(1 + f) = 2 atanh(s), and 2 s = f - s f keeps the leading term exact.
   const V s = f / (f + 2), z = s * s;
   const V result = combine(e, mad(s, mad(z, series<log_term, 1, pick<V>(4, 10)>(z), -f), f));
-  const V irregular = x == 0 ? splat<V>(-kInfinity) : x > 0 ? x : splat<V>(__builtin_nan(""));
-  return (x > 0) & (x < Lane<V>(kInfinity)) ? result : irregular;
+  const V irregular = blend(x == 0, splat<V>(-kInfinity), blend(x > 0, x, splat<V>(__builtin_nan(""))));
+  return blend((x > 0) & (x < Lane<V>(kInfinity)), result, irregular);
 }
 
 template <class V>
@@ -239,8 +239,8 @@ DVM_INLINE V log2(V x) {
 template <class V>
 DVM_INLINE V log1p(V x) {
   const V u = x + 1, plain = log(u);
-  const V corrected = (u > 0) & (u < Lane<V>(kInfinity)) ? plain + (x - (u - 1)) / u : plain;
-  return u == 1 ? x : corrected;
+  const V corrected = blend((u > 0) & (u < Lane<V>(kInfinity)), plain + (x - (u - 1)) / u, plain);
+  return blend(u == 1, x, corrected);
 }
 
 // sin(x + Quarters pi / 2), for |x| < 2^20.
@@ -277,19 +277,21 @@ DVM_INLINE V cos(V x) {
   return with_libm_where(abs(x) >= Lane<V>(0x1p20), shifted_sine<1>(x), [](double a) { return ::cos(a); }, x);
 }
 
-DVM_INLINE Floats erf(Floats x) {
-  const Floats size = abs(x);
-  const Floats near = mad(size,
-                          polynomial(x * x, 1.283791657e-01f, -3.761262582e-01f, 1.128358513e-01f, -2.685381125e-02f,
-                                     5.188326228e-03f, -8.010179465e-04f, 7.853810130e-05f),
-                          size);
-  const Floats log2_rest =
-      polynomial(smaller(size, splat<Floats>(4)) - 1, -2.668416726e+00f, -3.807222510e+00f, -1.216387213e+00f,
+// For floats.
+template <class V>
+DVM_INLINE V erf(V x) {
+  const V size = abs(x);
+  const V near = mad(size,
+                     polynomial(x * x, 1.283791657e-01f, -3.761262582e-01f, 1.128358513e-01f, -2.685381125e-02f,
+                                5.188326228e-03f, -8.010179465e-04f, 7.853810130e-05f),
+                     size);
+  const V log2_rest =
+      polynomial(smaller(size, splat<V>(4)) - 1, -2.668416726e+00f, -3.807222510e+00f, -1.216387213e+00f,
                  -5.976299220e-02f, 1.406533233e-02f, -2.472234250e-03f, 2.225114270e-04f);
-  constexpr float shift = kRounder<Floats> + kBias<Floats>;
-  const Floats shifted = log2_rest + shift, r = (log2_rest - (shifted - shift)) * float(kLn2);
-  const Floats far = mad(series<exp_term, 0, 6>(r), -(Floats)((UnsignedBits<Floats>)shifted << 23), 1);
-  return with_sign_of(size < 1 ? near : far, x);
+  constexpr float shift = kRounder<V> + kBias<V>;
+  const V shifted = log2_rest + shift, r = (log2_rest - (shifted - shift)) * float(kLn2);
+  const V far = mad(series<exp_term, 0, 6>(r), -(V)((UnsignedBits<V>)shifted << 23), 1);
+  return with_sign_of(blend(size < 1, near, far), x);
 }
 
 // Formulas on doubles that are good to float precision, for arguments that came from floats.

@@ -34,6 +34,7 @@ class Context {
   struct StepState {
     bool is_evaluated = false, wants_team = false;
     Tilings kernel, prologue;  // an epilogue has the first
+    std::vector<Tilings> stack;
   };
   std::vector<StepState> steps;
   Arguments arguments;

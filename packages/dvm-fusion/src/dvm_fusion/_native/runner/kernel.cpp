@@ -19,17 +19,17 @@ bool visit_key(const Program& program, const int64_t* sizes, const Layout* layou
   });
 }
 
-void run(const Kernel& kernel, const Tiling& tiling, void* const* tensors, const Scalar* scalars,
-         const Execution& execution, std::optional<Fused>* deferred) {
+void run(const Kernel& kernel, const std::shared_ptr<const Tiling>& tiling, void* const* tensors, const Scalar* scalars,
+         const Execution& execution, std::optional<Ready>* deferred) {
   if (const Program& program = kernel.program; deferred) {
-    deferred->emplace(program, tiling, std::vector(tensors, tensors + program.tensors.size()),
-                      std::vector(scalars, scalars + program.scalars.size()), execution);
+    *deferred = {&program, tiling, std::vector(tensors, tensors + program.tensors.size()),
+                 std::vector(scalars, scalars + program.scalars.size()), execution};
     return;
   }
   Failure failure;
   {
-    const WithoutGil released(tiling.work >= kWorkWithoutGil);
-    failure = execute(kernel.program, tiling, tensors, scalars, execution);
+    const WithoutGil released(tiling->work >= kWorkWithoutGil);
+    failure = execute(kernel.program, *tiling, tensors, scalars, execution);
   }
   raise_any(kernel, failure);
 }
@@ -57,7 +57,7 @@ struct HostStream : Stream {
       if (choice.threads == 1) execution.parallel_for = nullptr;
       execution.always_parallel = choice.threads == 2;
       execution.sweeps = sweeps;
-      run(kernel, *tiling_for(kernel.program, self.cache, sizes, self.arguments.layouts.data(), choice.tile), tensors,
+      run(kernel, tiling_for(kernel.program, self.cache, sizes, self.arguments.layouts.data(), choice.tile), tensors,
           scalars, execution, self.arguments.deferred);
     });
   }
@@ -122,8 +122,14 @@ std::shared_ptr<const Tiling> tiling_for(const Program& program, TilingCache& ca
 void launch(const Kernel& kernel, TilingCache& cache, const Arguments& arguments) {
   std::optional<ProfilerRange> range;
   if (arguments.profiled) range.emplace(kernel.name.get(), arguments.profiled.get());
-  run(kernel, *tiling_for(kernel.program, cache, arguments.sizes.data(), arguments.layouts.data(), 0),
+  run(kernel, tiling_for(kernel.program, cache, arguments.sizes.data(), arguments.layouts.data(), 0),
       arguments.data.data(), arguments.scalars.data(), on_torch_threads(), arguments.deferred);
+}
+
+std::vector<Failure> launch(const std::vector<Ready>& stack) {
+  const Execution execution = on_torch_threads();
+  const WithoutGil released(work_of(stack) >= kWorkWithoutGil);
+  return execute(stack, execution);
 }
 
 void launch(const Library& library, TilingCache& cache, const Arguments& arguments) {

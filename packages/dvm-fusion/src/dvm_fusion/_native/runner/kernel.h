@@ -2,9 +2,10 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 
 #include "bridge/torch.h"
-#include "contractions/fused.h"
+#include "vm/driver.h"
 
 namespace dvm {
 
@@ -49,7 +50,7 @@ struct Arguments {
   std::vector<Layout> layouts;
   std::vector<Owned> copies;
   Owned profiled;                            // the tensors as a tuple, while the profiler runs
-  std::optional<Fused>* deferred = nullptr;  // if set, the launch is only left there, ready to run
+  std::optional<Ready>* deferred = nullptr;  // if set, the launch is only left there
 
   void add(const Operand& operand) { data.push_back(operand.data), layouts.push_back(operand.layout); }
   void clear() {
@@ -74,5 +75,6 @@ void raise_any(const Kernel& kernel, const Failure& failure);
 
 void launch(const Kernel& kernel, TilingCache& cache, const Arguments& arguments);
 void launch(const Library& library, TilingCache& cache, const Arguments& arguments);
+std::vector<Failure> launch(const std::vector<Ready>& stack);
 
 }  // namespace dvm

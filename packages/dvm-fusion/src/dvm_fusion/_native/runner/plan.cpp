@@ -113,6 +113,7 @@ struct Decoder {
     }
     if (kind == "conform") return Conform{in.position(values), in.object()};
     if (kind == "launch") return launch(in);
+    if (kind == "stack") return LaunchStack{vector_of(in.next(), [&](PyObject* item) { return launch(Fields(item)); })};
     if (kind == "contract") return contract(in);
     if (kind == "call")
       return CallPython{in.object(), argument(Fields(in.next())), argument(Fields(in.next())), in.position(values)};

@@ -51,6 +51,11 @@ struct LaunchKernel {
   Positions operands, sizes, scalars, symbols;
 };
 
+// Kernels that need nothing of each other.
+struct LaunchStack {
+  std::vector<LaunchKernel> launches;
+};
+
 struct Contract {
   Owned name;  // in the profiler
   Prepare prepare;
@@ -74,7 +79,7 @@ struct Free {
   Positions values;
 };
 
-using Step = std::variant<Evaluate, Conform, LaunchKernel, Contract, CallPython, Free>;
+using Step = std::variant<Evaluate, Conform, LaunchKernel, LaunchStack, Contract, CallPython, Free>;
 
 struct Plan {
   int inputs, numbers;

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <optional>
 
+#include "contractions/fused.h"
 #include "vm/team.h"
 
 namespace dvm {
@@ -129,7 +130,7 @@ struct Call {
     own(PyObject_Call(step.diverted.get(), arguments.get(), nullptr));
   }
 
-  void launch_natively(const LaunchKernel& step, Context::Tilings& tilings, std::optional<Fused>* deferred = nullptr) {
+  void launch_natively(const LaunchKernel& step, Context::Tilings& tilings, std::optional<Ready>* deferred = nullptr) {
     const Kernel& kernel = *step.kernel;
     Arguments& arguments = context.arguments;
     for (size_t t = 0; t < step.operands.size(); ++t) {
@@ -182,6 +183,40 @@ struct Call {
 
   void operator()(const LaunchKernel& step) { launch_alone(step, context.steps[position].kernel); }
 
+  Ready make_ready(const LaunchKernel& step, Context::Tilings& tilings) {
+    std::optional<Ready> ready;
+    in_the_name_of(step.kernel->name.get(), [&] { launch_natively(step, tilings, &ready); });
+    return std::move(*ready);
+  }
+
+  void operator()(const LaunchStack& step) {
+    std::vector<Context::Tilings>& tilings = context.steps[position].stack;
+    tilings.resize(step.launches.size());
+    std::vector<Ready> stack;
+    std::vector<Kernel*> kernels;
+    Positions operands;
+    for (size_t k = 0; k < tilings.size(); ++k) {
+      const LaunchKernel& each = step.launches[k];
+      if (each.kernel->is_diverted()) {
+        divert(each);
+        continue;
+      }
+      stack.push_back(make_ready(each, tilings[k])), kernels.push_back(each.kernel.get());
+      if (profiled) operands.insert(operands.end(), each.operands.begin(), each.operands.end());
+    }
+    std::optional<ProfilerRange> range;
+    if (profiled && !stack.empty()) range.emplace(kernels[0]->name.get(), tensors(operands).get());
+    const auto start = std::chrono::steady_clock::now();
+    const std::vector<Failure> failures = launch(stack);
+    const double rate =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / work_of(stack);
+    borrowed_copies.clear(), borrowed_libraries.clear();
+    for (size_t k = 0; k < stack.size(); ++k) {
+      raise_any(*kernels[k], failures[k]);
+      kernels[k]->seconds_until_diverted -= rate * stack[k].tiling->work, --kernels[k]->launches_until_diverted;
+    }
+  }
+
   // A prologue or an epilogue. It is launched alone unless the contraction splits it, and while it is being timed.
   struct Neighbour {
     Call& call;
@@ -191,8 +226,7 @@ struct Call {
 
     Fused* offer() {
       if (!step || step->kernel->is_timed()) return nullptr;
-      in_the_name_of(step->kernel->name.get(), [&] { call.launch_natively(*step, tilings, &fused); });
-      return &*fused;
+      return &fused.emplace(call.make_ready(*step, tilings));
     }
 
     bool is_split() const { return fused && fused->is_split(); }

@@ -1,5 +1,8 @@
 #include "vm/driver.h"
 
+#include <deque>
+#include <optional>
+
 #include "vm/shares.h"
 #include "vm/worker.h"
 
@@ -8,11 +11,13 @@ namespace {
 
 constexpr double kWorkPerThread = 1 << 17;  // waking a thread for less costs more than it saves
 
+constexpr double kWorkOfStarting = 1 << 12;  // a kernel
+
 thread_local Scratch launch_scratch;
 
 void run_tasks(Launch& launch, int64_t tasks, double work) {
   const Execution& execution = launch.execution;
-  const double worthwhile = launch.program.scatters ? 1 : execution.always_parallel ? tasks : work / kWorkPerThread;
+  const double worthwhile = launch.program.is_serial() ? 1 : execution.always_parallel ? tasks : work / kWorkPerThread;
   const int64_t threads = threads_for(execution, worthwhile);
   const bool ran = share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
     Worker worker(launch);
@@ -62,6 +67,44 @@ Failure execute(const Program& program, const Tiling& tiling, void* const* tenso
     run_tasks(launch, tiling.bands * tiling.chunks, tiling.work);
   }
   return finish(launch);
+}
+
+double work_of(const std::vector<Ready>& stack) {
+  double work = 0;
+  for (const Ready& ready : stack) work += ready.tiling->work + kWorkOfStarting;
+  return work;
+}
+
+std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& execution) {
+  std::deque<Launch> launches;
+  std::vector<int64_t> ends;  // of each one's tasks
+  int64_t tasks = 0;
+  for (const auto& [program, tiling, tensors, scalars, own] : stack) {
+    Launch& launch = launches.emplace_back(*program, *tiling, tensors.data(), scalars.data(), own);
+    if (launch.staged) {
+      run_in_stages(launch);
+    } else if (program->is_serial()) {
+      run_tasks(launch, tiling->bands * tiling->chunks, 0);
+    } else {
+      tasks += tiling->bands * tiling->chunks;
+    }
+    ends.push_back(tasks);
+  }
+  const int64_t threads = threads_for(execution, work_of(stack) / kWorkPerThread);
+  const bool ran = share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
+    std::optional<Worker> worker;
+    for (int64_t task, first = 0, end = 0; queue.take(task);) {
+      if (task < first || task >= end) {
+        const size_t which = std::upper_bound(ends.begin(), ends.end(), task) - ends.begin();
+        first = which ? ends[which - 1] : 0, end = ends[which];
+        worker.emplace(launches[which]);
+      }
+      if (worker->healthy()) worker->run_task(task - first);
+    }
+  });
+  std::vector<Failure> failures;
+  for (Launch& launch : launches) failures.push_back(ran ? finish(launch) : Failure{Fault::kOutOfMemory});
+  return failures;
 }
 
 }  // namespace dvm

@@ -21,4 +21,18 @@ struct Execution {
 Failure execute(const Program& program, const Tiling& tiling, void* const* tensors, const Scalar* scalars,
                 const Execution& execution);
 
+// A launch that has not begun.
+struct Ready {
+  const Program* program;
+  std::shared_ptr<const Tiling> tiling;
+  std::vector<void*> tensors;
+  std::vector<Scalar> scalars;
+  Execution execution;
+};
+
+double work_of(const std::vector<Ready>& stack);
+
+// Independent launches as one, whose threads share out the tasks of all. Returns how each has ended.
+std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& execution);
+
 }  // namespace dvm

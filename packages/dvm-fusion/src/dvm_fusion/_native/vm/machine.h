@@ -10,10 +10,11 @@
 
 namespace dvm {
 
-constexpr int kBlock = 32;    // handlers step by this many lanes on every instruction set
-constexpr int kTile = 2048;   // the most elements in a tile, unless a kernel without reductions is tuned
-constexpr int kPiece = 1024;  // the most columns in a tile of a kernel with reductions
-constexpr int kMaxSources = 5;
+constexpr int kBlock = 32;      // handlers step by this many lanes on every instruction set
+constexpr int kTile = 2048;     // the most elements in a tile, unless a kernel without reductions is tuned
+constexpr int kPiece = 1024;    // the most columns in a tile of a kernel with reductions
+constexpr int kFoldedRows = 8;  // see reducers.h
+constexpr int kMaxSources = 3;
 constexpr int kMaxPrefetches = 8;
 
 // What an instruction costs, in additions, roughly.
@@ -37,6 +38,7 @@ enum class Kind : int8_t {
   kKeep,      // a slot that holds the tile for a later sweep
   kRecall,    // such a slot
   kReduce,    // an accumulator, numbered by the decoder
+  kScan,      // the same
 };
 
 enum class Fault : int8_t { kNone, kIndexOutOfRange, kDivisionByZero, kOutOfMemory };
@@ -52,7 +54,7 @@ using Handler = void (*)(const Instruction&, Frame&);
 
 constexpr int kAccumulatorBytes = 16;
 
-// A reduction's handler adds a tile to one accumulator per row. These do the rest.
+// A reduction's handler adds a tile to one accumulator per row. These do the rest. A scan has only the first.
 struct Reducer {
   void (*reset)(void* accumulators, int64_t count);
   void (*merge)(void* accumulators, const void* later, int64_t count);
@@ -69,7 +71,12 @@ struct Opcode {
   Handler handler;
   DType dtype;  // of the tensor that is loaded or stored
   Reducer reducer;
-  bool widens;  // its operands may be narrow: see widener.h
+
+  int source_count() const {
+    int count = 0;
+    while (count < kMaxSources && sources[count] != Type::kNone) ++count;
+    return count;
+  }
 };
 
 struct OpcodeTable {
@@ -82,8 +89,8 @@ struct Instruction {
   Handler handler;
   uint16_t result;
   uint16_t sources[kMaxSources];
-  bool forwarded;        // the result may be written where the next instruction, a store or keep, wants it
-  bool may_stay_narrow;  // a bfloat16 load whose readers all widen
+  bool forwarded;  // the result may be written where the next instruction, a store or keep, wants it
+  bool recurs;     // a load that ignores an axis, so that the next tile may find its register filled
   int64_t operand;
   const Opcode* opcode;
   int16_t prefetch_count;
@@ -95,7 +102,6 @@ struct Register {
   int64_t step;  // lanes from one block to the next: kBlock, or 0 if all lanes of a row are equal
   int64_t skip;  // further lanes from one row to the next; 0 unless there are several, of a block or more
   void* home;
-  bool narrow;  // the elements are still bfloat16
   // What a load left here, so that a weight that every row reads is converted once.
   const Instruction* loader;
   int64_t loaded_from, loaded_rows, loaded_columns;
@@ -127,8 +133,7 @@ union Scalar {
 
 struct Frame {
   Tile tile;
-  bool across;       // the band of parallel points runs along the columns, not down the rows
-  bool interpreted;  // no compiled code reads the registers
+  bool across;  // the band of parallel points runs along the columns, not down the rows
   Register* registers;
   Cursor* cursors;
   const Scalar* scalars;
@@ -140,14 +145,50 @@ struct Frame {
   Failure failure;
 };
 
+// Unnamed, so that the linker never swaps one instruction set's function for another's.
+namespace {
+
+inline Tile make_tile(int64_t row, int64_t column, int64_t rows, int64_t columns) {
+  return {row, column, rows, columns, rows * columns, rows * columns + (columns < kBlock ? kBlock - columns : 0)};
+}
+
+inline int64_t tile_origin(const Cursor& cursor, const Tile& tile) {
+  return cursor.origin + tile.row * cursor.row_stride + tile.column * cursor.column_stride;
+}
+
+inline bool within(int64_t offset, int64_t span) { return uint64_t(offset) < uint64_t(span); }
+
+inline bool covers(int64_t first, int64_t down, int64_t along, int64_t span) {
+  return within(first, span) && within(first + down, span) && within(first + along, span) &&
+         within(first + down + along, span);
+}
+
+inline bool in_order(const Cursor& cursor, const Tile& tile) {
+  return cursor.column_stride == 1 && (tile.rows == 1 || cursor.row_stride == tile.columns);
+}
+
+inline void* kept_tile(const Instruction& in, const Frame& frame) { return frame.kept + in.operand * frame.kept_pitch; }
+
+template <class T>
+inline T* claim_home(Register& r) {
+  r.data = r.home;
+  r.step = kBlock;
+  r.skip = 0;
+  r.loader = nullptr;
+  return static_cast<T*>(r.home);
+}
+
+}  // namespace
+
 struct Microkernels;
 
 #define DVM_DECLARE_INSTRUCTION_SET(name) \
   namespace name {                        \
   void add_arithmetic(OpcodeTable&);      \
-  void add_chains(OpcodeTable&);          \
   void add_memory(OpcodeTable&);          \
+  void add_random(OpcodeTable&);          \
   void add_reductions(OpcodeTable&);      \
+  void add_scans(OpcodeTable&);           \
   extern const Microkernels microkernels; \
   }
 DVM_DECLARE_INSTRUCTION_SET(baseline)

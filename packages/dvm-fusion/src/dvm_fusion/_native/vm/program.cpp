@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "vm/schedule.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -31,7 +33,7 @@ class Decoder {
     read_list(program_.tensors, kMaxCount, [&] { return tensor(); });
     read_list(program_.accesses, kMaxCount, [&] { return access(); });
     read_list(program_.registers, kMaxCount, [&] { return RegisterInfo{type(), scope()}; });
-    defined_.assign(program_.registers.size(), false);
+    written_ = defined_ = std::vector<bool>(program_.registers.size());
 
     const int sweeps = below(kMaxCount, "too many sweeps");
     require(sweeps == 1 || (sweeps > 1 && program_.has_reduced_axes), "wrong number of sweeps");
@@ -43,27 +45,10 @@ class Decoder {
     program_.rows.push_back(section(Scope::kRow, true));
     program_.epilogue = section(Scope::kUniform, true);
     require(next_ == end_, "words after the end");
-    assign_prefetches();
     return std::move(program_);
   }
 
  private:
-  // Left alone, an instruction that touches memory would wait for it while all others leave it idle.
-  // So the slow instructions fetch ahead for the accesses, a cache line at a time.
-  void assign_prefetches() {
-    std::vector<Instruction*> hosts;
-    for (Section& sweep : program_.sweeps)
-      for (Instruction& in : sweep.instructions)
-        if (in.opcode->leaves_memory_idle) hosts.push_back(&in);
-    size_t next = 0;
-    for (size_t a = 0; a < program_.accesses.size() && next < hosts.size() * kMaxPrefetches; ++a) {
-      const AccessInfo& access = program_.accesses[a];
-      if (access.scope != Scope::kSweep || !(access.loaded || access.stored)) continue;
-      Instruction& host = *hosts[next++ % hosts.size()];
-      host.prefetches[host.prefetch_count++] = int16_t(a);
-    }
-  }
-
   int64_t word() {
     require(next_ != end_, "cut short");
     return *next_++;
@@ -118,34 +103,14 @@ class Decoder {
             "row code without a reduced axis");
     for (size_t i = 0; i < section.instructions.size(); ++i) {
       const Instruction& in = section.instructions[i];
-      if (in.forwarded) check_forwarding(in, i + 1 < section.instructions.size() ? &in + 1 : nullptr);
+      if (in.opcode->reducer.reset) section.accumulating.push_back(int(i));
       // What a sweep reduces or keeps is whole only once it has ended.
       if (in.opcode->kind == Kind::kReduce) define(in.result), section.reductions.push_back(int(i));
       if (in.opcode->kind == Kind::kKeep) kept_ready_ = int(in.operand) + 1;
     }
     for (size_t r = 0; r < defined_.size(); ++r)
       if (program_.registers[r].scope == Scope::kSweep) defined_[r] = false;
-    if (scope == Scope::kSweep) find_direct_results(section);
     return section;
-  }
-
-  // Marks the loads that may stay narrow, and the registers that need their own buffers.
-  void find_direct_results(Section& sweep) {
-    std::vector<bool> is_read_as_is(program_.registers.size());
-    for (auto in = sweep.instructions.rbegin(); in != sweep.instructions.rend(); ++in) {
-      const Opcode& opcode = *in->opcode;
-      if (opcode.result != Type::kNone) {
-        const bool loads = opcode.kind == Kind::kLoad;
-        // What every row reads is better converted once.
-        in->may_stay_narrow = loads && opcode.dtype == DType::kBFloat16 && opcode.sources[0] == Type::kNone &&
-                              !is_read_as_is[in->result] && uses_every_axis(program_.accesses[in->operand]);
-        const bool points = in->may_stay_narrow || (loads && dtype_bytes(opcode.dtype) == type_bytes(opcode.result));
-        program_.registers[in->result].buffered |= !points && !in->forwarded;
-        is_read_as_is[in->result] = false;
-      }
-      for (int k = 0; k < kMaxSources && opcode.sources[k] != Type::kNone; ++k)
-        if (!opcode.widens) is_read_as_is[in->sources[k]] = true;
-    }
   }
 
   bool uses_every_axis(const AccessInfo& access) const {
@@ -154,19 +119,9 @@ class Decoder {
     return used == (1u << program_.axes.size()) - 1;
   }
 
-  void check_forwarding(const Instruction& in, const Instruction* next) const {
-    require(in.opcode->kind == Kind::kCompute && next && next->sources[0] == in.result,
-            "a forwarded result that nothing takes");
-    const Opcode& taker = *next->opcode;
-    require(taker.kind == Kind::kKeep || (taker.kind == Kind::kStore && taker.sources[1] == Type::kNone &&
-                                          dtype_bytes(taker.dtype) == type_bytes(in.opcode->result)),
-            "a result forwarded to something that converts");
-  }
-
-  // Only a sweep's registers are reused: the others are read long after they are written.
   void define(int r) {
-    require(!defined_[r] || program_.registers[r].scope == Scope::kSweep, "a lasting register is written twice");
-    defined_[r] = true;
+    require(!written_[r], "a register is written twice");
+    defined_[r] = written_[r] = true;
   }
 
   Instruction instruction(Scope scope, bool may_store, Section& section) {
@@ -180,13 +135,12 @@ class Decoder {
     };
     const bool has_result = opcode.result != Type::kNone;
     if (has_result) in.result = typed_register(opcode.result);
-    for (int k = 0; k < kMaxSources && opcode.sources[k] != Type::kNone; ++k) {
+    for (int k = 0; k < opcode.source_count(); ++k) {
       const int r = in.sources[k] = typed_register(opcode.sources[k]);
       const Scope home = program_.registers[r].scope;
       require(defined_[r], "a register is read before it is written");
       require(opcode.kind == Kind::kSpread ? home == Scope::kRow : home == scope || home == Scope::kUniform,
               "a register is read outside its scope");
-      require(!has_result || r != in.result, "an instruction overwrites its source");
     }
     if (has_result) {
       const bool reduces = opcode.kind == Kind::kReduce;
@@ -194,8 +148,8 @@ class Decoder {
               "a register is written outside its scope");
       if (!reduces) define(in.result);
     }
-    in.forwarded = flag();
     in.operand = operand(opcode, scope, may_store, section);
+    in.recurs = opcode.kind == Kind::kLoad && !opcode.source_count() && !uses_every_axis(program_.accesses[in.operand]);
     return in;
   }
 
@@ -217,7 +171,8 @@ class Decoder {
         return use_access(opcode, scope, section);
       default:
         require(scope == Scope::kSweep && program_.has_reduced_axes, "a sweep instruction outside a reduction");
-        if (opcode.kind == Kind::kReduce) return program_.accumulators++;
+        program_.scans |= opcode.kind == Kind::kScan;
+        if (opcode.reducer.reset) return program_.accumulators++;
         if (opcode.kind == Kind::kRecall) {
           program_.kept_width = std::max(program_.kept_width, type_bytes(opcode.result));
           return below(kept_ready_, "a slot is recalled before it is kept");
@@ -254,7 +209,7 @@ class Decoder {
   const int64_t* next_;
   const int64_t* end_;
   Program program_;
-  std::vector<bool> defined_;
+  std::vector<bool> written_, defined_;  // a sweep's registers are defined only until it ends
   int kept_ready_ = 0;
 };
 
@@ -266,8 +221,10 @@ constexpr struct {
 
 }  // namespace
 
-Program decode(const OpcodeTable& table, const int64_t* words, size_t count) {
-  return Decoder(table, words, count).run();
+Program decode(const InstructionSet& set, const int64_t* words, size_t count, Use use) {
+  Program program = Decoder(set.table, words, count).run();
+  schedule(program, use == Use::kPlain ? nullptr : set.make_target, use != Use::kWithLibrary);
+  return program;
 }
 
 const char* dtype_name(DType dtype) { return kDTypeFacts[int(dtype)].name; }
@@ -284,27 +241,25 @@ static bool has_f16c() {
 const std::vector<InstructionSet>& instruction_sets() {
   static const auto& sets = *[] {
     auto* found = new std::vector<InstructionSet>;  // never freed: kernels may outlive static destructors
-#define DVM_OFFER(isa, name)                               \
-  found->push_back({name, &isa::microkernels, false, {}}); \
-  isa::add_arithmetic(found->back().table);                \
-  isa::add_chains(found->back().table);                    \
-  isa::add_memory(found->back().table);                    \
-  isa::add_reductions(found->back().table);
+#define DVM_OFFER(isa, name, make_target)                                                                             \
+  found->push_back({name, &isa::microkernels, false, make_target, {}});                                               \
+  for (const auto add : {isa::add_arithmetic, isa::add_memory, isa::add_random, isa::add_reductions, isa::add_scans}) \
+    add(found->back().table);
 #if defined(__x86_64__)
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      DVM_OFFER(avx512, "avx512")
+      DVM_OFFER(avx512, "avx512", stitching::make_avx512)
       found->back().multiplies_pairs = __builtin_cpu_supports("avx512bf16");
     }
     if (has_avx2) {
-      DVM_OFFER(avx2, "avx2")
+      DVM_OFFER(avx2, "avx2", stitching::make_avx2)
     }
 #endif
 #if defined(__aarch64__)
-    DVM_OFFER(baseline, "neon")  // every aarch64 processor has it
+    DVM_OFFER(baseline, "neon", stitching::make_neon)  // every aarch64 processor has it
 #else
-    DVM_OFFER(baseline, "baseline")
+    DVM_OFFER(baseline, "baseline", nullptr)
 #endif
     return found;
   }();

@@ -1,9 +1,11 @@
 // A kernel's bytecode, decoded and validated. _targets/host/bytecode.py writes it and describes the layout.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "stitching/target.h"
 #include "vm/machine.h"
 
 namespace dvm {
@@ -47,15 +49,19 @@ struct AccessInfo {
 struct RegisterInfo {
   Type type;
   Scope scope;
-  bool buffered = false;  // a sweep is likely to fill its own buffer
+  int lender = -1;        // the register whose buffer it uses, if it has none
+  bool buffered = false;  // a sweep is likely to fill its buffer
 };
 
 struct Section {
   std::vector<Instruction> instructions;
-  std::vector<int> reductions;  // positions in `instructions`
+  std::vector<Instruction> scheduled;         // what the VM runs in a sweep's place
+  std::vector<int> reductions, accumulating;  // positions in `instructions`; the second has the scans too
   std::vector<int> accesses;
   int cost = 0;
 };
+
+class Chain;
 
 struct Program {
   int size_count;
@@ -71,10 +77,14 @@ struct Program {
   int kept_slots = 0, kept_width = 0;
   int accumulators = 0;
   bool has_reduced_axes = false;
-  bool scatters = false;  // it runs on one thread, so that the last of two writes to an element stays
-};
+  bool scatters = false, scans = false;
+  std::vector<std::shared_ptr<const Chain>> chains;
 
-Program decode(const OpcodeTable& table, const int64_t* words, size_t count);
+  // Such a kernel meets the points of its reduced axes in row-major order.
+  bool is_ordered() const { return has_reduced_axes && (scatters || scans); }
+  // A scatter with no such axes does not say which of its points may write the same element.
+  bool is_serial() const { return scatters && !has_reduced_axes; }
+};
 
 const char* dtype_name(DType dtype);
 int dtype_bytes(DType dtype);
@@ -83,9 +93,14 @@ inline int type_bytes(Type type) { return type == Type::kDouble || type == Type:
 struct InstructionSet {
   const char* name;
   const Microkernels* microkernels;
-  bool multiplies_pairs;  // of bfloat16
+  bool multiplies_pairs;              // of bfloat16
+  stitching::MakeTarget make_target;  // null if it has no stencils
   OpcodeTable table;
 };
+
+enum class Use { kStitched, kPlain, kWithLibrary };
+
+Program decode(const InstructionSet& set, const int64_t* words, size_t count, Use use = Use::kStitched);
 
 // Those that this processor runs, best first. All number their opcodes alike.
 const std::vector<InstructionSet>& instruction_sets();

@@ -15,6 +15,7 @@ constexpr int64_t kEnoughTasks = 64;
 constexpr int64_t kEnoughRepeatedTasks = 4;  // cutting a repeated sweep gives up the cache
 constexpr int64_t kShortReduction = 8;
 constexpr int64_t kTransposedRows = 32;
+constexpr int64_t kScannedRows = 4;           // side by side
 constexpr int64_t kAcrossColumns = 256;       // leaves a tile a few rows to fold before they are widened
 constexpr int64_t kRegisterBytes = 16 << 10;  // of a tile's registers, so that they and the operands stay in L1
 constexpr int64_t kSmallestTile = 256;
@@ -142,7 +143,8 @@ class Tiler {
     for (int a = 0; a < axis_count_; ++a) {
       if (program_.axes[a].reduced != reduced || extents_[a] == 1) continue;
       int at = sorted.count++;
-      for (; at && nearer(sorted.ids[at - 1], a) > 0; --at) sorted.ids[at] = sorted.ids[at - 1];
+      for (; at && !(reduced && program_.is_ordered()) && nearer(sorted.ids[at - 1], a) > 0; --at)
+        sorted.ids[at] = sorted.ids[at - 1];
       sorted.ids[at] = a;
     }
     for (int i = 0; i < sorted.count; ++i) {
@@ -206,11 +208,16 @@ class Tiler {
       const int64_t widest =
           repeated ? std::clamp<int64_t>(kCachedAcross / swept / kBlock * kBlock, kBlock, kPiece) : kPiece;
       p.band = std::min(line, widest);
+      // An ordered sweep is never cut, so only narrower bands make more tasks.
+      while (program_.is_ordered() && p.band >= 2 * kAcrossColumns &&
+             product(0, p.band_axis) * ceil_div(line, p.band) < kEnoughRepeatedTasks)
+        p.band = round_up(ceil_div(p.band, 2), kBlock);
       p.band_step = std::min(p.band, std::max(kAcrossColumns, kTile / inner / kBlock * kBlock));
       p.inner_step = std::min(inner, kTile / p.band_step);
     } else {
       const int64_t rows = transposed ? std::min({line, kTransposedRows, p.tile / kBlock}) : 1;
-      p.inner_step = std::min(inner, program_.has_reduced_axes ? kPiece : p.tile / rows / kBlock * kBlock);
+      const int64_t piece = program_.scans ? kTile / kScannedRows : kPiece;
+      p.inner_step = std::min(inner, program_.has_reduced_axes ? piece : p.tile / rows / kBlock * kBlock);
       p.band_step = std::min(line, p.tile / p.inner_step);
       const int64_t wanted = (repeated ? kCachedElements : kTaskElements) / swept;
       p.band = std::min(line, std::max<int64_t>(std::min<int64_t>(wanted, kPiece) / p.band_step, 1) * p.band_step);
@@ -224,7 +231,8 @@ class Tiler {
   void choose_tasks() {
     Tiling& p = tiling_;
     int64_t chunks = 1;
-    if (p.bands && p.bands < (program_.sweeps.size() > 1 ? kEnoughRepeatedTasks : kEnoughTasks)) {
+    if (p.bands && !program_.is_ordered() &&
+        p.bands < (program_.sweeps.size() > 1 ? kEnoughRepeatedTasks : kEnoughTasks)) {
       const int64_t elements = p.band * product(p.band_axis + 1, p.inner_axis + 1);
       const int64_t most = elements / (program_.has_reduced_axes ? kChunkElements : kTaskElements / 4);
       // A power of two divides evenly among the usual numbers of threads.

@@ -9,11 +9,6 @@
 
 namespace dvm {
 
-inline Tile make_tile(int64_t row, int64_t column, int64_t rows, int64_t columns) {
-  const int64_t count = rows * columns;
-  return {row, column, rows, columns, count, count + std::max<int64_t>(kBlock - columns, 0)};
-}
-
 // What all threads of a launch share.
 struct Launch {
   Launch(const Program& program, const Tiling& tiling, void* const* tensors, const Scalar* scalars,
@@ -72,7 +67,6 @@ class Worker {
       return;
     }
     frame_.across = tiling_.across;
-    frame_.interpreted = !launch.execution.sweeps;
     frame_.scalars = launch.scalars;
     frame_.accumulator_pitch = launch.accumulator_pitch;
     frame_.kept_pitch = launch.kept_pitch;
@@ -83,7 +77,10 @@ class Worker {
     frame_.spare = memory;
     memory += (tiling_.tile + kBlock) * 8;
     for (size_t r = 0; r < registers; memory += bytes_of(program_.registers[r++]))
-      frame_.registers[r] = {memory, 0, 0, memory, false, nullptr, 0, 0, 0};
+      frame_.registers[r] = {memory, 0, 0, memory, nullptr, 0, 0, 0};
+    for (size_t r = 0; r < registers; ++r)
+      if (const int lender = program_.registers[r].lender; lender >= 0)
+        frame_.registers[r].home = frame_.registers[lender].home;
     frame_.accumulators = memory;
     kept_ = launch.staged ? nullptr : memory + launch.accumulator_bytes;
     for (size_t a = 0; a < accesses; ++a) frame_.cursors[a] = cursor_for(program_.accesses[a], tiling_.accesses[a]);
@@ -161,6 +158,7 @@ class Worker {
   }
 
   int64_t bytes_of(const RegisterInfo& info) const {
+    if (info.lender >= 0) return 0;
     return (info.scope == Scope::kUniform ? kBlock : tiling_.tile + kBlock) * type_bytes(info.type);
   }
 
@@ -245,8 +243,12 @@ class Worker {
 
   void run_tile(size_t sweep) {
     const Section& section = program_.sweeps[sweep];
-    if (!launch_.execution.sweeps) return run(section);
-    const CompiledSweep& compiled = launch_.execution.sweeps[sweep];
+    const CompiledSweep* const sweeps = launch_.execution.sweeps;
+    if (!sweeps || frame_.tile.columns < kBlock || size_t(sweeps[sweep].interpreted) == section.instructions.size()) {
+      for (const Instruction& in : section.scheduled) in.handler(in, frame_);
+      return;
+    }
+    const CompiledSweep& compiled = sweeps[sweep];
     const Instruction* const first = section.instructions.data();
     const Instruction* in = first;
     for (; in != first + compiled.interpreted; ++in) in->handler(*in, frame_);
@@ -256,7 +258,7 @@ class Worker {
 
   void sweep(size_t which, int64_t chunk) {
     const Section& section = program_.sweeps[which];
-    for (const int i : section.reductions) {
+    for (const int i : section.accumulating) {
       const Instruction& in = section.instructions[i];
       in.opcode->reducer.reset(frame_.accumulators + in.operand * frame_.accumulator_pitch, band_size_);
     }

@@ -92,7 +92,7 @@ class AscendTarget:
     fuses_matmul: bool
 
     def check(self, node: Node) -> None:
-        if isinstance(node, ir.Cat | ir.Gather):
+        if isinstance(node, ir.Cat | ir.Gather | ir.Scan | ir.Scatter):
             raise Unsupported(f"DVM does not fuse a {type(node).__name__.lower()}")
         if isinstance(node, ir.Matmul) and not self.fuses_matmul:
             raise Unsupported("a library kernel is used, unless DVM_FUSION_NPU_MATMUL=1")

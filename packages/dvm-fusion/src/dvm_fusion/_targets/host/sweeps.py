@@ -70,7 +70,7 @@ def into_sections(kernel: loop.Kernel) -> list[Section]:
         scope = kernel.store_scope(store)
         if scopes[store.value] > scope:
             raise ValueError(f"{store.access} is stored with a value that varies along other axes")
-        op = "store" if store.offset is None else "scatter"
+        op = "store" if store.offset is None else f"scatter_{store.op}".removesuffix("_")
         stores[scope].append(Step(Action.STORE, store.value, store.reads, op, store.access))
     last_sweep = max([0, *goals, *(phases[step.value] for step in stores[Scope.SWEEP])])
     last_reads = _last_reads(kernel)

@@ -1,0 +1,44 @@
+"""Stacking many alike kernels that need nothing of each other, such as an optimizer's, into one launch."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .._ir.plan import Launch, Plan, Step
+
+FEWEST = 4
+
+
+def _independent_runs(plan: Plan, launches: Sequence[Launch]) -> Iterator[list[Launch]]:
+    run: list[Launch] = []
+    touched: set[int] = set()
+    written: set[int] = set()
+    for launch in launches:
+        roots = [plan.root(value) for value in launch.operands]
+        stored = {roots[store.access.tensor or 0] for store in launch.kernel.stores}
+        if stored & touched or written.intersection(roots):
+            yield run
+            run, touched, written = [], set(), set()
+        run.append(launch)
+        touched.update(roots)
+        written |= stored
+    yield run
+
+
+def stack_launches(plan: Plan) -> Plan:
+    """Only kernels that update inputs: new results would all have to be alive at once."""
+
+    def kind(step: Step) -> str | None:
+        if not isinstance(step, Launch):
+            return None
+        stored = (plan.root(step.operands[store.access.tensor or 0]) for store in step.kernel.stores)
+        return step.origin.name if all(root < plan.inputs for root in stored) else None
+
+    steps: list[Step] = []
+    for name, alike in itertools.groupby(plan.steps, kind):
+        if name is None:
+            steps += alike
+            continue
+        for run in _independent_runs(plan, [step for step in alike if isinstance(step, Launch)]):
+            steps += [run[0], *(replace(step, is_stacked=len(run) >= FEWEST) for step in run[1:])]
+    return replace(plan, steps=tuple(steps))

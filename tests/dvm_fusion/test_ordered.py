@@ -1,0 +1,1 @@
+from tests.harness.ordered_suite import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.harness.random_suite import *  # noqa: F403
