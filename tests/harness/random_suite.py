@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.special import ndtr
+from torch.utils.checkpoint import checkpoint
 
 from .compilers import assert_same_bits, watch
 from .ordered_suite import with_threads
@@ -112,6 +113,22 @@ def test_every_reader_sees_the_same_numbers(backend):
     noise, *others = drawn(fn, backend, torch.empty(300, 50).t())
     assert noise.stride() == (1, 50)
     assert_same_bits(others, [noise.t(), noise[torch.arange(50) * 7 % 50, ::3], noise.amax(0)])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_checkpoint_draws_the_same_mask_again(backend, is_inside):
+    def block(x):
+        return F.dropout(x, 0.5).square()
+
+    def recomputed(fn):
+        return lambda x: checkpoint(fn, x, use_reentrant=False)
+
+    fn = in_kernels(recomputed(block), backend) if is_inside else recomputed(in_kernels(block, backend))
+    fn(x := torch.ones(999, requires_grad=True))
+    activity = watch(fn, x)
+    assert activity.kernels
+    assert ("randint" in activity.aten) is not is_inside
+    assert torch.equal(torch.autograd.grad(activity.result.sum(), x)[0], 2 * activity.result)
 
 
 def test_other_draws_stay_with_aten(backend):

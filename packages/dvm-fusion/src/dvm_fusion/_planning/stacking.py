@@ -31,8 +31,11 @@ def stack_launches(plan: Plan) -> Plan:
     def kind(step: Step) -> str | None:
         if not isinstance(step, Launch):
             return None
-        stored = (plan.root(step.operands[store.access.tensor or 0]) for store in step.kernel.stores)
-        return step.origin.name if all(root < plan.inputs for root in stored) else None
+        roots = [plan.root(value) for value in step.operands]
+        updates = all(roots[store.access.tensor or 0] < plan.inputs for store in step.kernel.stores)
+        # What a call has returned may be a view of an input.
+        is_known = all(root < plan.inputs or getattr(plan.values[root], "is_owned", True) for root in roots)
+        return step.origin.name if updates and is_known else None
 
     steps: list[Step] = []
     for name, alike in itertools.groupby(plan.steps, kind):
