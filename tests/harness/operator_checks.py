@@ -38,7 +38,7 @@ for _name in ("special.entr", "special.ndtr", "special.xlog1py"):
 BACKWARD_IN_ATEN = ["as_strided", "diagonal", "nn.functional.soft_margin_loss", "unfold"]
 # They look at their tensors' values, so torch.compile breaks the graph there.
 UNTRACEABLE = ["nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"]
-# Tracing replaces them by formulas that treat NaN or infinity otherwise. No backend sees the op itself.
+# Tracing replaces them by formulas that treat NaN, infinity or uint8 otherwise. No backend sees the op.
 TRACED_DIFFERENTLY = [
     f"nn.functional.{name}"
     for name in ("multilabel_margin_loss", "interpolate.linear", "interpolate.bilinear")
@@ -90,7 +90,8 @@ def _with_gaps(tensors):
 def _compare(backend, name, samples, extreme):
     fn = _together(samples)
     compiled = without_dynamo(fn, backend)
-    reference = without_dynamo(fn, "aot_eager") if extreme and name in TRACED_DIFFERENTLY else fn
+    is_replaced = name in TRACED_DIFFERENTLY and (extreme or samples[0].tensors[0].dtype == torch.uint8)
+    reference = without_dynamo(fn, "aot_eager") if is_replaced else fn
     # Eager's vector code differs from its scalar code in some zeros' signs, and its fmod can overflow.
     scalar = functools.cache(lambda: _evaluate(fn, samples, _with_gaps))
     spread = _with_gaps if name in opinfo.ELEMENTWISE else list
@@ -116,7 +117,7 @@ def _excuse(sample):
     """Why no backend can be held to this sample, if that is so."""
     try:
         _evaluate(_together([sample]), [sample], copied)
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError, IndexError):
         return "refused by eager"
     try:
         _evaluate(without_dynamo(_together([sample]), "aot_eager"), [sample], copied)
