@@ -20,7 +20,7 @@ from dvm_fusion._targets.host.bytecode import assemble
 from tests.harness.compilers import assert_same_bits, assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
-from . import test_attention, test_convolution, test_matmul
+from . import test_attention, test_convolution, test_gradient_steps, test_matmul
 from .contractions import DTYPES
 from .test_stitching import random_chain
 from .test_vm import launch, random_kernel, random_scatter, special_values, vector_kernel
@@ -133,6 +133,9 @@ def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(tmp_path):
         test_convolution.test_random_convolutions,
         test_convolution.test_random_poolings,
         test_attention.test_random_attention,
+        test_gradient_steps.test_random_attention_backward,
+        test_gradient_steps.test_random_depthwise_backward,
+        test_gradient_steps.test_random_grouped_matmul,
     ],
 )
 def test_neon_contractions(neon, check, dtype, monkeypatch):
@@ -191,7 +194,7 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
     environment = build_anew(tmp_path, [f"-I{shadow}", "-D__builtin_cpu_supports(feature)=1", stencils])
     question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_pairs)"
     assert run_python("-c", question, env=environment).stdout == "True\n"
-    names = "vm accuracy stitching matmul convolution attention contractions serving"
+    names = "vm accuracy stitching matmul convolution attention gradient_steps flex contractions serving"
     run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
 
 
@@ -206,5 +209,7 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
         "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
     }
-    names = "vm stitching ordered random plan arena matmul convolution attention contractions"
+    names = (
+        "vm stitching ordered random plan arena matmul convolution attention gradient_steps flex contractions"
+    )
     run_tests(build_anew(tmp_path, flags, **environment), names, "not own_samples and not memory_is_refused")

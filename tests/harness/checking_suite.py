@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 from dvm_fusion import AccuracyError
 from dvm_fusion._checking import checker
@@ -181,3 +182,25 @@ def test_check_reports_a_fault_even_if_it_cannot_write(backend, folder):
     folder.write_text("not a folder")
     with pytest.raises(AccuracyError, match=r"are wrong, .* No test could be written to DVM_FUSION_CHECK"):
         torch.compile(torch.tanh, backend=backend)(torch.ones(3))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_check_writes_flex_attention_with_its_functions(backend, folder, request):
+    def fn(q, slopes):
+        def score_mod(score, b, h, i, j):
+            return (score * slopes[h]).tanh() * torch.tensor([4.0, -torch.inf])[j % 2]
+
+        return flex_attention(q, q, q, score_mod)
+
+    args = torch.rand(1, 2, 9, 8), torch.rand(2) + 1
+    assert watch(torch.compile(fn, backend=backend), *args).contractions
+    assert not folder.exists()
+    torch.compiler.reset()
+    request.getfixturevalue("broken_tanh")
+    with pytest.raises(AccuracyError, match=f"{backend}_flex_attention"):
+        torch.compile(fn, backend=backend, options={"fx_graph_cache": False} if backend != "dvm" else {})(
+            *args
+        )
+    (test,) = folder.glob("*/test_*.py")
+    with pytest.raises(Exception, match="elements of result 0 are wrong"):
+        runpy.run_path(str(test), run_name="__main__")

@@ -17,13 +17,29 @@ def assert_mostly_fused(fused, left_to_aten):
     assert fused / (fused + len(missed)) >= 0.95, missed
 
 
-def assert_each_close(got, want, tolerance=2e-5):
-    """Each tensor on its own scale. One that is only rounding noise, like a key bias's gradient, stays so."""
-    got, want = ([t.double() for t in tensors_in(each) if t.numel()] for each in (got, want))
+def assert_each_close(got, want, tolerance=2e-5, nearby=tuple, exact=None):
+    """Each tensor on its own scale. One that is only rounding noise, like a key bias's gradient, stays so.
+
+    `nearby()` gives eager's results for weights that are one rounding away, and so as right as `want`.
+    A tensor is also right if it is nearer to `exact()`'s than eager's is.
+    """
+
+    def flat(results):
+        return [tensor.double() for tensor in tensors_in(results) if tensor.numel()]
+
+    def distance(tensor, results, number):
+        return (tensor - flat(results)[number]).abs().max().item()
+
+    got, want = flat(got), flat(want)
     noise = tolerance / 100 * max(tensor.abs().max().item() for tensor in want)
     for number, (ours, eager) in enumerate(zip(got, want, strict=True)):
         scale = eager.abs().max().item()
         allowed = tolerance * scale if scale > noise else noise
+        if (ours - eager).abs().max() > allowed:
+            allowed += max((distance(eager, each, number) for each in nearby()), default=0)
+            # Far from eager's, it has drawn other random numbers.
+            if exact and distance(ours, exact(), number) <= distance(eager, exact(), number) < scale / 1000:
+                continue
         torch.testing.assert_close(
             ours, eager, rtol=0, atol=allowed, msg=lambda text, n=number: f"tensor {n}: {text}"
         )

@@ -35,7 +35,7 @@ LEFT_TO_ATEN = [
 for _name in ("special.entr", "special.ndtr", "special.xlog1py"):
     LEFT_TO_ATEN.remove(_name)
 # Their forward is fused, but their backward needs an op that has no lowering.
-BACKWARD_IN_ATEN = ["as_strided", "diagonal", "nn.functional.soft_margin_loss", "unfold"]
+BACKWARD_IN_ATEN = ["as_strided", "nn.functional.soft_margin_loss", "unfold"]
 # They look at their tensors' values, so torch.compile breaks the graph there.
 UNTRACEABLE = ["nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"]
 # Tracing replaces them by formulas that treat NaN, infinity or uint8 otherwise. No backend sees the op.

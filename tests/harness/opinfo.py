@@ -64,7 +64,8 @@ LOSSES = _entries(
 VIEWS_AND_MOVES = _entries(
     (),
     """H T __getitem__ as_strided atleast_3d broadcast_tensors broadcast_to cat chunk clone contiguous
-    diagonal expand expand_as flatten flip full_like gather hsplit index_select mT movedim narrow new_full
+    diagonal diagonal_scatter
+    expand expand_as flatten flip full_like gather hsplit index_select mT movedim narrow new_full
     ones_like permute ravel repeat reshape reshape_as roll rot90 select select_scatter slice slice_scatter
     split split.list_args split_with_sizes squeeze squeeze.multiple stack t take_along_dim tensor_split
     tile transpose tril triu unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze view view_as

@@ -13,5 +13,6 @@ from ._loader import LoadedPlan
 from ._lowering import registry
 from ._lowering.decompositions import decompositions
 from ._native import flags
+from ._targets.ascend.program import AscendProgram
 from ._targets.host import bytecode, sweeps
 from ._targets.host.launcher import Launcher

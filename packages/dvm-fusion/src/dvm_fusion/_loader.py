@@ -21,11 +21,14 @@ from ._options import Options
 from ._planning.memory import share_memory
 from ._planning.planner import plan_tensor_graph
 from ._targets.ascend.program import AscendProgram
+from ._targets.ascend.replay import Replaying
 from ._targets.host.constants import Constants
 from ._targets.host.launcher import Launcher
 from ._torch import without_python_frame
 
 LauncherFor = Callable[[ir.Launch, Sequence[ir.Layout | None]], Launcher]
+# Gives what is called in the program's place.
+Watch = Callable[[ir.DeviceLaunch, AscendProgram], Callable[..., Any]]
 
 
 def _conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
@@ -46,10 +49,19 @@ def _stacks(plan: Plan) -> list[list[int]]:
 class LoadedPlan:
     """Call it with the plan's inputs."""
 
-    def __init__(self, plan: Plan, options: Options, launcher_for: LauncherFor | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        launcher_for: LauncherFor | None = None,
+        watch: Watch | None = None,
+    ) -> None:
         plan.validate()
-        loader = _Loader(plan, options, launcher_for)
-        self.plan, self.options, self.runner = plan, options, loader.runner()
+        loader = _Loader(plan, options, launcher_for, watch)
+        self.plan, self.options = plan, options
+        self.runner: _vm.Runner | Replaying = loader.runner()
+        if loader.device_programs and options.mode in ("reduce-overhead", "max-autotune") and not watch:
+            self.runner = Replaying(self.runner, plan)
         self.launchers, self.device_programs = loader.launchers, loader.device_programs
 
     def __call__(self, *inputs: Any) -> Any:
@@ -67,11 +79,15 @@ def load_tensor_graph(graph: Graph, options: Options, *, allocates: bool = True)
 
 
 class _Loader:
-    def __init__(self, plan: Plan, options: Options, launcher_for: LauncherFor | None) -> None:
-        self.plan, self.options = plan, options
-        on_vm = functools.cache(lambda name, kernel: Launcher(name, kernel, options.isa))  # layers repeat
-        self.launcher_for = launcher_for or (lambda step, _: on_vm(step.origin.name, step.kernel))
-        self.body = functools.cache(lambda body: LoadedPlan(body, options, launcher_for))
+    def __init__(
+        self, plan: Plan, options: Options, launcher_for: LauncherFor | None, watch: Watch | None
+    ) -> None:
+        self.plan, self.options, self.watch = plan, options, watch
+        self.on_vm = functools.cache(
+            lambda name, kernel: Launcher(name, kernel, options.isa)
+        )  # layers repeat
+        self.launcher_for = launcher_for or (lambda step, _: self.on_vm(step.origin.name, step.kernel))
+        self.body = functools.cache(lambda body: LoadedPlan(body, options, launcher_for, watch))
         self.numbers: dict[Any, int] = {}
         self.launchers: list[Launcher] = []
         self.device_programs: list[AscendProgram] = []
@@ -102,8 +118,8 @@ class _Loader:
             return "constant", (make or tuple)(tuple(part[1] for part in parts))
         return "tuple", make, parts
 
-    def launch(self, step: ir.Launch) -> tuple[Any, ...]:
-        launcher = self.launcher_for(step, [self.plan.values[value].layout for value in step.operands])
+    def launch(self, step: ir.Launch, launcher: Launcher | None = None) -> tuple[Any, ...]:
+        launcher = launcher or self.launcher_for(step, [self.plan.values[v].layout for v in step.operands])
         self.launchers.append(launcher)
         numbers = launcher.bytecode.sizes, launcher.bytecode.scalars, launcher.symbols
         return launcher.native, launcher, step.operands, *map(self.positions, numbers)
@@ -117,7 +133,8 @@ class _Loader:
         where = (None, False) if step.reason else (self.options.isa, self.options.multiplies_pairs)
         library = getattr(torch, step.library) if step.library else None, contractions.SHORTEST_MATMUL
         neighbours = (each and self.launch(each) for each in (step.prologue, step.epilogue))
-        return step.origin.name, *how, *values, dtypes, *where, *library, *neighbours
+        mods = (each and self.launch(each, self.on_vm(each.origin.name, each.kernel)) for each in step.mods)
+        return step.origin.name, *how, *values, dtypes, *where, *library, *neighbours, *mods
 
     def step(self, step: ir.Step) -> tuple[Any, ...]:
         if isinstance(step, ir.Launch):
@@ -131,7 +148,8 @@ class _Loader:
             graph = dataclasses.replace(step.graph, device="cpu")
             on_host = functools.cache(functools.partial(load_tensor_graph, graph, self.options))
             self.device_programs.append(program := AscendProgram(step.graph, on_host))
-            step = ir.Call(program, (*map(Ref, step.operands), *graph.symbols), {}, step.result)
+            target = self.watch(step, program) if self.watch else program
+            step = ir.Call(target, (*map(Ref, step.operands), *graph.symbols), {}, step.result)
         args, kwargs = self.argument(step.args), self.argument(step.kwargs or None)
         return "call", without_python_frame(step.target), args, kwargs, step.result
 

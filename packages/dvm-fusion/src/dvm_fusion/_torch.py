@@ -59,6 +59,23 @@ def static_inputs() -> tuple[int, ...]:
     return tuple(facts.static_input_indices) if facts else ()
 
 
+def keep_saved_tensors_intact() -> None:
+    """Tell AOTAutograd that this graph's backward overwrites none, so that it may be run twice."""
+    facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if facts and facts.bw_donated_idxs:
+        facts.bw_donated_idxs.clear()  # a subclass's record shares the list
+
+
+def guard_on_dual_level() -> bool:
+    """Whether forward-mode AD is on. Dynamo compiles the frame again when that changes."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    if torch._guards.CompileContext.try_get() and torch._guards.TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def is_compiling_to_save() -> bool:
     """Whether this is `aot_compile`, whose result must be fit for a pickle."""
     from torch._functorch import config

@@ -22,3 +22,7 @@ class Options(options.Options):
     check_layout: bool = options.setting(False, options.flag)
     check_accuracy: bool = options.setting(False, options.flag)
     debug_log: str | None = options.setting(None, _log_path)
+
+    @property
+    def watches(self) -> bool:
+        return bool(self.check_accuracy or self.check_layout or self.debug_log)

@@ -11,7 +11,7 @@ from typing import Any
 
 from dvm_fusion._extension import Launcher, LoadedPlan, plan
 
-from ._checks import check_layout, launch_and_check
+from ._checks import check_layout, launch_and_check, watched_on_device
 from ._native import background
 from ._native.compiler import CannotCompile
 from ._native.kernels import NpuInductorAutoTuneKernel, NpuInductorKernel
@@ -39,9 +39,7 @@ class TieredKernel(Launcher):
         self.compiled: NpuInductorKernel | None = None
         self._library: Future[Library] | None = None
         self._is_settled = spec.options.tier == "vm"
-        self._is_watched = bool(
-            spec.options.check_accuracy or spec.options.check_layout or spec.options.debug_log
-        )
+        self._is_watched = spec.options.watches
         if spec.options.tier == "native":
             self._library = background.submit(load_library, spec, urgent=True)
         is_urgent = spec.options.tier == "native" or spec.options.mode.startswith("max-autotune")
@@ -100,7 +98,10 @@ class TieredKernel(Launcher):
 
 def load(made: plan.Plan, options: Options) -> LoadedPlan:
     kernel_for = functools.cache(TieredKernel)  # layers repeat, and then get hot together
-    return LoadedPlan(made, options, lambda step, layouts: kernel_for(KernelSpec.of(step, layouts, options)))
+    watch = functools.partial(watched_on_device, options) if options.watches else None
+    return LoadedPlan(
+        made, options, lambda step, layouts: kernel_for(KernelSpec.of(step, layouts, options)), watch
+    )
 
 
 def load_saved(made: plan.Plan, given: dict[str, Any], mode: str | None) -> LoadedPlan:

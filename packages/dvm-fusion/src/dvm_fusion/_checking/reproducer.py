@@ -3,7 +3,9 @@
 import inspect
 import math
 import operator
+import re
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,19 @@ from typing import Any
 import sympy
 import torch
 
-from .._ir.contractions import attention
+from .._ir.contractions import attention, grouped_matmul
 from .._ir.philox import philox
 from .._ir.plan import Call, Plan, Ref
 from .._ir.reference import memory_of
+from .._planning.flex import FLEX_ATTENTION
 from .._torch import PythonPrinter
 
 _TEST = """
 import math
+from math import inf, nan
 from pathlib import Path
+
+from torch import device
 
 
 {unfused}
@@ -74,18 +80,38 @@ def _literal(value: Any) -> str:
     return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else repr(value)
 
 
+def _flex_as_python(step: Call) -> list[str]:
+    """Dynamo takes the operator only with functions that capture their tensors themselves."""
+    q, k, v, score_mod, (*blocks, mask_mod), scale, options, *captured = step.args
+    lines, functions = [], []
+    for name, body, tensors in zip(("score_mod", "mask_mod"), (score_mod, mask_mod), captured, strict=True):
+        code = body.code.replace("def forward(self, ", f"def {name}(")
+        for node in body.graph.find_nodes(op="get_attr"):
+            constant = getattr(body, node.target)
+            text = f"torch.tensor({_literal(constant.tolist())}, dtype={constant.dtype})"
+            code = re.sub(rf"self\.{node.target}\b", text, code)
+        lines.append(textwrap.indent(code, "    "))
+        functions.append(f"lambda *place: {name}(*place, *{_literal(tensors)})")
+    mask = f"(*{_literal(blocks)}, {functions[1]})"
+    arguments = *map(_literal, (q, k, v)), functions[0], mask, _literal(scale), repr(options)
+    return [*lines, f"    v{step.result} = torch.ops.higher_order.flex_attention({', '.join(arguments)})"]
+
+
 def _as_python(plan: Plan) -> str:
     """Defines `unfused`, for a plan that only calls operators."""
     names = {binding.value: str(binding.symbol) for binding in plan.bindings}
     lines = [f"def unfused({', '.join(names.get(value, f'v{value}') for value in range(plan.inputs))}):"]
     for step in plan.steps:
         assert isinstance(step, Call)
+        if step.target is FLEX_ATTENTION:
+            lines += _flex_as_python(step)
+            continue
         arguments = [
             *map(_literal, step.args),
             *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
         ]
         is_item = step.target is operator.getitem
-        is_ours = step.target in (attention, philox)
+        is_ours = step.target in (attention, grouped_matmul, philox)
         name = step.target.__name__ if is_ours else f"torch.ops.{step.target}"
         call = "{}[{}]".format(*arguments) if is_item else f"{name}({', '.join(arguments)})"
         if is_ours and (source := inspect.getsource(step.target)) not in lines:

@@ -31,7 +31,7 @@ def compile_with(
     given: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    options, handover = Options.read(given, mode), Handover(inputs, load, given or {}, mode)
+    options, handover = Options.read(given, mode), Handover(module, inputs, load, given or {}, mode)
 
     def compile_phase(phase: str, is_training: bool, aten_module: fx.GraphModule, _: Any) -> Any:
         function_of = handover.offer(aten_module)

@@ -12,6 +12,8 @@ from .._planning.absorbing import absorb_casts, absorb_padding
 from .._planning.attention import find_attention
 from .._planning.channels_last import use_channels_last
 from .._planning.dropout import split_dropout
+from .._planning.experts import find_grouped_matmuls
+from .._planning.flex import drop_transposed_blocks
 from .._planning.freezing import Freezer
 from .._planning.in_place import update_in_place
 from .._planning.memory import share_memory
@@ -31,6 +33,8 @@ def make_plan(
         draw_in_kernels(graph)
     split_dropout(graph)
     find_attention(graph, options)
+    drop_transposed_blocks(graph)
+    find_grouped_matmuls(graph, options)
     if freezer := Freezer(graph, weights) if weights and not is_training else None:
         freezer.fold_batch_norms()
     # In training, the copies with eager's strides would be saved for the backward too.

@@ -6,6 +6,7 @@ Each `reference` defines what its step computes, from the operands in order. One
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -75,6 +76,31 @@ class Matmul(NamedTuple):
         return results
 
 
+def grouped_matmul(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Stands in a graph for `GroupedMatmul`. It needs torch alone, so a test can hold it."""
+    bounds = [0, *ends.tolist()]
+    groups = list(map(slice, bounds, bounds[1:]))
+    if b.dim() == 2:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    parts = [a[group] @ matrix for group, matrix in zip(groups, b, strict=True)]
+    return torch.cat([*parts, a.new_zeros(len(a) - bounds[-1], b.size(2))])
+
+
+class GroupedMatmul(NamedTuple):
+    """Takes `a`, `b` and the end of each group.
+
+    If `b` has a matrix for each group, the groups are rows of `a`, and later rows give zeros. Otherwise
+    they are parts of the depth, and the result has a matrix for each.
+    """
+
+    @property
+    def settings(self) -> tuple[float, ...]:
+        return ()
+
+    def reference(self, _: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
+        return [grouped_matmul(*operands)]
+
+
 class Window(NamedTuple):
     """Each field is for the rows, and then the columns. An image of one dimension has a single row.
 
@@ -124,6 +150,23 @@ class Convolution(NamedTuple):
         return [(y.flatten(1, 2) + (0 if bias is None else bias[:, None, None])).reshape(shape)]
 
 
+class DepthwiseBackward(NamedTuple):
+    """Of a convolution with one filter for each channel. The window's taps may be 0.
+
+    Takes the result's gradient, the images and the filters. Gives the gradients of those two and of a bias.
+    """
+
+    window: Window
+
+    @property
+    def settings(self) -> tuple[float, ...]:
+        return tuple(itertools.chain(*self.window))
+
+    def reference(self, _: Sequence[torch.Size], grad: Any, x: Any, filters: Any) -> list[torch.Tensor]:
+        forward, bias = Convolution(self.window, x.size(1)).reference, x.new_zeros(x.size(1))
+        return list(torch.func.vjp(lambda *args: forward([grad.shape], *args)[0], x, filters, bias)[1](grad))
+
+
 class Pooling(NamedTuple):
     """Takes the images. The result's shape says whether a last window hangs over the padding."""
 
@@ -165,20 +208,28 @@ def attention(
     return weights.to(v.dtype) @ v
 
 
+MOD_POINTS = 8192  # the most scores that a kernel of flex attention gets at a time
+LONGEST_FLEX = 1 << 28
+
+
 class Attention(NamedTuple):
     """Takes q, k, v, a bias and a boolean mask of the scores to keep. Gives the result and the log-sum-exp.
 
     A group of query heads may share a head of keys and values.
+
+    With `blocks` it is torch's `flex_attention`, which defines it. Four more operands are then a block mask's
+    `kv_num_blocks`, `kv_indices`, `full_kv_num_blocks` and `full_kv_indices`.
     """
 
     scale: float
     fill: float = -math.inf  # for a score that is not kept
     is_causal: bool = False
     zeroes_hidden_rows: bool = True  # where all scores are minus infinity; the result is NaN otherwise
+    blocks: tuple[int, ...] = ()  # the queries and the keys in each
 
     @property
     def settings(self) -> tuple[float, ...]:
-        return tuple(self)
+        return *self[:4], *self.blocks
 
     def reference(self, _: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         q, k, v, bias, keep = operands
@@ -192,11 +243,29 @@ class Attention(NamedTuple):
         return [scores.softmax(-1).where(~is_zeroed, 0) @ v, log_sums.where(~is_zeroed, 0)[..., 0]]
 
 
+class AttentionBackward(NamedTuple):
+    """Takes q, k, v, a bias, the result, its log-sum-exp and its gradient. Gives those of q, k and v."""
+
+    scale: float
+    is_causal: bool = False
+
+    @property
+    def settings(self) -> tuple[float, ...]:
+        return tuple(self)
+
+    def reference(self, shapes: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
+        *inputs, bias, _, _, grad = operands
+        forward = Attention(self.scale, is_causal=self.is_causal).reference
+        return list(torch.func.vjp(lambda *qkv: forward(shapes, *qkv, bias, None)[0], *inputs)[1](grad))
+
+
 # A contraction reads through these. They are called only if something else needs their result.
 READ_THROUGH = (unpack, widened, zero_padded)
 
-Operation: TypeAlias = Matmul | Convolution | Pooling | Attention
+Operation: TypeAlias = (
+    Matmul | GroupedMatmul | Convolution | DepthwiseBackward | Pooling | Attention | AttentionBackward
+)
 
 
 def name_of(operation: Operation) -> str:
-    return type(operation).__name__.lower()
+    return re.sub(r"\B([A-Z])", r"_\1", type(operation).__name__).lower()

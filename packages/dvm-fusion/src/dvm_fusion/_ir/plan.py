@@ -109,10 +109,14 @@ class Contraction:
     reason: str = ""  # why that function always runs it; empty if our kernel does
     prologue: Launch | None = None
     epilogue: Launch | None = None
+    # Flex attention's score_mod and mask_mod. Before its operands, each kernel takes some scores, which it
+    # changes in place, and their batch, head, queries and keys.
+    mods: tuple[Launch | None, ...] = (None, None)
 
     @functools.cached_property
     def operands(self) -> tuple[int, ...]:
-        return tuple(value for value in self.arguments if value is not None)
+        captured = (value for mod in self.mods if mod for value in mod.operands)
+        return *(value for value in self.arguments if value is not None), *captured
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,9 @@ class DeviceLaunch:
     operands: tuple[int, ...]
     result: int
     kernels: tuple[Origin, ...]
+    layouts: tuple[
+        Layout | None, ...
+    ] = ()  # what tracing predicts of the operands, where the graph's symbols tell
 
 
 @dataclass(frozen=True)
@@ -223,6 +230,7 @@ class Plan:
                 yield from step.kernels
             elif isinstance(step, Launch) or (isinstance(step, Contraction) and not step.reason):
                 yield step.origin
+                yield from (mod.origin for mod in getattr(step, "mods", ()) if mod)
 
     def fallbacks(self) -> Iterator[tuple[Origin, str]]:
         """What ATen computes, and why."""
@@ -299,6 +307,6 @@ def _step_text(step: Step) -> str:
     elif isinstance(step, DeviceLaunch):
         name = " + ".join(kernel.name for kernel in step.kernels) or "views"
     else:
-        name = step.origin.name
+        name = " with ".join(each.origin.name for each in (step, *getattr(step, "mods", ())) if each)
     results = ", ".join(f"%{value}" for value in results_of(step))
     return f"{results}{' = ' * bool(results)}{name}({', '.join(arguments)})"

@@ -138,6 +138,13 @@ class Matmul(Node):
     swapped: tuple[bool, bool]  # for each operand, whether its last two dimensions are swapped first
 
 
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class GroupedMatmul(Matmul):
+    """As `contractions.GroupedMatmul`. A fourth operand has a row of biases for each group."""
+
+    has_sizes: bool  # its third operand has the groups' sizes, not their ends
+
+
 class Output(NamedTuple):
     node: Node
     strides: Shape

@@ -16,12 +16,15 @@ _SAME_NAME = (
     "sqrt sub tan tanh trunc zero"
 )
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm", "max": "max"}
+# One that DVM cannot fuse is better left whole.
+_ON_ASCEND = "abs add addcdiv addcmul clamp_max clamp_min copy div lerp mul neg pow reciprocal sqrt sub zero"
 
 
 def _one_by_one(op: Any, *args: Any, **kwargs: Any) -> Any:
     lists = [arg for arg in args if isinstance(arg, list | tuple)]
     takes_value = op in (aten.addcmul, aten.addcdiv) and len(args) == 4
-    if not all(t.is_cpu for t in lists[0]) or (takes_value and isinstance(args[3], torch.Tensor)):
+    is_fused = (t.is_cpu or (t.device.type == "npu" and op.__name__ in _ON_ASCEND.split()) for t in lists[0])
+    if not all(is_fused) or (takes_value and isinstance(args[3], torch.Tensor)):
         return NotImplemented
     results = []
     for n in range(len(lists[0])):

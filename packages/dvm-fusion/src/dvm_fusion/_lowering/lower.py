@@ -73,7 +73,7 @@ class Lowerer:
     def _results(self, traced: Any) -> Any:
         if isinstance(traced, list | tuple):
             return [self._results(item) for item in traced]
-        return None if traced is None else Result(self.shape(traced), traced.dtype)
+        return None if traced is None else Result(self.shape(traced), traced.dtype, traced.is_cpu)
 
     def call(
         self, op: Any, traced: tuple[Any, Mapping[str, Any]], lowered: tuple[Any, Any], result: Any

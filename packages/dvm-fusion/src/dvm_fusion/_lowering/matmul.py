@@ -1,8 +1,9 @@
-"""Matmul, for a target that fuses them with what follows."""
+"""Matmul, for a target that fuses them with what follows, and those that are mere loops."""
 
 from typing import Any
 
 from .._ir import tensor as ir
+from .._ir.contractions import SHORTEST_MATMUL
 from .._ir.tensor import Node
 from .promotion import own, widen
 from .registry import Result, lowers
@@ -16,7 +17,18 @@ def _unswapped(x: Node) -> tuple[Node, bool]:
     return x, False
 
 
-@lowers("mm.default bmm.default matmul.default")  # torch_npu keeps matmul whole
+@lowers("bmm.default")
+def _batched_matmul(out: Result, a: Node, b: Node) -> Node:
+    """Outer products, and short rows times a vector, are too small one by one for a library."""
+    depth, columns = b.shape[1:]
+    is_loop = depth == 1 or (columns == 1 and type(depth) is int and 0 < depth < SHORTEST_MATMUL)
+    if not is_loop or not out.dtype.is_floating_point:
+        return _matmul(out, a, b)
+    terms = ir.reshape(own(a), (*a.shape, 1)) * ir.reshape(own(b), (b.shape[0], 1, depth, columns))
+    return ir.reshape(ir.reduce("sum", terms, [2]), out.shape)
+
+
+@lowers("mm.default matmul.default")  # torch_npu keeps matmul whole
 def _matmul(out: Result, a: Node, b: Node) -> Node:
     if min(a.rank, b.rank) < 2:
         raise ir.Unsupported("a library kernel is used")

@@ -28,7 +28,7 @@ from .promotion import (
     unary,
     widen,
 )
-from .registry import Result, lowers
+from .registry import BY_NAME, DvmOpInfo, Result, lowers
 
 _FUNCTIONS = (
     "neg abs sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan "
@@ -326,6 +326,17 @@ def check_plain_memory(options: dict[str, Any]) -> None:
 def _to_copy(out: Result, x: Node, dtype: Any = None, **options: Any) -> Node:
     check_plain_memory(options)
     return ir.cast(x, out.dtype)
+
+
+def _npu_cast(out: Result, x: Node, dtype: Any, *others: Any, **named: Any) -> Node:
+    is_plain = x.dtype.is_floating_point and out.dtype.is_floating_point
+    if not is_plain and any(each is not None for each in (*others, *named.values())):
+        raise Unsupported("its integers may stand for another dtype")
+    return ir.cast(x, out.dtype)
+
+
+for _name in ("npu_dtype_cast", "_npu_dtype_cast", "npu_dtype_cast_backward", "_npu_dtype_cast_backward"):
+    BY_NAME[f"npu::{_name}"] = DvmOpInfo(_npu_cast)
 
 
 @lowers("copy")

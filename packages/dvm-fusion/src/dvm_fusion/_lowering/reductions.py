@@ -101,9 +101,9 @@ for _op in ("max", "min"):
     )
 
 
-def _moments(x: Node, dim: Any, correction: Any) -> tuple[Node, Node]:
-    """In double as in eager, where the square of a large float must not overflow."""
-    dims, x = dimensions(dim, x.rank), ir.convert(x, torch.float64)
+def _moments(x: Node, dim: Any, correction: Any, is_cpu: bool) -> tuple[Node, Node]:
+    """On the CPU in double as in eager, where the square of a large float must not overflow."""
+    dims, x = dimensions(dim, x.rank), ir.convert(x, torch.float64) if is_cpu else own(x)
     centre = mean(x, dims)
     deviation = x - centre
     freedom = ir.scalar(count(x, dims), x.dtype) - (1 if correction is None else correction)
@@ -113,7 +113,7 @@ def _moments(x: Node, dim: Any, correction: Any) -> tuple[Node, Node]:
 def _spread(name: str, finish: Callable[[Node], Node]) -> None:
     @lowers(f"{name}.correction {name}_mean.correction")
     def lowering(out: Any, x: Node, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-        variance, centre = _moments(x, dim, correction)
+        variance, centre = _moments(x, dim, correction, (out if isinstance(out, Result) else out[0]).is_cpu)
         if isinstance(out, Result):
             return _shaped(out, finish(variance))
         return [_shaped(out[0], finish(variance)), _shaped(out[1], centre)]

@@ -22,6 +22,7 @@ class Result(NamedTuple):
 
     shape: Shape
     dtype: torch.dtype
+    is_cpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,13 @@ DVM_OP_REGISTRY: dict[OpOverload, DvmOpInfo] = {}
 _OWN_OPS: dict[Any, DvmOpInfo] = {philox: DvmOpInfo(lambda out, *args: apply("philox", *args))}
 
 
+# Those that exist only once torch_npu is imported.
+BY_NAME: dict[str, DvmOpInfo] = {}
+
+
 def info_of(target: Any) -> DvmOpInfo | None:
     """Also of the functions that our own passes put into a graph."""
-    return DVM_OP_REGISTRY.get(target) or _OWN_OPS.get(target)
+    return DVM_OP_REGISTRY.get(target) or _OWN_OPS.get(target) or BY_NAME.get(getattr(target, "_name", ""))
 
 
 def functional_overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:

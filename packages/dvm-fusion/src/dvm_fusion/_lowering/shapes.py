@@ -187,6 +187,28 @@ def _select_scatter(out: Result, x: Node, part: Node, dim: int, index: Size) -> 
     )
 
 
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    out: Result, x: Node, part: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Node:
+    if 0 in part.shape:
+        return x
+    dims = dimension(dim1, x.rank), dimension(dim2, x.rank)
+    rows, columns = (along(ir.iota(x.shape[dim]), dim, x.rank) for dim in dims)
+    taken, others = ir.apply("eq", columns - rows, offset), (d for d in range(x.rank) if d not in dims)
+    index = where(taken, rows if offset >= 0 else columns, 0)
+    return where(
+        taken,
+        own(_as_dtype(ir.gather(part, [index], x.shape, (*others, None), wraps=False), x.dtype)),
+        own(x),
+    )
+
+
+lowers("diagonal_backward")(
+    lambda out, grad, sizes, *where: _diagonal_scatter(out, ir.full(out.shape, 0, out.dtype), grad, *where)
+)
+lowers("detach_copy alias_copy")(lambda out, x: x)
+
 for _name, _scatter in (("slice", _slice_scatter), ("select", _select_scatter)):
     lowers(f"{_name}_backward")(
         lambda out, grad, sizes, *where, scatter=_scatter: scatter(

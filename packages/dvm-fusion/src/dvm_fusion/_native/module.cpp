@@ -254,6 +254,7 @@ PyMODINIT_FUNC PyInit__vm() {
     offer("INSTRUCTION_SETS", tuple_of(sets.size(), [&](size_t i) { return text(sets[i].name); }));
     offer("OPCODES", tuple_of(table.count, [&](size_t i) { return describe(table.opcodes[i]); }));
     offer("DTYPES", tuple_of(kDTypes, [&](size_t i) { return text(dtype_name(DType(i))); }));
+    offer("IndexOutOfRange", share(index_error()));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
     offer("PANEL_COLUMNS",
           tuple_of(sets.size(), [&](size_t i) { return own(PyLong_FromLong(sets[i].microkernels->panel_columns)); }));

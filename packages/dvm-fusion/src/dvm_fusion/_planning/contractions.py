@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from .._ir import contractions as ir
+from .._ir import loop
 from .._ir.primitives import COMPUTE_DTYPE
 from .._options import Options
 from .._torch import is_dense, statically_known_true
@@ -21,12 +22,21 @@ MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.d
 LIBRARY = "a library kernel is used"
 
 
+class Mod(NamedTuple):
+    """A function of flex attention."""
+
+    kernel: loop.Kernel
+    captured: list[fx.Node | torch.Tensor]
+    nodes: list[fx.Node]
+
+
 class Found(NamedTuple):
     operation: ir.Operation
     arguments: tuple[fx.Node | None, ...]
     results: tuple[fx.Node | None, ...]
     library: str = ""  # these two are for a matmul, as in its step
     reason: str = ""
+    mods: tuple[Mod | None, ...] = (None, None)
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
@@ -47,10 +57,11 @@ def _unless_packed(weights: fx.Node) -> tuple[fx.Node, ir.Packing | None]:
     return packed, ir.Packing(*packing)  # type: ignore[return-value, misc]
 
 
-def _picked(node: fx.Node, count: int) -> tuple[fx.Node | None, ...] | None:
+def picked(node: fx.Node, count: int, *, needs_first: bool = True) -> tuple[fx.Node | None, ...] | None:
     """The nodes that take each result out of a tuple, unless it is used in any other way."""
     users = {user.args[1]: user for user in node.users if user.target is operator.getitem}
-    return tuple(map(users.get, range(count))) if len(users) == len(node.users) and 0 in users else None
+    is_picked = len(users) == len(node.users) and (0 in users or not needs_first)
+    return tuple(map(users.get, range(count))) if is_picked else None
 
 
 def _matmul(node: fx.Node, options: Options) -> Found | None:
@@ -108,9 +119,31 @@ def _convolution(node: fx.Node, _: Options) -> Found | None:
     return Found(ir.Convolution(window, groups, packing), (x, weights, bias), (node,))
 
 
+def _convolution_backward(node: fx.Node, options: Options) -> Found | None:
+    grad, x, weights, _, steps, padding, dilation, is_transposed, _, groups, wanted = arguments_of(
+        node
+    ).values()
+    (count, channels, *taps), results = traced(weights).shape, picked(node, 3, needs_first=False)
+    if is_transposed or len(taps) > 2 or not results or not are_numbers(groups, count, channels):
+        return None
+    window = _window(len(taps), steps, padding, dilation, [0])
+    if not window or (count, channels) != (groups, 1) or max(window.steps) > 4:
+        return None
+    # The library's own kernel for these is faster.
+    if (
+        len(taps) == 2
+        and statically_known_true(traced(x).stride(1) == 1)
+        and all(statically_known_true(n <= 3) for n in taps)
+    ):
+        return None
+    if any(result and not is_wanted for result, is_wanted in zip(results, wanted, strict=True)):
+        return None
+    return Found(ir.DepthwiseBackward(window), (grad, x, weights), results)
+
+
 def _pooling(node: fx.Node, _: Options) -> Found | None:
     given, averages = arguments_of(node), node.target is aten.avg_pool2d.default
-    result, *indices = ((node,) if averages else _picked(node, 2)) or (None,)
+    result, *indices = ((node,) if averages else picked(node, 2)) or (None,)
     taps, divisor = given["kernel_size"], given.get("divisor_override") or 0
     fields = given["stride"] or taps, given["padding"], given.get("dilation", [1]), taps
     window = _window(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
@@ -129,13 +162,27 @@ def _pooling(node: fx.Node, _: Options) -> Found | None:
 
 def _flash_attention(node: fx.Node, _: Options) -> Found | None:
     q, k, v, dropout, is_causal, bias, scale = arguments_of(node).values()
-    head, results = traced(q).size(-1), _picked(node, 2)
+    head, results = traced(q).size(-1), picked(node, 2)
     if dropout or not results or not are_numbers(head if scale is None else scale, is_causal):
         return None
     if not statically_known_true(head > 0) or (bias and not traced(bias).is_floating_point()):
         return None
     operation = ir.Attention(1 / math.sqrt(head) if scale is None else scale, is_causal=is_causal)
     return Found(operation, (q, k, v, bias, None), results)
+
+
+def _flash_attention_backward(node: fx.Node, options: Options) -> Found | None:
+    grad, q, k, v, result, log_sums, dropout, is_causal, bias, scale = arguments_of(node).values()
+    head, results = traced(q).size(-1), picked(node, 3, needs_first=False)
+    if dropout or not results or not are_numbers(head if scale is None else scale, is_causal):
+        return None
+    # Ours multiplies in float32 alone.
+    if traced(q).dtype == torch.bfloat16 and options.multiplies_pairs and options.cpu_matmul is None:
+        return None
+    if not statically_known_true(traced(q).numel() > 0) or (bias and not traced(bias).is_floating_point()):
+        return None
+    operation = ir.AttentionBackward(1 / math.sqrt(head) if scale is None else scale, is_causal)
+    return Found(operation, (q, k, v, bias, result, log_sums, grad), results)
 
 
 def _written_attention(node: fx.Node, _: Options) -> Found:
@@ -148,10 +195,13 @@ def _written_attention(node: fx.Node, _: Options) -> Found:
 _FINDERS: dict[Any, Callable[[fx.Node, Options], Found | None]] = {
     **dict.fromkeys(MATMULS, _matmul),
     aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _pooling,
     aten.avg_pool2d.default: _pooling,
     FLASH_ATTENTION: _flash_attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _flash_attention_backward,
     ir.attention: _written_attention,
+    ir.grouped_matmul: lambda node, _: Found(ir.GroupedMatmul(), node.args, (node,)),  # type: ignore[arg-type]
 }
 
 
@@ -162,7 +212,7 @@ def find_contraction(node: fx.Node, options: Options) -> Found | None:
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
     if "val" not in node.meta or not all(is_dense(tensor) and tensor.is_cpu for tensor in tensors):
         return None
-    dtypes = {tensor.dtype for tensor in tensors[:3]}
+    dtypes = {tensor.dtype for tensor in tensors[: 2 if node.target is ir.grouped_matmul else 3]}
     if len(dtypes) != 1 or not (node.target in MATMULS or dtypes.issubset(options.matmul_dtypes)):
         return None
     found = _FINDERS[node.target](node, options)

@@ -9,6 +9,7 @@ from .._ir.plan import Buffer, Call, Contraction, Launch, Origin, Plan, Step, Vi
 from .._ir.sizes import product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
+_TAKE_EPILOGUES = contractions.Matmul, contractions.Convolution, contractions.Pooling
 
 
 class _Joined(NamedTuple):
@@ -78,7 +79,7 @@ class _Joiner:
         if (
             not fits
             or self.written(launch) & self.touched(step)
-            or isinstance(step.operation, contractions.Attention)
+            or not isinstance(step.operation, _TAKE_EPILOGUES)
         ):
             return None
         return replace(step, epilogue=launch)

@@ -1,6 +1,7 @@
 """What a step stands for: the user's lines, the bytes that its ops would move, and those ops unfused."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,9 +31,15 @@ def bytes_of(*nodes: fx.Node) -> int:
     return total
 
 
+def _op_name(node: fx.Node) -> str:
+    """Tracing wraps an operator that mutates its arguments."""
+    name = target_name(node.target)
+    return target_name(node.args[0]) if name.startswith("auto_functionalized") else name
+
+
 def origin_of(name: str, nodes: Sequence[fx.Node], moved: int = 0, unfused: int = 0) -> Origin:
     sources = tuple(dict.fromkeys(filter(None, map(source_line, nodes))))
-    return Origin(name, tuple(target_name(node.target) for node in nodes), sources, moved, unfused)
+    return Origin(name, tuple(map(_op_name, nodes)), sources, moved, unfused)
 
 
 def as_argument(value: Any, of_node: Callable[[fx.Node], Any]) -> Any:
@@ -58,6 +65,8 @@ def unfused_plan(inputs: Sequence[fx.Node], symbols: Sequence[Any], outputs: Seq
             pending += node.all_input_nodes
 
     def argument(node: fx.Node) -> Any:
+        if node.op == "get_attr" and node not in refs:  # a body
+            return operator.attrgetter(str(node.target))(node.graph.owning_module)
         return refs.get(node) or as_argument(traced(node), argument)
 
     for node in sorted(needed):

@@ -8,6 +8,7 @@ gap never returns to it, so no group is part of a cycle.
 import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
@@ -97,10 +98,12 @@ def partition(graph: fx.Graph, support: Support) -> list[fx.Node | Group]:
             if is_local or operand in overwritten or (isinstance(value, torch.Tensor) and value.dim()):
                 leaders[leader((gap, node))] = leader((gap, operand))
 
-    by_gap: dict[int, dict[tuple[int, fx.Node], Group]] = defaultdict(lambda: defaultdict(Group))
+    by_gap: dict[int, dict[Any, Group]] = defaultdict(lambda: defaultdict(Group))
     group_of = {}
     for node in fused:
-        group_of[node] = by_gap[gaps[node]][leader((gaps[node], node))]
+        # A device's groups are taken together, so that their kernels can be stacked.
+        device = device_of(node.all_input_nodes[0] if node.target is operator.getitem else node)
+        group_of[node] = by_gap[gaps[node]][leader((gaps[node], node)) if device.type == "cpu" else device]
         group_of[node].nodes.append(node)
 
     order: list[fx.Node | Group] = []

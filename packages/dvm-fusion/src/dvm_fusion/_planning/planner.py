@@ -11,12 +11,14 @@ import torch
 
 from .._ir import loop, plan
 from .._ir import tensor as ir
+from .._ir.contractions import grouped_matmul
 from .._ir.evaluate import evaluated, symbols_in
 from .._ir.names import name_for
 from .._ir.plan import Binding, Buffer, External, Layout, Origin, Plan, Ref
 from .._ir.sizes import Shape, Size, canonical, contiguous_strides
 from .._scheduling import jobs, schedule
-from .._targets.ascend.stages import into_stages
+from .._targets.ascend.runtime import vector_cores
+from .._targets.ascend.stages import Schedule
 
 UNKNOWN_SIZE = 1  # in reports, for a size that depends on the data
 
@@ -27,6 +29,21 @@ Describe = Callable[[Origin, Sequence[ir.Node]], Origin]
 def batched_matmul(a: torch.Tensor, b: torch.Tensor, swapped: tuple[bool, bool]) -> torch.Tensor:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return (a.mT if swapped[0] else a) @ (b.mT if swapped[1] else b)
+
+
+def matmul_in_groups(how: Any, a: Any, b: Any, groups: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    (swap_a, swap_b), has_sizes = how
+    a, b, ends = a.mT if swap_a else a, b.mT if swap_b else b, groups.cumsum(0) if has_sizes else groups
+    sizes, length = ends.diff(prepend=ends.new_zeros(1)), a.size(1 if b.dim() == 2 else 0)
+    if sizes.min() < 0 or ends[-1] > length:
+        raise ValueError(f"groups that end at {ends.tolist()} do not rise from 0 to at most {length}")
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        result = grouped_matmul(a.float(), b.float(), ends)
+        if bias is not None:
+            result[: None if b.dim() == 2 else ends[-1]] += (
+                bias[:, None] if b.dim() == 2 else bias.repeat_interleave(sizes, 0)
+            )
+        return result.to(a.dtype)
 
 
 def _is_contiguous(layout: Layout) -> bool:
@@ -56,11 +73,19 @@ class Planner:
         return len(self.values) - 1
 
     def compute(
-        self, graph: ir.Graph, operands: Sequence[int], describe: Describe, into: Sequence[int] = ()
+        self,
+        graph: ir.Graph,
+        operands: Sequence[int],
+        describe: Describe,
+        into: Sequence[int] = (),
+        strides: Sequence[Shape] = (),
     ) -> list[int]:
-        """Returns the graph's new tensors. On the host, they can be written `into` existing ones."""
+        """Returns the graph's new tensors. On the host, they can be written `into` existing ones.
+
+        `strides` are those that tracing predicts for the operands.
+        """
         if graph.device != "cpu":
-            return self._compute_on_device(graph, operands, describe)
+            return self._compute_on_device(graph, operands, describe, strides)
         inputs, steps, results = schedule.schedule(graph)
         known = dict(zip(inputs, operands, strict=True)) | dict(zip(results, into, strict=False))
 
@@ -80,20 +105,29 @@ class Planner:
         return [value_of(buffer) for buffer in results]
 
     def _by_torch(self, node: ir.Node, *operands: int) -> int:
+        if isinstance(node, ir.GroupedMatmul):
+            return self.call(
+                matmul_in_groups, (node.swapped, node.has_sizes), *map(Ref, operands), borrows=True
+            )
         if isinstance(node, ir.Matmul):
             return self.call(batched_matmul, *map(Ref, operands), node.swapped, borrows=True)
         if isinstance(source := self.values[operands[0]], Buffer) and _is_contiguous(source.layout):
             return self.view(operands[0], Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
         return self.call(torch.ops.aten.reshape.default, Ref(operands[0]), node.shape)
 
-    def _compute_on_device(self, graph: ir.Graph, operands: Sequence[int], describe: Describe) -> list[int]:
+    def _compute_on_device(
+        self, graph: ir.Graph, operands: Sequence[int], describe: Describe, strides: Sequence[Shape]
+    ) -> list[int]:
         kernels = []
-        for stage in into_stages(graph):
-            moved = sum(self._count(n.shape) * n.dtype.itemsize for n in (*stage.loads, *stage.stores))
+        for stage in Schedule(graph, vector_cores(graph.device)).stages:
+            tensors = *stage.loads, *(store.node for store in stage.stores)
+            moved = sum(self._count(n.shape) * n.dtype.itemsize for n in tensors)
             origin = Origin(name_for("dvm", graph, stage.nodes), bytes_moved=moved)
-            kernels.append(describe(origin, stage.nodes))
+            kernels += [describe(origin, stage.nodes)] * (stage.kind != "torch")
         results, count = self.add(External()), sum(output.into is None for output in graph.outputs)
-        self.steps.append(plan.DeviceLaunch(graph, tuple(operands), results, tuple(kernels)))
+        layouts = (Layout(x.dtype, x.shape, each) for x, each in zip(graph.inputs, strides, strict=False))
+        known = tuple(each if set(symbols_in(each)) <= set(graph.symbols) else None for each in layouts)
+        self.steps.append(plan.DeviceLaunch(graph, tuple(operands), results, tuple(kernels), known))
         return [self.call(operator.getitem, Ref(results), number) for number in range(count)]
 
     def _count(self, sizes: Shape) -> int:

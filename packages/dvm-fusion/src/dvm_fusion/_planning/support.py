@@ -44,7 +44,9 @@ def traced(node: fx.Node) -> Any:
 
 
 def device_of(node: fx.Node) -> torch.device:
-    return next(leaf.device for leaf in tree_leaves(traced(node)) if isinstance(leaf, torch.Tensor))
+    if isinstance(value := traced(node), torch.Tensor):
+        return value.device
+    return next(leaf.device for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
 
 
 def source_line(node: fx.Node) -> str:

@@ -18,7 +18,8 @@ from .._ir.sizes import canonical
 from .._lowering.lower import traced_size
 from .._options import Options
 from .._torch import hint, is_dense, mutates
-from .contractions import Found, find_contraction
+from .contractions import Found, Mod, find_contraction
+from .flex import FLEX_ATTENTION, find_flex_attention
 from .in_place import UPDATES_PART
 from .origins import as_argument, bytes_of, bytes_touched, origin_of, tensors_at, unfused_plan
 from .partition import Group, label, lower_group, partition
@@ -137,9 +138,30 @@ class GraphPlanner:
             counted.update(nodes)
             return origin_of(origin.name, nodes, origin.bytes_moved, unfused if nodes else origin.bytes_moved)
 
-        self.values.update(zip(group.outputs, self.planner.compute(graph, operands, describe), strict=True))
+        strides = [tuple(map(traced_size, traced(node).stride())) for node in lowered.inputs]
+        results = self.planner.compute(graph, operands, describe, strides=strides)
+        self.values.update(zip(group.outputs, results, strict=True))
         if self.options.check:
             self.add_region(start, group, lowered.inputs, graph.symbols)
+
+    def constant(self, tensor: torch.Tensor) -> int:
+        return self.planner.call(operator.getitem, (tensor,), 0)
+
+    def launch_of(self, mod: Mod) -> Launch:
+        operands = (
+            self.argument(x).value if isinstance(x, fx.Node) else self.constant(x) for x in mod.captured
+        )
+        name = kernel_name(self.options.backend, filter(None, map(label, mod.nodes)))
+        return Launch(mod.kernel, tuple(operands), origin_of(name, mod.nodes))
+
+    def find_contraction(self, node: fx.Node) -> Found | None:
+        if node.target is not FLEX_ATTENTION:
+            return find_contraction(node, self.options)
+        try:
+            return find_flex_attention(node, self.options)
+        except ir.Unsupported as refusal:
+            self.support.reasons[node] = str(refusal)
+            return None
 
     def add_contraction(self, node: fx.Node, found: Found) -> bool:
         """False if the sizes of a result are not known before it runs."""
@@ -163,11 +185,14 @@ class GraphPlanner:
             origin_of(name, [node], moved := bytes_touched(node), moved),
             found.library,
             found.reason,
+            mods=tuple(mod and self.launch_of(mod) for mod in found.mods),
         )
         self.planner.steps.append(step)
         if self.options.check:
             group = Group([node], dict.fromkeys(results))
-            self.add_region(len(self.planner.steps) - 1, group, node.all_input_nodes, ())
+            self.add_region(
+                len(self.planner.steps) - 1, group, [n for n in node.all_input_nodes if "val" in n.meta], ()
+            )
         return True
 
     def add_update(self, node: fx.Node, update: Update) -> None:
@@ -194,14 +219,14 @@ class GraphPlanner:
     def add_node(self, node: fx.Node) -> None:
         if node in self.absorbed or node.target in READ_THROUGH:
             return
-        if (found := find_contraction(node, self.options)) and self.add_contraction(node, found):
+        if (found := self.find_contraction(node)) and self.add_contraction(node, found):
             return
         if node.meta.get(UPDATES_PART) and (update := lower_update(node, self.support)):
             self.add_update(node, update)
         elif node.op == "call_function":
             self.add_call(node)
         elif node.op == "get_attr" and isinstance(constant := self.attribute(node), torch.Tensor):
-            self.values[node] = self.planner.call(operator.getitem, (constant,), 0)
+            self.values[node] = self.constant(constant)
 
     def run(self) -> Plan:
         graph, support = self.module.graph, self.support

@@ -89,7 +89,7 @@ def inductor_npu(
     if own.layout_optimization is None and not config.layout_optimization:
         own = dataclasses.replace(own, layout_optimization=False)
     given = {name: value for name, value in (options or {}).items() if name not in settings}
-    handover = Handover(inputs, load_saved, given, mode)
+    handover = Handover(module, inputs, load_saved, given, mode)
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
     with autograd_config.patch(enable_autograd_cache=False), protecting_updates(module), handover.tracing():
         compile_graph = functools.partial(_compile_graph, own, handover)

@@ -1,4 +1,4 @@
-#include "contractions/contraction.h"
+#include "contractions/flex.h"
 
 namespace dvm {
 namespace {
@@ -9,22 +9,25 @@ constexpr int64_t kTasksPerThread = 4;
 class Attention final : public Contraction {
  public:
   explicit Attention(const Request& request) : request_(request) {
-    request.expect(4, 5, 2, [](size_t at, DType dtype) { return at == 4 && dtype == DType::kBool; });
+    request.expect(is_flex() ? 6 : 4, is_flex() ? 9 : 5, 2,
+                   [](size_t at, DType dtype) { return at > 4 || (at == 4 && dtype == DType::kBool); });
     const Tensor &q = request.operands[0], &k = request.operands[1], &v = request.operands[2];
     const Tensor &out = request.results[0], &log_sums = request.results[1];
     const int64_t batch = q.size(4), queries = q.size(2), keys = k.size(2), head = q.size(1), value_head = v.size(1);
     heads_ = q.size(3);
-    if (!k.is_given || !v.is_given || k.dtype != q.dtype || v.dtype != q.dtype ||
+    if (!k.is_given || !v.is_given || !out.is_given || k.dtype != q.dtype || v.dtype != q.dtype ||
         (log_sums.is_given && log_sums.dtype != DType::kFloat32))
       refuse_request("the operands of attention differ in dtype");
     if (heads_ && (!k.size(3) || heads_ % k.size(3) || !v.size(3) || heads_ % v.size(3)))
       refuse_request("the heads of attention do not fall into groups");
     q.expect({batch, heads_, queries, head}, false, "attention");
-    k.expect({batch, k.size(3), keys, head}, false, "attention");
-    v.expect({batch, v.size(3), keys, value_head}, false, "attention");
+    const int64_t key_batch = is_flex() && k.size(4) == 1 ? 1 : batch;
+    k.expect({key_batch, k.size(3), keys, head}, false, "attention");
+    v.expect({key_batch, v.size(3), keys, value_head}, false, "attention");
     for (const int mask : {3, 4}) request.operands[mask].expect({batch, heads_, queries, keys}, true, "attention");
     out.expect({batch, heads_, queries, value_head}, false, "attention");
     log_sums.expect({batch, heads_, queries}, false, "attention");
+    if (is_flex()) Flex::check(request);
     whole_ = {{},
               {},
               {},
@@ -44,7 +47,9 @@ class Attention final : public Contraction {
               request.in_pairs()};
 
     // For one token, the heads of a group are taken as queries of one head, whose cache is then read once.
-    for (int64_t count = 2; count <= kThinColumns && queries == 1 && !whole_.is_causal && heads_; ++count)
+    const bool joins =
+        queries == 1 && !whole_.is_causal && heads_ && (!is_flex() || (k.stride(1) == 1 && v.stride(1) == 1));
+    for (int64_t count = 2; count <= kThinColumns && joins; ++count)
       if (heads_ / k.size(3) % count == 0 && heads_ / v.size(3) % count == 0) whole_.queries = joined_ = count;
     const int64_t matrices = batch * heads_ / joined_;
     if (!matrices || !queries) return;
@@ -62,14 +67,20 @@ class Attention final : public Contraction {
     const auto attend = request_.kernels.attend;
     run_tasks(request_.execution, threads_, tasks_, attend(task_at(parts_ - 1), nullptr, nullptr),
               [&](Shares::Queue& queue, float* scratch) {
+                std::optional<Flex> flex;
+                if (is_flex()) flex.emplace(request_, joined_);
                 for (int64_t number; queue.take(number);) {
+                  AttentionTask task = task_at(number);
+                  if (flex) flex->begin(task), task.mods = &*flex;
                   const AttentionTask next = task_at(number + queue.has_more_after(number));
-                  attend(task_at(number), queue.has_more_after(number) ? &next : nullptr, scratch);
+                  attend(task, queue.has_more_after(number) ? &next : nullptr, scratch);
                 }
               });
   }
 
  private:
+  bool is_flex() const { return request_.settings.size() > 4; }
+
   // A head's last queries come first, because under a causal mask they take longest.
   AttentionTask task_at(int64_t number) const {
     const int64_t n = number / parts_ * joined_ / heads_, head = number / parts_ * joined_ % heads_;
@@ -87,6 +98,7 @@ class Attention final : public Contraction {
       task.keep.down = operands[4].stride(3);
       task.out.down = request_.results[0].stride(3), task.log_sums.down = log_sums.stride(2);
     }
+    task.batch_number = n, task.head_number = head;
     task.first_query = (parts_ - 1 - number % parts_) * height_;
     task.queries = std::min(height_, task.queries - task.first_query);
     return task;

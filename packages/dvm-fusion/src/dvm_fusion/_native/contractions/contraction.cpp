@@ -15,7 +15,7 @@ void Tensor::expect(std::initializer_list<int64_t> shape, bool broadcasts, const
 void Request::expect(size_t setting_count, size_t operand_count, size_t result_count,
                      bool (*is_special)(size_t, DType)) const {
   if (settings.size() != setting_count || operands.size() != operand_count || results.size() != result_count ||
-      !operands[0].is_given || !results[0].is_given)
+      !operands[0].is_given || (result_count == 1 && !results[0].is_given))
     refuse_request("a contraction has the wrong number of settings, operands or results");
   for (const auto* tensors : {&operands, &results}) {
     for (const Tensor& tensor : *tensors) {
@@ -38,6 +38,9 @@ Prepare contraction_named(const std::string& name) {
   if (name == "convolution") return prepare_convolution;
   if (name == "pooling") return prepare_pooling;
   if (name == "attention") return prepare_attention;
+  if (name == "attention_backward") return prepare_attention_backward;
+  if (name == "grouped_matmul") return prepare_grouped_matmul;
+  if (name == "depthwise_backward") return prepare_depthwise_backward;
   refuse_request("there is no contraction '" + name + "'");
 }
 

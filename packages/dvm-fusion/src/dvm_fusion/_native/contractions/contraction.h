@@ -32,6 +32,7 @@ struct Request {
   const std::vector<double>& settings;
   const std::vector<Tensor>&operands, &results;
   Fused *prologue, *epilogue;  // may be null; each is split if the contraction takes it on
+  Fused* mods[2] = {};         // flex attention's score_mod and mask_mod; may be null
 
   // Throws unless the counts are right, and we multiply each dtype. `is_special` excuses an operand.
   void expect(size_t setting_count, size_t operand_count, size_t result_count,
@@ -56,6 +57,9 @@ std::unique_ptr<Contraction> prepare_matmul(const Request&);
 std::unique_ptr<Contraction> prepare_convolution(const Request&);
 std::unique_ptr<Contraction> prepare_pooling(const Request&);
 std::unique_ptr<Contraction> prepare_attention(const Request&);
+std::unique_ptr<Contraction> prepare_attention_backward(const Request&);
+std::unique_ptr<Contraction> prepare_grouped_matmul(const Request&);
+std::unique_ptr<Contraction> prepare_depthwise_backward(const Request&);
 Prepare contraction_named(const std::string& name);
 
 bool is_short_matmul(const Request&, int64_t shortest);

@@ -90,6 +90,15 @@ bool Fused::split_by_rows(const Dense& matrix) {
   return true;
 }
 
+void Fused::run_on(std::initializer_list<void*> own, int64_t points) {
+  thread_local std::vector<void*> tensors;
+  tensors = tensors_;
+  std::copy(own.begin(), own.end(), tensors.begin());
+  Launch launch(program_, tiling_, tensors.data(), scalars_.data(), execution_);
+  Worker(launch).run_block(0, 0, 1, points);
+  if (launch.failed) launch_->fail(launch.failure);
+}
+
 bool Fused::split_over(const std::vector<Dense>& matrices) {
   if (matrices.empty() || !matrices[0].rows || !matrices[0].columns || !cut_rows(matrices[0].columns)) return false;
   for (const Dense& matrix : matrices)

@@ -1,4 +1,4 @@
-// A loop kernel as a contraction's prologue or epilogue: it runs on each block while that is in cache.
+// A loop kernel inside a contraction, such as its prologue or epilogue: it runs on each block while that is in cache.
 #pragma once
 
 #include <optional>
@@ -49,6 +49,11 @@ class Fused {
   Matrix companion(const Dense& matrix) const;
   bool is_split() const { return launch_.has_value(); }
   Failure finish() { return dvm::finish(*launch_); }
+
+  // For a kernel with one axis, whose first tensors each thread brings itself: runs so many of its points on those.
+  void split_by_threads() { launch_.emplace(program_, tiling_, tensors_.data(), scalars_.data(), execution_); }
+  void run_on(std::initializer_list<void*> own, int64_t points);
+  bool reads(int tensor) const { return program_.tensors[tensor].read; }
 
   // One thread's part. It is set up when it gets its first block.
   class Thread {

@@ -191,6 +191,8 @@ void multiply(const MatmulTask& task, const MatmulTask* next, MatmulThread& thre
 
 // A slab takes half of the L2 that such processors have.
 const Microkernels DVM_ISA::microkernels{
-    kWidth, kPanel, kVectorBytes == 64 ? kPackedWords : kPackedWords / 2, multiply, multiply_thin, attend, slide};
+    kWidth,          kPanel,        kVectorBytes == 64 ? kPackedWords : kPackedWords / 2,
+    multiply,        multiply_thin, attend,
+    attend_backward, slide,         depthwise_backward};
 
 }  // namespace dvm

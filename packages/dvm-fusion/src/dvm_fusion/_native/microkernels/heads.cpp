@@ -2,24 +2,13 @@
 //
 // Both products are computed transposed, with a lane for each query. The softmax then runs down the columns,
 // and the scores are already the panel that the second product needs.
-#include "math/vmath.h"
 #include "microkernels/microkernel.h"
+#include "microkernels/weights.h"
 
 namespace dvm {
 namespace {
 
-constexpr float kInfinity = __builtin_inff();
 constexpr float kNegligible = 100;  // a score that is so far below the largest has a weight of exactly 0
-
-// 2^x for x <= 0 or NaN. It gives 0 in place of subnormals, which would slow the next product down.
-DVM_INLINE Floats power_of_two(Floats x) {
-  constexpr float kShift = vmath::kRounder<Floats> + 127;
-  x = larger(x, splat<Floats>(-127));
-  const Floats shifted = x + kShift;
-  return vmath::polynomial(x - (shifted - kShift), 1.0f, 6.931469776e-01f, 2.402224201e-01f, 5.550733769e-02f,
-                           9.671517535e-03f, 1.326473524e-03f) *
-         (Floats)((Words)shifted << 23);
-}
 
 struct Flag : format::Plain<uint8_t, float> {
   static DVM_INLINE float read(uint8_t x) { return x != 0; }
@@ -31,6 +20,14 @@ void read_mask(Rows to, Matrix from, int64_t rows, int64_t columns) {
 
 // A row of scores whose largest is minus infinity has no weight at all.
 DVM_INLINE Floats finite_top(Floats top) { return top == -kInfinity ? Floats{} : top; }
+
+DVM_INLINE Floats log_sum(const AttentionTask& task, Floats top, float unit, Floats sum) {
+  return task.mods ? (top * unit + vmath::log(sum)) * float(vmath::kLog2E) : finite_top(top) * unit + vmath::log(sum);
+}
+
+bool is_hidden(const AttentionTask& task, Span queries, Span keys) {
+  return task.mods && task.mods->blocks_in(queries, keys) == ScoreMods::kEmpty;
+}
 
 // The least and the greatest element of a mask's block. NaN makes them infinite.
 struct Range {
@@ -87,7 +84,9 @@ template <class Terms>
 class Head {
  public:
   Head(const AttentionTask& task, Allocator& scratch)
-      : task_(task), is_masked_(task.bias.data || task.keep.data || !(task.scale > 0 && task.scale < kInfinity)) {
+      : task_(task),
+        is_masked_(task.bias.data || task.keep.data || (task.mods && task.mods->needs_scaled_scores) ||
+                   !(task.scale > 0 && task.scale < kInfinity)) {
     const int64_t panels = pieces(task.queries, kPanel);
     queries_ = scratch.take(panels * words(task.head), kPanel);
     results_ = scratch.take(panels * task.value_head, kPanel);
@@ -103,6 +102,7 @@ class Head {
     const int64_t keys = visible(task_.queries);
     for (key_ = 0; key_ < keys; key_ += kKeyBlock) {
       count_ = least(kKeyBlock, task_.keys - key_), bound_ = -1;
+      if (is_hidden(task_, {task_.first_query, task_.queries}, {key_, count_})) continue;
       Terms::read_strip(keys_, task_.k.from(key_, 0), count_, task_.head);
       Terms::read_strip(values_, task_.v.from(key_, 0).transposed(), task_.value_head, count_);
       key_ + kKeyBlock < keys ? fetch_ahead(&task_, key_ + kKeyBlock) : fetch_ahead(next, 0);
@@ -256,11 +256,12 @@ class Head {
   void attend_to_block(const Panel& panel) {
     int64_t count = least(count_, visible(panel.query - task_.first_query + panel.count) - key_);
     bool adds = false, fills = false;
-    if (count > 0 && is_masked_) study_masks(panel, count, adds, fills);
-    if (count <= 0) return;
+    if (count > 0 && (task_.bias.data || task_.keep.data)) study_masks(panel, count, adds, fills);
+    if (count <= 0 || is_hidden(task_, {panel.query, panel.count}, {key_, count})) return;
     const int64_t columns = padded(panel.count);
     multiply_panels<Terms>({keys_}, {panel.queries, 0}, {}, scores_, count, columns, words(task_.head), prefetchers_);
     apply_masks(panel, count, adds, fills);
+    if (task_.mods) task_.mods->apply(scores_.data, kPanel, {panel.query, panel.count}, {key_, count});
     for (int64_t c = 0; c < columns; c += kWidth) weigh(panel, c, count);
     multiply_panels<Terms>({values_}, {scores_, 0}, panel.results, panel.results, task_.value_head, columns,
                            words(count), prefetchers_);
@@ -273,8 +274,7 @@ class Head {
       const Floats factor = 1 / sum;
       for (int64_t d = 0; d < task_.value_head; ++d)
         store(panel.results[d] + c, load<Floats>(panel.results[d] + c) * factor);
-      if (task_.log_sums.data)
-        store(panel.sums + c, finite_top(load<Floats>(panel.tops + c)) * unit() + vmath::log(sum));
+      if (task_.log_sums.data) store(panel.sums + c, log_sum(task_, load<Floats>(panel.tops + c), unit(), sum));
     }
     write(task_.out.from(panel.query, 0).transposed(), panel.results, task_.value_head, panel.count);
     if (task_.log_sums.data) write(task_.log_sums.from(panel.query, 0).transposed(), {panel.sums, 0}, 1, panel.count);
@@ -306,9 +306,10 @@ class FewQueries {
 
   void run(const AttentionTask*) {
     if (task_.bias.data || task_.keep.data) keys_ = filled_keys();
-    multiply(task_.k, task_.q, matrix_of(scores_).transposed(), keys_, task_.head);
+    if (task_.mods) drop_hidden_ends();
+    multiply(task_.k.from(first_, 0), task_.q, matrix_of(scores_).transposed(), keys_, task_.head);
     for (int64_t query = 0; query < task_.queries; ++query) weigh(query);
-    multiply(task_.v.transposed(), matrix_of(scores_), task_.out.transposed(), task_.value_head, keys_);
+    multiply(task_.v.from(first_, 0).transposed(), matrix_of(scores_), task_.out.transposed(), task_.value_head, keys_);
   }
 
  private:
@@ -345,17 +346,33 @@ class FewQueries {
     return filled;
   }
 
+  // A key stays even if all are hidden.
+  void drop_hidden_ends() {
+    constexpr int64_t kStep = 32;
+    const auto are_hidden = [&](int64_t key) { return is_hidden(task_, {0, task_.queries}, {key, kStep}); };
+    while (keys_ > kStep && are_hidden(first_)) first_ += kStep, keys_ -= kStep;
+    while (keys_ > kStep && are_hidden(first_ + keys_ - kStep)) keys_ -= kStep;
+  }
+
+  void apply_mods(int64_t query) const {
+    float* const scores = scores_[query];
+    for (int64_t k = 0; k < keys_; k += kWidth) store(scores + k, load<Floats>(scores + k) * task_.scale);
+    for (int64_t k = 0; k < keys_; k += kModPoints)
+      task_.mods->apply(scores + k, 1, {query, 1}, {first_ + k, least(kModPoints, keys_ - k)});
+  }
+
   void weigh(int64_t query) {
     float* const scores = scores_[query];
+    const float scale = task_.mods ? (apply_mods(query), 1) : task_.scale;
     const int64_t visible = task_.is_causal ? least(keys_, query + 1) : keys_;
     read_masks(query);
     Floats tops = splat<Floats>(-kInfinity), sums{};
     for (int64_t k = 0; k < keys_; k += kWidth) {
-      Floats x = masked(load<Floats>(scores + k) * task_.scale, k);
+      Floats x = masked(load<Floats>(scores + k) * scale, k);
       x = lane_numbers<Floats>() < float(visible - k) ? x : -kInfinity;
       store(scores + k, x), tops = larger(tops, x);
     }
-    const Floats origin = finite_top(splat<Floats>(fold_lanes(tops, kLarger)));
+    const Floats top = splat<Floats>(fold_lanes(tops, kLarger)), origin = finite_top(top);
     for (int64_t block = 0; block < keys_; block += kKeyBlock * kWidth) {
       Floats partial{};
       for (int64_t k = block; k < least(block + kKeyBlock * kWidth, keys_); k += kWidth) {
@@ -367,11 +384,11 @@ class FewQueries {
     float sum = fold_lanes(sums, kAdd);
     if (task_.zeroes_hidden_rows && sum == 0) sum = 1;
     for (int64_t k = 0; k < keys_; k += kWidth) store(scores + k, load<Floats>(scores + k) * (1 / sum));
-    if (task_.log_sums.data) *task_.log_sums.from(query, 0).floats() = (origin + vmath::log(splat<Floats>(sum)))[0];
+    if (task_.log_sums.data) *task_.log_sums.from(query, 0).floats() = log_sum(task_, top, 1, splat<Floats>(sum))[0];
   }
 
   const AttentionTask& task_;
-  int64_t keys_;
+  int64_t first_ = 0, keys_;  // those that are read
   float* scratch_;
   Rows scores_, mask_;
 };

@@ -101,6 +101,27 @@ constexpr int64_t kStagedWords = 1 << 18;    // for sums that wait for another s
 constexpr int64_t kComputedWords = 1 << 16;  // for a prologue's block, at the end of the scratch memory
 constexpr int64_t kMatmulScratch = 10 << 16, kThinScratch = 50 << 10;
 
+struct Span {
+  int64_t first, count;
+  int64_t end() const { return first + count; }
+};
+
+// What flex attention does to the scores of a task.
+class ScoreMods {
+ public:
+  enum Block { kEmpty = 1, kPartial = 2, kFull = 4 };  // of the block mask
+  // All the kinds that these scores touch.
+  virtual int blocks_in(Span queries, Span keys) const = 0;
+  // There is a row of `pitch` scores for each key, and at most kModPoints in all.
+  virtual void apply(float* scores, int64_t pitch, Span queries, Span keys) = 0;
+
+  const bool needs_scaled_scores;
+
+ protected:
+  explicit ScoreMods(bool needs_scaled_scores) : needs_scaled_scores(needs_scaled_scores) {}
+  ~ScoreMods() = default;
+};
+
 // Some queries of one head: out = softmax(keep ? scale q k' + bias : fill) v. Each mask may be absent.
 struct AttentionTask {
   Matrix q, k, v, bias, keep, out;
@@ -110,9 +131,21 @@ struct AttentionTask {
   bool is_causal;
   bool zeroes_hidden_rows;  // which are NaN otherwise
   bool in_pairs;
+  ScoreMods* mods = nullptr;  // with them, `log_sums` are to base 2, and minus infinity for a hidden row
+  int64_t batch_number = 0, head_number = 0;
 };
 
 constexpr int64_t kKeyBlock = 128, kMostPanelColumns = 64;
+constexpr int64_t kModPoints = kKeyBlock * kMostPanelColumns, kLongestFlex = 1 << 28;
+
+// One head of queries in the backward of attention. `grad` is the gradient of `out`.
+struct GradientTask {
+  Matrix q, k, v, bias, out, log_sums, grad;
+  Matrix of_q, of_k, of_v;  // each may be absent
+  int64_t queries, keys, head, value_head;
+  float scale;
+  bool is_causal;
+};
 
 // A tile of a pooling, or of a convolution with narrow groups, for some channels of one image.
 struct StencilTask {
@@ -130,22 +163,41 @@ struct StencilTask {
 
 constexpr int64_t kStencilChannels = 64;
 
+// Some channels in the backward of a depthwise convolution.
+struct PlaneTask {
+  struct Planes {
+    Matrix first;
+    int64_t image_stride, channel_stride;
+    Matrix at(int64_t image, int64_t channel) const {
+      return first.moved(image * image_stride + channel * channel_stride);
+    }
+  };
+  const Windows* windows;
+  int64_t images, channels;
+  Planes grad, images_in, filters;
+  Planes of_images, of_filters, of_bias;  // each may be absent
+};
+
 // All that is written for each instruction set.
 struct Microkernels {
   int64_t lanes, panel_columns, packed_words;
   // `next` is the task that this thread will probably get next, or null.
   void (*multiply)(const MatmulTask& task, const MatmulTask* next, MatmulThread& thread);
   void (*multiply_thin)(const MatmulTask& task, float* scratch);
-  // These two return the floats of scratch memory that they need, and do nothing else if it is null.
+  // These return the floats of scratch memory that they need, and do nothing else if it is null.
   int64_t (*attend)(const AttentionTask& task, const AttentionTask* next, float* scratch);
+  int64_t (*attend_backward)(const GradientTask* group, int64_t heads, float* scratch);  // which share k and v
   int64_t (*slide)(const StencilTask& task, float* scratch);
+  int64_t (*depthwise_backward)(const PlaneTask& task, float* scratch);
 };
 
 #ifdef DVM_ISA
 namespace DVM_ISA {
 void multiply_thin(const MatmulTask&, float*);
 int64_t attend(const AttentionTask&, const AttentionTask*, float*);
+int64_t attend_backward(const GradientTask*, int64_t, float*);
 int64_t slide(const StencilTask&, float*);
+int64_t depthwise_backward(const PlaneTask&, float*);
 }  // namespace DVM_ISA
 #endif
 

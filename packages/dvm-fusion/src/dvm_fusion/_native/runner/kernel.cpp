@@ -85,13 +85,21 @@ void tell_of_profiler(const Library& library, bool running) {
 
 }  // namespace
 
+PyObject* index_error() {
+  static PyObject* const type =
+      own(PyErr_NewException("dvm_fusion._vm.IndexOutOfRange",
+                             own(PyTuple_Pack(2, PyExc_IndexError, PyExc_RuntimeError)).get(), nullptr))
+          .release();
+  return type;
+}
+
 void raise_any(const Kernel& kernel, const Failure& failure) {
   if (failure.fault == Fault::kNone) return;
   if (failure.fault == Fault::kOutOfMemory) throw std::bad_alloc();
   if (failure.fault == Fault::kDivisionByZero) {
     PyErr_Format(PyExc_RuntimeError, "ZeroDivisionError in %U", kernel.name.get());  // as eager words it
   } else {
-    PyErr_Format(PyExc_IndexError, "%U: index %lld is out of range for a dimension of size %lld", kernel.name.get(),
+    PyErr_Format(index_error(), "%U: index %lld is out of range for a dimension of size %lld", kernel.name.get(),
                  static_cast<long long>(failure.index), static_cast<long long>(failure.size));
   }
   throw PythonError{};

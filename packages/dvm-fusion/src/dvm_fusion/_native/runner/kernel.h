@@ -71,6 +71,9 @@ inline Scalar to_scalar(const Symbol& number, Type type) {
 std::shared_ptr<const Tiling> tiling_for(const Program& program, TilingCache& cache, const int64_t* sizes,
                                          const Layout* layouts, int64_t tile);
 
+// Both an IndexError and a RuntimeError, because eager's operators differ in which they raise.
+PyObject* index_error();
+
 void raise_any(const Kernel& kernel, const Failure& failure);
 
 void launch(const Kernel& kernel, TilingCache& cache, const Arguments& arguments);

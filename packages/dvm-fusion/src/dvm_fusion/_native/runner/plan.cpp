@@ -65,12 +65,12 @@ struct Decoder {
             vector_of(in.next(), [&](PyObject* item) { return argument(Fields(item)); })};
   }
 
-  LaunchKernel launch(Fields in) const {
+  LaunchKernel launch(Fields in, size_t supplied = 0) const {
     LaunchKernel made{kernel_of(in.next()),  in.object(),           in.positions(values),
                       in.positions(numbers), in.positions(numbers), in.positions(numbers)};
     const Program& program = made.kernel->program;
-    require(made.operands.size() == program.tensors.size() && made.sizes.size() == size_t(program.size_count) &&
-                made.scalars.size() == program.scalars.size(),
+    require(supplied + made.operands.size() == program.tensors.size() &&
+                made.sizes.size() == size_t(program.size_count) && made.scalars.size() == program.scalars.size(),
             "a launch does not fit its kernel");
     return made;
   }
@@ -78,8 +78,8 @@ struct Decoder {
   Contract contract(Fields in) const {
     const auto real = [](PyObject* item) { return checked(PyFloat_AsDouble(item)); };
     const auto set = [](PyObject* name) { return name == Py_None ? nullptr : &instruction_set_named(to_string(name)); };
-    const auto fused = [&](PyObject* item) {
-      return item == Py_None ? std::nullopt : std::optional(launch(Fields(item)));
+    const auto fused = [&](PyObject* item, size_t supplied = 0) {
+      return item == Py_None ? std::nullopt : std::optional(launch(Fields(item), supplied));
     };
     Contract made{in.object(),
                   contraction_named(to_string(in.next())),
@@ -92,7 +92,18 @@ struct Decoder {
                   in.object(),
                   in.position(INT32_MAX),
                   fused(in.next()),
-                  fused(in.next())};
+                  fused(in.next()),
+                  {fused(in.next(), kSuppliedToMods), fused(in.next(), kSuppliedToMods)}};
+    for (const std::optional<LaunchKernel>& mod : made.mods) {
+      if (!mod) continue;
+      const Program& program = mod->kernel->program;
+      require(program.axes.size() == 1 && !program.has_reduced_axes, "a mod is no plain loop");
+      for (size_t t = 0; t < program.tensors.size(); ++t) {
+        const TensorInfo& tensor = program.tensors[t];
+        require(tensor.written == !t && (t >= kSuppliedToMods || tensor.dtype == (t ? DType::kInt32 : DType::kFloat32)),
+                "a mod does not take scores and their places");
+      }
+    }
     require(made.dtypes.size() == made.operands.size() + made.results.size(), "a contraction lacks dtypes");
     require(made.library.get() == Py_None ? bool(made.set)
                                           : made.operands.size() == 3 && made.results.size() == 1 &&

@@ -56,6 +56,8 @@ struct LaunchStack {
   std::vector<LaunchKernel> launches;
 };
 
+constexpr size_t kSuppliedToMods = 5;  // scores, and for each its batch, head, query and key
+
 struct Contract {
   Owned name;  // in the profiler
   Prepare prepare;
@@ -67,6 +69,7 @@ struct Contract {
   Owned library;  // for a short matmul: takes perhaps a bias, a, b, and the result as `out`; or None
   int shortest;
   std::optional<LaunchKernel> prologue, epilogue;
+  std::optional<LaunchKernel> mods[2];  // their operands follow the tensors that the attention supplies
 };
 
 struct CallPython {

@@ -133,9 +133,10 @@ struct Call {
   void launch_natively(const LaunchKernel& step, Context::Tilings& tilings, std::optional<Ready>* deferred = nullptr) {
     const Kernel& kernel = *step.kernel;
     Arguments& arguments = context.arguments;
-    for (size_t t = 0; t < step.operands.size(); ++t) {
+    for (const int operand : step.operands) {
+      const size_t t = arguments.data.size();
       const TensorInfo& info = kernel.program.tensors[t];
-      arguments.add(context.operand(step.operands[t], t, info.dtype, info.written));
+      arguments.add(context.operand(operand, t, info.dtype, info.written));
     }
     arguments.deferred = deferred;
     if (profiled && !deferred) arguments.profiled = tensors(step.operands);
@@ -217,7 +218,8 @@ struct Call {
     }
   }
 
-  // A prologue or an epilogue. It is launched alone unless the contraction splits it, and while it is being timed.
+  // A prologue, an epilogue or a mod. It is launched alone unless the contraction splits it, and while it is being
+  // timed.
   struct Neighbour {
     Call& call;
     const std::optional<LaunchKernel>& step;
@@ -227,6 +229,14 @@ struct Call {
     Fused* offer() {
       if (!step || step->kernel->is_timed()) return nullptr;
       return &fused.emplace(call.make_ready(*step, tilings));
+    }
+
+    Fused* offer_as_mod() {
+      if (!step) return nullptr;
+      static const int64_t points = kModPoints, unit = 1;
+      for (const int rank : {1, 0, 0, 1, 1}) call.context.arguments.add({nullptr, {rank, &points, &unit}});
+      fused.emplace(call.make_ready(*step, tilings)).split_by_threads();
+      return &*fused;
     }
 
     bool is_split() const { return fused && fused->is_split(); }
@@ -275,6 +285,10 @@ struct Call {
                     nullptr};
     if (step.library.get() != Py_None && is_short_matmul(request, step.shortest)) return false;
     request.prologue = prologue.offer(), request.epilogue = epilogue.offer();
+    std::vector<Context::Tilings>& tilings = context.steps[position].stack;
+    tilings.resize(2);
+    Neighbour score_mod{*this, step.mods[0], tilings[0]}, mask_mod{*this, step.mods[1], tilings[1]};
+    request.mods[0] = score_mod.offer_as_mod(), request.mods[1] = mask_mod.offer_as_mod();
     std::unique_ptr<Contraction> contraction;
     in_the_name_of(step.name.get(), [&] { contraction = step.prepare(request); });
     prologue.launch_unless_split();
@@ -284,7 +298,7 @@ struct Call {
       const WithoutGil released;
       contraction->run();
     }
-    prologue.finish(), epilogue.finish();
+    for (Neighbour* each : {&prologue, &score_mod, &mask_mod, &epilogue}) each->finish();
     return true;
   }
 

@@ -1,17 +1,22 @@
 """What DVM can do on each chip. It accepts much more than this, and then computes wrongly or crashes."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import sympy
 import torch
 
 from ..._ir import tensor as ir
 from ..._ir.primitives import HALVES, dtype_name
 from ..._ir.sizes import surely_nonnegative
 from ..._ir.tensor import Node, Unsupported
+from ..._torch import outside_tracing
 from .composed import COMPOSED
+from .levels import is_joined
 
 MAX_RANK = 8
 MAX_MATMUL_ROW = 65_280  # elements, before the A5
+MAX_EXPONENT = 2e9  # DVM expands a constant one into multiplications, without end if it is much larger
 
 # DVM's method for each primitive, by the dtype of its operands.
 _ORDERED = {"add": "add", "sub": "sub", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
@@ -31,6 +36,20 @@ def is_number(node: Node) -> bool:
     return isinstance(node, ir.Scalar) or (isinstance(node, ir.Convert) and is_number(node.args[0]))
 
 
+def number_of(node: Node) -> Any:
+    """A constant with its casts applied, or an expression to evaluate at each launch."""
+    value = node.value if isinstance(node, ir.Scalar) else number_of(node.args[0])
+    if isinstance(value, sympy.Basic):
+        return value
+    wide = torch.float64 if isinstance(value, float) else torch.int64
+    with outside_tracing():
+        return torch.tensor(value, dtype=wide, device="cpu").to(node.dtype).item()
+
+
+def fits_a_scalar(number: Any) -> bool:
+    return type(number) is not int or -(2**31) <= number < 2**31
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str
@@ -44,7 +63,7 @@ class Chip:
     def check(self, node: Node) -> None:
         """Raise `Unsupported` unless an `AscendProgram` can run this node."""
         if is_number(node):
-            if isinstance(node, ir.Scalar) and type(node.value) is int and not -(2**31) <= node.value < 2**31:
+            if not fits_a_scalar(number_of(node)):
                 raise Unsupported("DVM's scalars have 32 bits")
             return
         if node.rank > MAX_RANK:
@@ -59,6 +78,9 @@ class Chip:
             raise Unsupported("DVM has no iota for int64")
         elif isinstance(node, ir.Apply | ir.Reduce):
             dtype = node.args[-1].dtype
+            exponent = number_of(node.args[1]) if node.op == "pow" and is_number(node.args[1]) else 0
+            if not isinstance(exponent, sympy.Basic) and not abs(exponent) <= MAX_EXPONENT:
+                raise Unsupported(f"DVM has no power with the exponent {exponent}")
             composed = node.op in COMPOSED and dtype == torch.float32
             if not composed and node.op not in METHODS.get(dtype, ()):
                 kind = " reduction" * isinstance(node, ir.Reduce)
@@ -67,7 +89,7 @@ class Chip:
     def _check_matmul(self, node: ir.Matmul) -> None:
         if node.dtype not in HALVES or node.rank > 4:
             raise Unsupported("DVM multiplies float16 and bfloat16 matrices of up to 4 dimensions")
-        rows = [arg.shape[-1] for arg in node.args]
+        rows = [arg.shape[-1] for arg in node.args[:2]]
         if self.limits_matmul_rows and not all(type(n) is int and n <= MAX_MATMUL_ROW for n in rows):
             raise Unsupported(
                 f"the {self.name}'s DVM needs a fixed innermost size of at most {MAX_MATMUL_ROW}"
@@ -92,8 +114,10 @@ class AscendTarget:
     fuses_matmul: bool
 
     def check(self, node: Node) -> None:
-        if isinstance(node, ir.Cat | ir.Gather | ir.Scan | ir.Scatter):
+        if isinstance(node, ir.Gather | ir.Scan | ir.Scatter):
             raise Unsupported(f"DVM does not fuse a {type(node).__name__.lower()}")
+        if isinstance(node, ir.Cat) and not is_joined(node):
+            raise Unsupported(f"DVM does not fuse a cat of {dtype_name(node.dtype)}")
         if isinstance(node, ir.Matmul) and not self.fuses_matmul:
             raise Unsupported("a library kernel is used, unless DVM_FUSION_NPU_MATMUL=1")
         self.chip.check(node)

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from ..._ir import tensor as ir
 from ..._ir.evaluate import evaluator
 from ..._ir.names import name_for
-from ..._ir.sizes import contiguous_strides
 from ..._ir.tensor import Graph, Node
 from . import runtime
-from .stages import into_stages, is_made_by_torch
+from .chips import fits_a_scalar
+from .levels import is_loaded
+from .stages import Place, Schedule, Stage
 
 
 def _viewed(x: torch.Tensor, shape: Sequence[int], index: Sequence[Any]) -> torch.Tensor:
@@ -33,63 +35,47 @@ def _gathered(
     return x[tuple(indices.pop(0) if dim is None else counts[dim] for dim in node.dims)].expand(shape)
 
 
-def _result(x: torch.Tensor, strides: Sequence[int], is_spare: bool) -> torch.Tensor:
-    """DVM's results are contiguous, and eager's need not be."""
-    if is_spare and all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True)):
-        return x
-    return x.new_empty_strided(x.shape, strides).copy_(x)
-
-
-def _only_moves_ones(node: Node) -> bool:
-    """Whether it is a view that adds or drops dimensions of size 1."""
-    if not isinstance(node, ir.View):
-        return False
-    source = node.args[0]
-    same = [n for n in source.shape if n != 1] == [n for n in node.shape if n != 1]
-    return same and node.index == getattr(ir.reshape(source, node.shape), "index", None)
-
-
-def _spare_outputs(graph: Graph) -> list[bool]:
-    """For each output, whether it can take a kernel's result as its own memory."""
-    claimed: set[Node] = set()
-    spare = []
-    for base, _, _ in graph.outputs:
-        while isinstance(base, ir.Reshape) or (is_made_by_torch(base) and _only_moves_ones(base)):
-            base = base.args[0]
-        spare.append(not is_made_by_torch(base) and base not in claimed)
-        claimed.add(base)
-    return spare
+def _made(node: Node, shape: Sequence[int], index: Sequence[Any], *operands: torch.Tensor) -> torch.Tensor:
+    if isinstance(node, ir.Cat):
+        return torch.cat(operands, node.dim)
+    if isinstance(node, ir.Gather):
+        return _gathered(node, shape, *operands)
+    return _viewed(operands[0], shape, index) if isinstance(node, ir.View) else operands[0].reshape(shape)
 
 
 class AscendProgram:
     """Takes the graph's inputs and then the values of its symbols, and returns a tuple of its new tensors."""
 
     def __init__(self, graph: Graph, on_host: Callable[[], Callable[..., Any]]) -> None:
-        """`on_host` gives the same program for CPU tensors. DVM is never shown an empty tensor."""
-        self._graph, self._on_host, self._device = graph, on_host, torch.device(graph.device)
-        chip = runtime.current_chip()
+        """`on_host` gives the same program for CPU tensors. DVM gets no empty tensor or wide integer."""
+        self.graph, self.on_host, self._device = graph, on_host, torch.device(graph.device)
+        chip, nodes = runtime.current_chip(), graph.nodes()
         for node in ir.in_order(output.node for output in graph.outputs):
             chip.check(node)
-        self.kernels = [
-            runtime.DeviceKernel(
+        self._schedule = schedule = Schedule(graph, runtime.vector_cores(graph.device))
+        self._kernels = {
+            stage: runtime.DeviceKernel(
                 name_for("dvm", graph, stage.nodes), stage, self._device, dynamic=bool(graph.symbols)
             )
-            for stage in into_stages(graph)
-        ]
-        self._spare = _spare_outputs(graph)
-        nodes = graph.nodes()
-        stored = {node for kernel in self.kernels for node in kernel.stage.stores} | {
-            out.node for out in graph.outputs
+            for stage in schedule.stages
+            if stage.kind != "torch"
         }
-        self._tensors = [node for node in nodes if node in stored or is_made_by_torch(node)]
+        self.kernels = list(self._kernels.values())
+        sizes = {size for node in nodes if 0 not in node.shape for size in node.shape}
+        scalars = {node.value for node in nodes if isinstance(node, ir.Scalar)}
+        self._sizes, self._scalars = (
+            tuple(n for n in each if isinstance(n, sympy.Basic)) for each in (sizes, scalars)
+        )
+        self._nodes = list({*nodes, *schedule.homes})
+        self._places = list(
+            {*schedule.homes.values(), *(s.place for stage in schedule.stages for s in stage.stores)}
+        )
         numbers = (
-            tuple({n for node in nodes if 0 not in node.shape for n in node.shape if type(n) is not int}),
-            tuple((node.shape, getattr(node, "index", ())) for node in self._tensors),
-            tuple(tuple(expr for expr, _ in kernel.scalars) for kernel in self.kernels),
-            tuple(
-                strides if into is None else contiguous_strides(node.shape)
-                for node, strides, into in graph.outputs
-            ),
+            self._sizes,
+            self._scalars,
+            tuple((node.shape, getattr(node, "index", ())) for node in self._nodes),
+            tuple((place.strides, place.offset) for place in self._places),
+            tuple((buffer.shape, buffer.strides) for buffer in schedule.buffers),
         )
         self._numbers = evaluator(numbers, graph.symbols)
         if not graph.symbols:
@@ -97,51 +83,71 @@ class AscendProgram:
             self._numbers = lambda _: fixed
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        graph = self._graph
-        sizes, views, scalars, all_strides = self._numbers(args[len(graph.inputs) :])
-        if 0 in sizes:
+        graph, schedule = self.graph, self._schedule
+        if graph.symbols and runtime.npu().is_current_stream_capturing():
+            raise RuntimeError(
+                "a graph with dynamic shapes or numbers cannot be captured, because DVM compiles its "
+                "kernels at each launch. Pass dynamic=False to torch.compile, or dyn_shape=False to @kernel"
+            )
+        sizes, scalars, views, places, layouts = self._numbers(args[len(graph.inputs) :])
+        if 0 in sizes or not all(map(fits_a_scalar, scalars)):
             return self._run_on_host(args)
-        view_of = dict(zip(self._tensors, views, strict=True))
-        tensors: dict[Node, torch.Tensor] = dict(zip(graph.inputs, args, strict=False))
+        numbers = dict(zip((*self._sizes, *self._scalars), (*sizes, *scalars), strict=True))
+        view_of, place_of = (
+            dict(zip(self._nodes, views, strict=True)),
+            dict(zip(self._places, places, strict=True)),
+        )
+        buffers: dict[int, torch.Tensor] = dict(enumerate(args[: len(graph.inputs)]))
+        tensors: dict[Node, torch.Tensor] = {
+            node: runtime.in_plain_format(x) for node, x in zip(graph.inputs, args, strict=False)
+        }
+
+        def buffer(number: int) -> torch.Tensor:
+            if number not in buffers:
+                dtype = schedule.buffers[number].dtype
+                buffers[number] = torch.empty_strided(*layouts[number], dtype=dtype, device=self._device)
+            return buffers[number]
+
+        def at(node: Node, place: Place) -> torch.Tensor:
+            whole = buffer(place.buffer)
+            return (
+                whole
+                if place.buffer < len(graph.inputs)
+                else whole.as_strided(view_of[node][0], *place_of[place])
+            )
 
         def tensor(node: Node) -> torch.Tensor:
             if node not in tensors:
-                (shape, index), operands = view_of[node], [tensor(arg) for arg in node.args]
-                if isinstance(node, ir.Cat):
-                    tensors[node] = torch.cat(operands, node.dim)
-                elif isinstance(node, ir.Gather):
-                    tensors[node] = _gathered(node, shape, *operands)
-                else:
-                    x = operands[0]
-                    tensors[node] = (
-                        _viewed(x, shape, index) if isinstance(node, ir.View) else x.reshape(shape)
-                    )
+                is_made = is_loaded(node) and node not in schedule.homes
+                operands = map(tensor, node.args)
+                tensors[node] = (
+                    _made(node, *view_of[node], *operands) if is_made else at(node, schedule.homes[node])
+                )
             return tensors[node]
 
-        for kernel, numbers in zip(self.kernels, scalars, strict=True):
-            loads, stores = [tensor(node) for node in kernel.stage.loads], kernel.stage.stores
-            tensors.update(
-                zip(stores, kernel(loads, numbers, [view_of[node][0] for node in stores]), strict=True)
-            )
-        results = [
-            torch.empty(view_of[node][0], dtype=node.dtype, device=self._device)
-            if 0 in node.shape
-            else _result(tensor(node), strides, is_spare)
-            for (node, _, _), strides, is_spare in zip(graph.outputs, all_strides, self._spare, strict=True)
-        ]
-        tensors.clear()  # `tensor` refers to itself, so only the garbage collector would free them
-        # Last, because any result may have been made from the old values.
-        for output, result in zip(graph.outputs, results, strict=True):
-            if output.into is not None:
-                args[output.into].copy_(result)
-        return tuple(
-            result for output, result in zip(graph.outputs, results, strict=True) if output.into is None
+        for stage in schedule.stages:
+            self._run(stage, [*map(tensor, stage.loads)], [at(*store) for store in stage.stores], numbers)
+        results = tuple(map(buffer, schedule.results))
+        for held in (
+            tensors,
+            buffers,
+        ):  # `tensor` refers to itself, so only the garbage collector would free them
+            held.clear()
+        torch.autograd.graph.increment_version(
+            [args[out.into] for out in graph.outputs if out.into is not None]
         )
+        return results
+
+    def _run(self, stage: Stage, loads: list[torch.Tensor], stores: list[torch.Tensor], numbers: Any) -> None:
+        if stage in self._kernels:
+            self._kernels[stage](loads, stores, numbers)
+        else:
+            stores[0].copy_(loads[0])
 
     def _run_on_host(self, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         copies = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        results = self._on_host()(*copies)
-        for output in self._graph.outputs:
+        results = self.on_host()(*copies)
+        for output in self.graph.outputs:
             if output.into is not None:
                 args[output.into].copy_(copies[output.into])
         return tuple(result.to(self._device) for result in results)

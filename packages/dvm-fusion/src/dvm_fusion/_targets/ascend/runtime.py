@@ -3,22 +3,34 @@
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .chips import Chip, chip_for
-from .profiling import profiled
-from .stages import Stage
-from .translate import Translator
+from .levels import has_views
+from .stages import Part, Stage
+from .translate import Number, Stride, Translator
 
 # What an instruction that the chip lacks turns into.
 _MISSING_INSTRUCTION = "BroadcastS.b8"
+_PLAIN_FORMATS = 0, 1, 2, 30  # NCHW, NHWC, ND and NCDHW
+
+# A queued launch points to its kernel, which is therefore freed only after the device has been waited for.
+_retired: list[tuple[torch.device, Any]] = []
+# A captured launch may read its kernel's code at each replay, and nothing tells when its graph is gone.
+_captured: dict[int, Any] = {}
 
 
+@functools.cache
 def _torch_npu() -> Any:
     return importlib.import_module("torch_npu")
+
+
+def npu() -> Any:
+    return _torch_npu().npu
 
 
 def dvm_module() -> Any:
@@ -31,55 +43,130 @@ def current_chip() -> Chip:
     return chip_for(_torch_npu()._C._npu_get_soc_version())
 
 
-def _new_kernel(module: Any, kind: str, dynamic: bool) -> Any:
-    if kind == "split":
-        return module.DynGraphSplitKernel() if dynamic else module.GraphSplitKernel()
-    names = module.Kernel
-    flags = names.F_SPEC * (kind == "spec") | names.F_DYN * dynamic
-    return (module.DynKernel if dynamic else module.TorchKernel)(
-        names.K_MIX if kind == "mix" else names.K_VEC, flags
-    )
+@functools.cache
+def vector_cores(device: str) -> int:
+    return int(npu().get_device_properties(device).vector_core_num)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its strides say where its elements are, as in a private format they do not."""
+    return int(_torch_npu().get_npu_format(tensor)) in _PLAIN_FORMATS
+
+
+def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
+    """ATen's copy knows every format, and its views."""
+    if is_plain(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _free_retired() -> None:
+    done = _retired[:]
+    for device in {device for device, _ in done}:
+        npu().synchronize(device)
+    del _retired[: len(done)]
+
+
+def _can_stride(part: Part, tensor: torch.Tensor, *, is_stored: bool) -> bool:
+    is_elementwise = part.kind == "vector" and not part.reduces
+    has_rows = tensor.stride(-1) == 1 and tensor.size(-1) != 1
+    return has_views(tensor.dtype) and (is_elementwise or (has_rows and not is_stored and part.kind != "mix"))
 
 
 class DeviceKernel:
-    """One DVM kernel, which launches on the current stream."""
+    """A stage, which launches on the current stream. DVM builds it for each way in which its tensors lie."""
 
     def __init__(self, name: str, stage: Stage, device: torch.device, *, dynamic: bool) -> None:
         self.name, self.stage = name, stage
-        self._npu, self._device = _torch_npu().npu, device
+        self._device, self._dynamic, self._loads = device, dynamic, len(stage.loads)
+        self._parts = [part for part in stage.parts for _ in part.loads]
+        self._parts += [part for part in stage.parts for _ in part.stores]
         self._lock = threading.Lock()  # a kernel object is not re-entrant
-        self._checked = False
-        # A kernel that is built before a device is set makes DVM skip all launches, silently.
-        self._npu.set_device(self._npu.current_device())
-        with self._npu.device(device):
-            module = dvm_module()
-            self._kernel = _new_kernel(module, stage.kind, dynamic)
-            self.scalars = list(Translator(module, self._kernel, stage, dynamic=dynamic).scalars)
-            self._kernel.set_kernel_info(name, name)
-            self._kernel.setup()
-        if not dynamic:
-            self._check()
+        self._builds: dict[Any, tuple[Any, list[Any]]] = {}
+        self._unchecked: set[Any] = set()
+        self._latest: Any = None
+        weakref.finalize(self, _retired.append, (device, self._builds)).atexit = False
 
     def das(self) -> str:
-        return str(self._kernel.das())
+        """Of the latest launch."""
+        npu().synchronize(self._device)
+        return str(self._latest.das()) if self._latest else ""
 
-    def _check(self) -> None:
-        """A dynamic kernel has bytecode only after its first launch."""
-        complaints = self._kernel.inspect()
-        if "[E]" in complaints or _MISSING_INSTRUCTION in self.das():
+    def _build(self, views: Sequence[Any], goes_across: bool) -> tuple[Any, list[Any]]:
+        if not npu().is_current_stream_capturing():
+            _free_retired()
+        # A kernel that is built before a device is set makes DVM skip all launches, silently.
+        npu().set_device(npu().current_device())
+        module, kind, arguments = dvm_module(), self.stage.kind, list[Any]()
+        names = module.Kernel
+        flags = names.F_SPEC * (kind == "spec") | names.F_OPT_FRAC * (goes_across and kind == "vector")
+        ktype = {"mix": names.K_MIX, "parallel": names.K_PARAL}.get(kind, names.K_VEC)
+        kernel = (
+            module.DynKernel(ktype, flags | names.F_DYN)
+            if self._dynamic
+            else module.TorchKernel(ktype, flags)
+        )
+        tensors = list(enumerate(views))
+        loads, stores = iter(tensors[: self._loads]), iter(tensors[self._loads :])
+        for part in self.stage.parts:
+            if kind == "parallel":
+                kernel.parallel_add(names.K_VEC, names.F_DYN * self._dynamic)
+            Translator(module, kernel, part, arguments, dynamic=self._dynamic).run(loads, stores)
+        kernel.set_kernel_info(self.name, self.name)  # under which DVM reports each launch to the profiler
+        kernel.setup()
+        if not self._dynamic:
+            self._check(kernel)
+        return kernel, arguments
+
+    def _check(self, kernel: Any) -> None:
+        code, complaints = kernel.das(), kernel.inspect()
+        if "[E]" in complaints or _MISSING_INSTRUCTION in code or not code:
             raise RuntimeError(f"DVM cannot run {self.name}: {complaints or 'an instruction is missing'}")
-        self._checked = True
+
+    def _launch(self, tensors: list[torch.Tensor], numbers: Mapping[Any, Any]) -> None:
+        views = [None if tensor.is_contiguous() else tensor.stride() for tensor in tensors]
+        goes_across = any(strides and strides[-1] != 1 for strides in views)
+        key = (goes_across, *map(bool, views)) if self._dynamic else tuple(views)
+        if key not in self._builds:
+            self._builds[key] = self._build(views, goes_across)
+            self._unchecked |= {key} if self._dynamic else set()
+        self._latest, arguments = self._builds[key]
+
+        def value(argument: Any) -> Any:
+            if isinstance(argument, Stride):
+                return tensors[argument.tensor].stride(argument.dim)
+            return (
+                argument.kind(numbers[argument.expression])
+                if isinstance(argument, Number)
+                else tensors[argument]
+            )
+
+        # torch_npu takes only a result's address, but copies one that is not contiguous.
+        results = [t if t.is_contiguous() else t.as_strided((1,), (1,)) for t in tensors[self._loads :]]
+        if npu().is_current_stream_capturing():
+            _captured[id(self._latest)] = self._latest
+        self._latest.run(*map(value, arguments), *results)
+        if key in self._unchecked:
+            npu().synchronize()  # it has bytecode only once the task queue has reached its launch
+            self._check(self._latest)
+            self._unchecked.remove(key)
 
     def __call__(
-        self, tensors: Sequence[torch.Tensor], scalars: Sequence[float], shapes: Sequence[Sequence[int]]
-    ) -> list[torch.Tensor]:
-        inputs = [tensor.contiguous() if tensor.dim() else tensor.view(1) for tensor in tensors]
-        numbers = [kind(value) for (_, kind), value in zip(self.scalars, scalars, strict=True)]
-        outputs = [(shape, node.dtype) for shape, node in zip(shapes, self.stage.stores, strict=True)]
-        launch: Callable[..., Any] = self._kernel
-        with self._lock, self._npu.device(self._device), profiled(self.name, inputs, outputs):
-            results = launch(*inputs, *numbers)
-            if not self._checked:
-                self._check()
-        results = results if isinstance(results, tuple) else (results,)
-        return [result if shape else result.view(()) for result, shape in zip(results, shapes, strict=True)]
+        self, loads: Sequence[torch.Tensor], stores: Sequence[torch.Tensor], numbers: Mapping[Any, Any]
+    ) -> None:
+        """`numbers` has each expression's value. A tensor that DVM cannot reach in place is copied."""
+        tensors, detours = [], []
+        for position, (part, tensor) in enumerate(zip(self._parts, (*loads, *stores), strict=True)):
+            is_stored = position >= self._loads
+            is_direct = tensor.is_contiguous() or _can_stride(part, tensor, is_stored=is_stored)
+            if is_stored and not (is_direct and is_plain(tensor)):
+                detours.append(
+                    (tensor, tensor := torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device))
+                )
+            elif not is_direct:
+                tensor = tensor.contiguous()
+            tensors.append(tensor if tensor.dim() else tensor.view(1))
+        with self._lock, npu().device(self._device):
+            self._launch(tensors, numbers)
+        for destination, result in detours:
+            destination.copy_(result)

@@ -1,6 +1,7 @@
-"""Making one stage's calls to DVM's builder."""
+"""Making one part's calls to DVM's builder."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -9,50 +10,73 @@ from ..._ir import tensor as ir
 from ..._ir.primitives import HALVES, dtype_name
 from ..._ir.sizes import Shape
 from ..._ir.tensor import Node
-from .chips import METHODS, is_number
+from .chips import METHODS, is_number, number_of
 from .composed import COMPOSED
-from .stages import Stage
+from .stages import Part
 
 
-def _number(node: Node) -> Any:
-    """A constant with its casts applied, or an expression to evaluate at each launch."""
-    value = node.value if isinstance(node, ir.Scalar) else _number(node.args[0])
-    if isinstance(value, sympy.Basic):
-        return value
-    wide = torch.float64 if isinstance(value, float) else torch.int64
-    return torch.tensor(value, dtype=wide, device="cpu").to(node.dtype).item()
+class Number(NamedTuple):
+    """An argument of a dynamic kernel."""
+
+    expression: sympy.Expr
+    kind: type
+
+
+class Stride(NamedTuple):
+    """Another: that of a tensor which is stored."""
+
+    tensor: int
+    dim: int
 
 
 class Translator:
-    """The kernel's arguments are the stage's loads, then the values of `scalars`."""
+    """It adds to `arguments` what a launch passes before the results: a tensor's position, or a number."""
 
-    def __init__(self, module: Any, kernel: Any, stage: Stage, *, dynamic: bool) -> None:
-        self._module, self._kernel, self._kind = module, kernel, stage.kind
-        self.scalars: dict[tuple[sympy.Expr, type], Any] = {}
+    def __init__(self, module: Any, kernel: Any, part: Part, arguments: list[Any], *, dynamic: bool) -> None:
+        self._module, self._kernel, self._part = module, kernel, part
+        self._arguments, self._dynamic = arguments, dynamic
+        self._scalars: dict[Number, Any] = {}
         self._values: dict[Node, Any] = {}
-        for node in stage.loads:
+        self._reused = {arg for node in part.nodes for arg in node.args} if part.kind == "spec" else set()
+
+    def run(self, loads: Iterator[tuple[int, Any]], stores: Iterator[tuple[int, Any]]) -> None:
+        """Each gives the next tensor's position, and its strides if it is a view."""
+        kernel = self._kernel
+        for node, (position, strides) in zip(self._part.loads, loads, strict=False):
             # DVM has no 0-dim tensors.
-            shape = [-1] * max(node.rank, 1) if dynamic else list(node.shape or (1,))
-            self._values[node] = kernel.load(shape, self._type(node.dtype))
-        self._reused = {arg for node in stage.nodes for arg in node.args}
-        for node in stage.nodes:
+            shape = [-1] * max(node.rank, 1) if self._dynamic else list(node.shape or (1,))
+            layout = (shape, shape if self._dynamic else list(strides)) if strides else (shape,)
+            self._values[node] = (kernel.view_load if strides else kernel.load)(
+                *layout, self._type(node.dtype)
+            )
+            self._arguments.append(position)
+        for node in self._part.nodes:
             if not is_number(node):
                 self._tensor(node)
-        for node in stage.stores:
-            kernel.store(self._tensor(node))
+        stored: list[Any] = []
+        for (node, _), (position, strides) in zip(self._part.stores, stores, strict=False):
+            value = self._tensor(node)
+            if any(value is other for other in stored) and node.dtype != torch.int64:
+                value = kernel.copy(value)
+            stored.append(value)
+            if strides and self._dynamic:
+                strides = [self._declare(Stride(position, dim), torch.int64) for dim in range(node.rank)]
+            kernel.view_store(value, list(strides)) if strides else kernel.store(value)
 
     def _type(self, dtype: torch.dtype) -> Any:
         return getattr(self._module.DataType, dtype_name(dtype))
+
+    def _declare(self, argument: Number | Stride, dtype: torch.dtype) -> Any:
+        self._arguments.append(argument)
+        return self._kernel.scalar(self._type(dtype))
 
     def _scalar(self, value: Any, dtype: torch.dtype) -> Any:
         kind = float if dtype.is_floating_point else int
         if not isinstance(value, sympy.Basic):
             return kind(value)
-        if (value, kind) not in self.scalars:
-            self.scalars[value, kind] = self._kernel.scalar(
-                self._type(torch.float32 if kind is float else dtype)
-            )
-        return self.scalars[value, kind]
+        if (number := Number(value, kind)) not in self._scalars:
+            self._scalars[number] = self._declare(number, torch.float32 if kind is float else torch.int64)
+        return self._scalars[number]
 
     def _shape(self, shape: Shape) -> list[Any]:
         return [self._scalar(size, torch.int64) for size in shape or (1,)]
@@ -60,7 +84,9 @@ class Translator:
     def _filled(self, node: Node, shape: Shape) -> Any:
         # Only these two types are known to fill properly.
         plain = torch.float32 if node.dtype in (*HALVES, torch.float32, torch.bool) else torch.int32
-        filled = self._kernel.full(self._scalar(_number(node), plain), self._shape(shape), self._type(plain))
+        filled = self._kernel.full(
+            self._scalar(number_of(node), plain), self._shape(shape), self._type(plain)
+        )
         return filled if node.dtype == plain else self._kernel.cast(filled, self._type(node.dtype))
 
     def _tensor(self, node: Node) -> Any:
@@ -76,6 +102,10 @@ class Translator:
             return kernel.broadcast(self._tensor(first), self._shape(node.shape))
         if isinstance(node, ir.Convert):
             return self._converted(first, node.dtype)
+        if isinstance(node, ir.GroupedMatmul):
+            a, b, groups, *bias = map(self._tensor, node.args)
+            how = 2 * (node.rank == 3), int(node.has_sizes)
+            return kernel.grouped_matmul(a, b, *node.swapped, *bias or [None], groups, *how)
         if isinstance(node, ir.Matmul):
             return kernel.matmul(*map(self._tensor, node.args), *node.swapped)
         assert isinstance(node, ir.Apply | ir.Reduce)
@@ -84,7 +114,7 @@ class Translator:
         method = getattr(kernel, METHODS[node.args[-1].dtype][node.op])
         if isinstance(node, ir.Reduce):
             result = method(self._tensor(first), list(node.dims), True)
-            if self._kind == "spec" and node in self._reused:
+            if node in self._reused:
                 kernel.spec_next()
             return result
         takes_a_number = (
@@ -92,7 +122,7 @@ class Translator:
         )
         return method(
             *(
-                self._scalar(_number(arg), arg.dtype)
+                self._scalar(number_of(arg), arg.dtype)
                 if takes_a_number and is_number(arg)
                 else self._tensor(arg)
                 for arg in node.args

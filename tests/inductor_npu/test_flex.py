@@ -1,0 +1,1 @@
+from tests.harness.flex_suite import *  # noqa: F403
