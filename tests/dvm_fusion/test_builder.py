@@ -213,3 +213,60 @@ def test_bad_decoration_is_refused():
         dvm.kernel()(lambda k: k.load([1], F32))
     with pytest.raises(ValueError, match="needs a kernel with dyn_shape=True"):
         dvm.kernel()(lambda k: k.scalar())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("list_type", [0, 1])
+def test_grouped_matmul(list_type, dynamic):
+    def grouped(shape, group_type):
+        @dvm.kernel("mix", dyn_shape=dynamic)
+        def fn(k):
+            a, b, bias = (k.load(each, dvm.float32) for each in ([6, 6], shape, [3, 5]))
+            product = k.grouped_matmul(a, b, True, False, bias, k.load([3], dvm.int64), group_type, list_type)
+            k.store(k.mul(product, 2))
+
+        return fn
+
+    a, b, bias = torch.randn(6, 6), torch.randn(3, 6, 5), torch.randn(3, 5)
+    groups, parts = torch.tensor([2, 0, 3] if list_type else [2, 2, 5]), [slice(2), slice(0), slice(2, 5)]
+    rows = [a.T[part] @ b[n] + bias[n] for n, part in enumerate(parts)]
+    torch.testing.assert_close(
+        grouped([3, 6, 5], 0)(a, b, bias, groups), 2 * torch.cat([*rows, torch.zeros(1, 5)])
+    )
+    terms = [a.T[:, part] @ b[0, part] + bias[n] for n, part in enumerate(parts)]
+    torch.testing.assert_close(grouped([6, 5], 2)(a, b[0], bias, groups), 2 * torch.stack(terms))
+    with pytest.raises(ValueError, match="do not rise from 0 to at most 6"):
+        grouped([3, 6, 5], 0)(a, b, bias, groups + 2)
+    with pytest.raises(ValueError, match="group_type must be 0"):
+        grouped([3, 6, 5], 1)(a, b, bias, groups)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_stacked_kernels_and_a_bound_load(dynamic):
+    @dvm.kernel(dyn_shape=dynamic)
+    def fn(k):
+        k.parallel_add(k.K_VEC)
+        early = k.load([6], dvm.float32)
+        temporary = k.store(k.exp(k.load([2, 3], dvm.float32)))
+        k.seq_add(k.K_VEC)
+        k.set_store_temp(temporary)
+        k.set_load_bind(early, temporary)
+        k.store(k.add(early, 1))
+
+    x = torch.randn(2, 3)
+    torch.testing.assert_close(fn(torch.zeros(6), x), (x.exp(), x.exp().flatten() + 1))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda k, x: k.set_load_bind(x, k.store(k.exp(x))), "it is used before what it is bound to"),
+        (lambda k, x: k.set_load_bind(k.exp(x), x), "expected a load of this kernel"),
+        (lambda k, x: k.set_load_bind(k.load([5], dvm.float32), x), r"cannot be reshaped to \[5\]"),
+        (lambda k, x: k.set_store_temp(x), "expected a store of this kernel"),
+        (lambda k, x: k.seq_add("vector"), "ktype must be K_VEC"),
+    ],
+)
+def test_wrong_binding_or_stack(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dvm.kernel()(lambda k: (mistake(k, x := k.load([4], dvm.float32)), k.store(x)))

@@ -28,7 +28,8 @@ CLASSES = {
         reciprocal isfinite logical_not round floor ceil trunc copy element_any cast add sub mul div pow
         maximum minimum logical_and logical_or equal not_equal greater greater_equal less less_equal select
         full sum max min matmul broadcast reshape permute slice slice_dim concat split spec_next
-        set_store_inplace""",
+        set_store_inplace grouped_matmul parallel_add seq_add set_store_temp set_load_bind
+        K_VEC K_CUBE K_MIX K_PARAL K_SEQ F_DYN F_SPEC""",
 }
 OTHERS = "AccuracyError DVM_OP_REGISTRY bool_ float16 bfloat16 float32 int32 int64".split()
 

@@ -94,7 +94,7 @@ class FusedKernel:
             raise ValueError(f"{self._name} stores nothing")
         self._variants: dict[Any, _Variant] = {}  # by their decisions
         self._by_shapes: dict[Any, _Variant] = {}
-        self._latest = None if dynamic else _Variant(recorded._static)
+        self._latest = None if dynamic else _Variant(self._replay((), None))
 
     def _replay(self, inputs: Sequence[Any], log: Sequence[Any] | None) -> Replay:
         replay = Replay(inputs, log)

@@ -219,3 +219,39 @@ def matmul(replay: Replay, a: Any, b: Any, transpose_a: bool, transpose_b: bool,
         return result
     replay.require(lambda: _tensor(bias).shape == result.shape[-1:], f"the bias {bias} does not fit {result}")
     return ir.convert(own(result) + ir.convert(bias, own(result).dtype), a.dtype)
+
+
+def bound(replay: Replay, load: Node, access: Node) -> Node:
+    if load.dtype != access.dtype:
+        raise TypeError(f"{load} cannot be bound to {access}")
+    return ir.reshape(access, load.shape)
+
+
+def grouped_matmul(
+    replay: Replay, a: Any, b: Any, transpose_a: bool, transpose_b: bool, bias: Any, groups: Any, *kinds: int
+) -> Node:
+    if kinds not in ((0, 0), (0, 1), (2, 0), (2, 1)):
+        raise ValueError("group_type must be 0, for rows, or 2, for the depth, and group_list_type 0 or 1")
+    cuts_rows = kinds[0] == 0
+    if (_tensor(a).rank, _tensor(b).rank, _tensor(groups).rank, groups.dtype) != (
+        2,
+        2 + cuts_rows,
+        1,
+        torch.int64,
+    ):
+        raise ValueError(
+            f"expected {2 + cuts_rows} dimensions in {b}, two in {a}, and a list of int64 for {groups}"
+        )
+    whole = matmul(replay, a, b, transpose_a, transpose_b, None)
+    (count,), shape = groups.shape, whole.shape[-2:]
+    replay.require(lambda: count > 0 and b.shape[:-2] in ((), (count,)), f"{b} does not fit {count} groups")
+    if bias is not None:
+        replay.require(
+            lambda: _tensor(bias).shape == (count, shape[1]), f"the bias {bias} needs a row for each group"
+        )
+    if 0 in shape:
+        return ir.full(shape if cuts_rows else (count, *shape), 0, a.dtype)
+    operands, swapped = (a, b, groups, *[bias] * (bias is not None)), (bool(transpose_a), bool(transpose_b))
+    return ir.GroupedMatmul(
+        operands, shape if cuts_rows else (count, *shape), a.dtype, swapped, bool(kinds[1])
+    )

@@ -1,5 +1,6 @@
 """The object that a kernel's builder function is given."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,9 @@ def _binary(
 
 class Kernel:
     """Records a kernel. The methods have torch_npu's names and arguments."""
+
+    K_VEC, K_CUBE, K_MIX, K_PARAL, K_SEQ = range(5)
+    F_DYN, F_SPEC = 1, 4
 
     def __init__(self, dynamic: bool) -> None:
         self._dynamic = dynamic
@@ -164,7 +168,55 @@ class Kernel:
     ) -> Handle:
         return self._record(operations.matmul, lhs, rhs, trans_a, trans_b, bias)
 
-    # Hints for Ascend's scheduler. The CPU's works these things out for itself.
+    def grouped_matmul(
+        self,
+        lhs: Handle,
+        rhs: Handle,
+        trans_a: bool,
+        trans_b: bool,
+        bias: Handle | None,
+        group_list: Handle,
+        group_type: int,
+        group_list_type: int = 0,
+    ) -> Handle:
+        arguments = lhs, rhs, trans_a, trans_b, bias, group_list, group_type, group_list_type
+        return self._record(operations.grouped_matmul, *arguments)
+
+    def set_load_bind(self, load: Handle, access: Handle, /) -> None:
+        """The load then gives what that store or other load has. Its own argument is ignored."""
+        self._expect("set_load_bind", load, operations.load)
+        self._expect("set_load_bind", access, operations.load, operations.store)
+        # What uses the load must come after the access.
+        handles = self._handles
+        between = handles[handles.index(load) : handles.index(access) + 1]
+        if load is access or any(arg is load for handle in between for arg in tree_leaves(handle.args)):
+            raise ValueError(f"{load.origin}: it is used before what it is bound to")
+        own = dataclasses.replace(load)
+        handles.remove(load)
+        load.build, load.args = operations.bound, (own, access)
+        at = handles.index(access) + 1
+        handles[at:at] = own, load
+
+    def _expect(self, method: str, handle: Any, *builds: Any) -> None:
+        if not isinstance(handle, Handle) or handle.owner is not self or handle.build not in builds:
+            raise TypeError(
+                f"{method}: expected a {' or a '.join(b.__name__ for b in builds)} of this kernel"
+            )
+
+    # Hints for Ascend's scheduler. Ours works these things out for itself.
+
+    def parallel_add(self, ktype: int, flags: int = 0, core_limit: int = 0) -> None:
+        """Begins a kernel that needs nothing of those before it."""
+        self.seq_add(ktype)
+
+    def seq_add(self, ktype: int, flags: int = 0) -> None:
+        """Begins a kernel that follows those before it."""
+        if ktype not in range(self.K_SEQ):
+            raise ValueError(f"ktype must be K_VEC, K_CUBE, K_MIX or K_PARAL, not {ktype!r}")
+
+    def set_store_temp(self, store: Handle, /) -> None:
+        """Marks a store that is only there for a bound load. As in torch_npu, it still has a result."""
+        self._expect("set_store_temp", store, operations.store)
 
     def spec_next(self) -> None:
         """Marks the end of a reduction whose result is used again."""
