@@ -1,0 +1,5 @@
+import sys
+
+from ._entry.doctor import main
+
+sys.exit(main())

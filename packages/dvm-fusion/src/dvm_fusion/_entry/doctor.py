@@ -1,0 +1,161 @@
+"""`python -m dvm_fusion doctor`: runs each supported op once against the CPU's eager, and writes a report."""
+
+import argparse
+import faulthandler
+import functools
+import importlib.metadata
+import os
+import platform
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .. import _vm
+from .._checking.judge import copies, first_difference
+from .._ir.primitives import dtype_name
+from .._loader import LoadedPlan
+from .._options import Options
+from .._targets.ascend import runtime
+from .._torch import tree_leaves
+from .._version import __version__
+from .pipeline import make_plan
+
+F = torch.nn.functional
+FLOATS, INTEGERS = (torch.float32, torch.float16, torch.bfloat16), (torch.int32, torch.int64)
+
+
+def _stacked(x: torch.Tensor, y: torch.Tensor) -> Any:
+    return x[:3] + 1, y[:, :8] * 2
+
+
+# Each takes two tensors of 32 by 48.
+_PROGRAMS: list[tuple[tuple[torch.dtype, ...], dict[str, Callable[..., Any]]]] = [
+    (
+        FLOATS + INTEGERS,
+        {name: getattr(torch, name) for name in "add sub mul maximum minimum eq ne lt le".split()}
+        | {"abs": lambda x, y: x.abs(), "where": lambda x, y: torch.where(x < y, x, y)},
+    ),
+    (
+        FLOATS,
+        {n: lambda x, y, n=n: getattr(x, n)() for n in "exp round floor ceil trunc tanh sigmoid erf".split()}
+        | {n: lambda x, y, n=n: getattr(x.abs(), n)() for n in ("sqrt", "rsqrt", "log")}
+        | {n: lambda x, y, n=n: getattr(x, n)(1) for n in ("sum", "amax", "amin", "var", "softmax")}
+        | {
+            "div": torch.div,
+            "pow": lambda x, y: x.abs() ** y,
+            "layer_norm": lambda x, y: F.layer_norm(x, (48,)),
+        }
+        | {"sum of columns": lambda x, y: x.sum(0), "matmul": lambda x, y: (x @ y.t()).relu()}
+        | {"broadcast": lambda x, y: x * y[0] + y[:, :1], "full": lambda x, y: torch.full_like(x, 1.5)}
+        | {"view_load": lambda x, y: x[:, 8:] + y[:, :40], "transposed": lambda x, y: x.t().contiguous()}
+        | {"cat": lambda x, y: torch.cat([x, -y], 1), "stack": _stacked, "in place": torch.Tensor.add_},
+    ),
+    (
+        (*FLOATS, *INTEGERS, torch.bool),
+        {
+            f"to {dtype_name(t)}": lambda x, y, t=t: x.to(t, copy=True)
+            for t in (*FLOATS, *INTEGERS, torch.bool)
+        },
+    ),
+    ((torch.bool,), {"and": torch.logical_and, "or": torch.logical_or, "not": lambda x, y: ~x}),
+]
+
+
+class Case(NamedTuple):
+    name: str
+    fn: Callable[..., Any]
+    dtype: torch.dtype
+    is_dynamic: bool
+
+
+def _cases() -> Iterator[Case]:
+    for dtypes, programs in _PROGRAMS:
+        for name, fn in programs.items():
+            yield from (Case(f"{name}, {dtype_name(dtype)}", fn, dtype, False) for dtype in dtypes)
+            yield Case(f"{name}, {dtype_name(dtypes[0])}, dynamic", fn, dtypes[0], True)
+
+
+def _run(case: Case, device: str) -> str:
+    """Its verdict, which begins with "FAILED" if it is a fault."""
+    generator = torch.Generator().manual_seed(0)
+    args = [(torch.randn(32, 48, generator=generator) * 2).to(case.dtype) for _ in "xy"]
+    if case.dtype == torch.bool:
+        args = [torch.rand(32, 48, generator=generator) < 0.5 for _ in "xy"]
+
+    def flat(x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
+        return list(tree_leaves(case.fn(x, y)))
+
+    given = [arg.to(device, copy=True) for arg in args]
+    mode: Any = "symbolic" if case.is_dynamic else "fake"
+    module = make_fx(torch.func.functionalize(flat), tracing_mode=mode)(*given)
+    options = Options.read({"npu_matmul": True})
+    plan = make_plan(module, options, is_training=False)
+    if not any(plan.kernels()):
+        return f"left to ATen: {next(plan.fallbacks(), ('', 'it only views'))[1]}"
+    problem = first_difference(LoadedPlan(plan, options)(*given), flat, copies(args))
+    return f"FAILED: {problem}" if problem else "ok"
+
+
+def _facts(device: str) -> Iterator[str]:
+    yield f"dvm-fusion {__version__}"
+    for name in ("inductor-npu", "torch", "torch-npu"):
+        found = next(iter(importlib.metadata.distributions(name=name)), None)
+        yield f"{name} {found.version if found else 'is not installed'}"
+    yield f"Python {platform.python_version()} on {platform.platform()}"
+    yield f"processor: {torch.cpu.get_capabilities().get('cpu_name', platform.machine())}"
+    yield f"instruction set: {Options.read().isa}, of {', '.join(_vm.INSTRUCTION_SETS)}"
+    if device != "cpu":
+        yield f"device: {runtime.npu().get_device_name(device)}, {runtime.vector_cores(device)} vector cores"
+        yield f"chip: {runtime.current_chip().name}"
+    for name, value in sorted(os.environ.items()):
+        if name.startswith(("DVM_", "INDUCTOR_NPU_", "TASK_QUEUE_", "ASCEND_LAUNCH_")):
+            yield f"{name}={value}"
+
+
+def _device(parser: argparse.ArgumentParser, wanted: str | None) -> str:
+    has_npu = hasattr(torch, "npu") and torch.npu.is_available()
+    if wanted == "npu" and not has_npu:
+        parser.error("torch finds no NPU. Install torch_npu, and source CANN's set_env.sh")
+    return f"npu:{runtime.npu().current_device()}" if has_npu and wanted != "cpu" else "cpu"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m dvm_fusion")
+    commands = parser.add_subparsers(dest="command", required=True)
+    doctor = commands.add_parser("doctor", help="check each supported op on this machine")
+    doctor.add_argument("--device", choices=("cpu", "npu"), help="default: the NPU, if there is one")
+    doctor.add_argument(
+        "--report", type=Path, default=Path("dvm-fusion-doctor.txt"), help="default: %(default)s"
+    )
+    options = parser.parse_args()
+    device = _device(doctor, options.device)
+    try:
+        report = options.report.open("w", encoding="utf-8")
+    except OSError as error:
+        doctor.error(f"the report cannot be written: {error}")
+    # Each line is written before its op runs, so that a crash leaves its culprit's name.
+    write, verdicts = functools.partial(print, file=report, flush=True), []
+    with report:
+        faulthandler.enable(report)
+        for fact in _facts(device):
+            print(fact)
+            write(fact)
+        for case in _cases():
+            write(f"{case.name}:", end=" ")
+            try:
+                verdicts.append(_run(case, device))
+            except Exception:
+                verdicts.append(f"FAILED: {traceback.format_exc()}")
+            write(verdicts[-1])
+            if verdicts[-1].startswith("FAILED"):
+                print(f"{case.name}: {verdicts[-1].splitlines()[-1]}")
+        faulthandler.disable()
+        right, failed = verdicts.count("ok"), sum(verdict.startswith("FAILED") for verdict in verdicts)
+        summary = f"On {device}: {right} ok, {failed} failed, {len(verdicts) - right - failed} left to ATen."
+        write(summary)
+    print(f"{summary} The report is {options.report}" + ": please attach it to a bug" * bool(failed))
+    return int(failed > 0 or not right)
