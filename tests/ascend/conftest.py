@@ -17,6 +17,18 @@ def fresh_compiler(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def every_launch_arrives():
+    if not cann.is_simulated():
+        yield
+        return
+    from tests.harness.ascend.kernels import launched
+
+    before, launched[:] = cann.launches(), []
+    yield
+    assert cann.launches() - before >= len(launched)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Each DVM kernel that is launched during the test, once for each launch."""

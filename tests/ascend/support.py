@@ -5,12 +5,24 @@ from torch.utils._pytree import tree_map_only
 from tests.harness.ascend import cann
 from tests.harness.compilers import assert_same_values, copied, in_float64, significant_strides, tensors_in
 
+# For a script in another process.
+PRELUDE = """
+import sys, torch, torch_npu
+from tests.ascend.support import start_device
+start_device()
+x = torch.randn(4, 6).npu()
+
+def fn(x):
+    return (x * 2).softmax(-1)
+"""
+
 
 def start_device():
     if cann.is_simulated():
-        from tests.harness.ascend import eager, kernels
+        from tests.harness.ascend import eager, graphs, kernels
 
         eager.install()
+        graphs.install()
         kernels.install()
     torch_npu.npu.set_device(0)
 

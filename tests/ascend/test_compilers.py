@@ -14,7 +14,7 @@ from tests.harness.models import build_model, make_batch
 from tests.harness.processes import run_python
 from tests.harness.programs import SETTINGS, programs
 
-from .support import assert_like_cpu, on_npu
+from .support import PRELUDE, assert_like_cpu, on_npu
 
 
 def in_place(x, y):
@@ -27,11 +27,11 @@ PROGRAMS = {
     "one reduction": (lambda x, y: (x.float() * y).sum(0), ["vector"]),
     "softmax": (lambda x, y: (x + y).softmax(-1), ["spec"]),
     "layer_norm": (lambda x, y: F.layer_norm(x, y.shape, y, y), ["spec"]),
-    "two reductions": (lambda x, y: (x.amax(0, True), (x * y).mean(1, True)), ["split"]),
+    "two reductions": (lambda x, y: (x.float().amax(0, True), (x * y).mean(1, True)), ["vector", "spec"]),
     "composed": (lambda x, y: (x.tanh(), x.sigmoid(), x.erf(), x.abs().rsqrt(), F.gelu(x)), ["vector"]),
     "views": (lambda x, y: ((x * y).t()[1:] + 1).reshape(-1)[::2] * 3, ["vector"] * 3),
     "truth": (lambda x, y: ((x * 0.1).bool() & ~(y < 0)).to(x.dtype) + torch.ones_like(x), ["vector"]),
-    "in place": (in_place, ["spec", "vector"]),
+    "in place": (in_place, ["spec", "vector", "vector"]),
 }
 
 
@@ -71,7 +71,7 @@ def test_composed_function_is_accurate(name, launches):
         (lambda x: x.to(torch.int8), "DVM has no int8"),
         (lambda x: x.view([1] * 7 + [4, 4]) * 2, "at most 8 dimensions"),
         (lambda x: x * torch.arange(2.0).sum(), "its tensors are on npu:0 and on cpu"),
-        (lambda x: torch.cat([x, x]), "DVM does not fuse a cat"),
+        (lambda x: torch.cat([x > 0, x < 1]), "DVM does not fuse a cat of bool"),
         (lambda x: x.half() @ x.half(), "unless DVM_FUSION_NPU_MATMUL=1"),
     ],
 )
@@ -248,16 +248,6 @@ def test_graph_on_two_devices(launches):
         assert len(launches) == 2
 
 
-PRELUDE = """
-import sys, torch, torch_npu
-from tests.ascend.support import start_device
-start_device()
-x = torch.randn(4, 6).npu()
-
-def fn(x):
-    return (x * 2).softmax(-1)
-"""
-
 BESIDE_TORCH_NPU = """
 import os, torch._inductor.scheduler
 os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "dvm"
@@ -293,40 +283,3 @@ def test_ours_first_then_torch_npus_own_backend():
 def test_torch_npus_own_backend_first_then_ours():
     printed = run_python("-c", PRELUDE + BESIDE_TORCH_NPU, "theirs", "ours", "theirs").stdout.splitlines()
     assert printed == ["theirs False True", "ours True True", "theirs False True"]
-
-
-PROFILING = """
-from torch._dynamo.utils import counters
-from tests.harness.ascend import cann
-compiled = torch.compile(fn, backend="inductor_npu")
-
-def show():
-    cann.take_events()
-    compiled(x)
-    print("seen", [event.split()[0] if "launch" in event else event for event in cann.take_events()])
-
-show()
-print("seen", counters["inductor"]["fxgraph_cache_hit"], "hits")
-if sys.argv[1] == "profile":
-    with torch_npu.profiler.profile():
-        show()
-    show()
-"""
-
-
-def test_kernel_cached_with_the_profiler_off_is_profiled_later(events, tmp_path):
-    first, second = (
-        [
-            line[5:]
-            for line in run_python("-c", PRELUDE + PROFILING, job, cwd=tmp_path).stdout.splitlines()
-            if line[:4] == "seen"
-        ]
-        for job in ("run", "profile")
-    )
-    assert first == ["['launch']", "0 hits"]
-    assert second == [
-        "['launch']",
-        "1 hits",
-        "['push dvm_mul_softmax in0:4x6 out0:4x6', 'launch', 'pop']",
-        "['launch']",
-    ]

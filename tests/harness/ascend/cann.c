@@ -1,23 +1,28 @@
 // The CANN functions that must do something. cann.py adds all others, which only report success.
-// Device memory is host memory, and everything happens at once. Calls of interest go to a log.
+// Device memory is host memory, and a launch is done when its call returns. Calls of interest go to a log.
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static char events[1 << 20];
 static size_t events_length;
+static pthread_mutex_t events_lock = PTHREAD_MUTEX_INITIALIZER;  // the task queue has a thread of its own
 static long launches;
 static int device = -1;
 static uintptr_t handles = 0x1000;
 
 static void note(const char* format, ...) {
+  pthread_mutex_lock(&events_lock);
   if (events_length + 4096 > sizeof events) events_length = 0;
   va_list arguments;
   va_start(arguments, format);
   events_length += vsnprintf(events + events_length, 4096, format, arguments);
   va_end(arguments);
+  pthread_mutex_unlock(&events_lock);
 }
 
 const char* simulated_take_events(void) {
@@ -77,7 +82,20 @@ int aclrtCreateEventExWithFlag(void** event) { return new_handle(event); }
 int aclrtStreamQuery(void* stream, int* status) { return *status = 0, 0; }
 int aclrtQueryEventStatus(void* event, int* status) { return *status = 1, 0; }
 int aclrtQueryEventWaitStatus(void* event, int* status) { return *status = 0, 0; }
-int aclmdlRICaptureGetInfo(void* stream, int* status) { return *status = 0, 0; }
+
+static void *capturing, *captured;  // a stream, and its graph
+int aclmdlRICaptureBegin(void* stream) { return capturing = stream, new_handle(&captured); }
+int aclmdlRICaptureEnd(void* stream, void** graph) { return capturing = NULL, *graph = captured, 0; }
+int aclmdlRICaptureGetInfo(void* stream, int* status, void** graph) {
+  if (graph) *graph = captured;
+  return *status = capturing && stream == capturing, 0;
+}
+int aclmdlRIExecuteAsync(void) { return note("replay\n"), 0; }
+// A capture cannot wait for the device.
+int aclrtSynchronizeDevice(void) { return capturing ? 107027 : 0; }
+int aclrtSynchronizeDeviceWithTimeout(void) { return aclrtSynchronizeDevice(); }
+int aclrtSynchronizeStream(void* stream) { return capturing && stream == capturing ? 107027 : 0; }
+int aclrtSynchronizeStreamWithTimeout(void* stream) { return aclrtSynchronizeStream(stream); }
 
 int rtDevBinaryRegister(void* binary, void** handle) { return new_handle(handle); }
 int aclrtBinaryLoadFromData(void* data, size_t length, void* options, void** handle) { return new_handle(handle); }
@@ -85,8 +103,11 @@ int aclrtBinaryGetFunction(void* binary, const char* name, void** handle) { retu
 int aclrtGetFunctionAddr(void* function, void** cube, void** vector) { return new_handle(cube) | new_handle(vector); }
 int aclrtGetHardwareSyncAddr(void** address) { return new_handle(address); }
 int rtGetC2cCtrlAddr(void** address) { return new_handle(address); }
+
+int simulated_delay;  // the next launch takes so many milliseconds, and holds back those behind it
 int aclrtLaunchKernelWithHostArgs(void* function, uint32_t blocks, void* stream) {
-  return ++launches, note("launch %lu\n", (unsigned long)stream), 0;
+  usleep(1000 * __atomic_exchange_n(&simulated_delay, 0, __ATOMIC_RELAXED));
+  return ++launches, note("%s %lu\n", stream == capturing ? "capture" : "launch", (unsigned long)stream), 0;
 }
 
 // An op that reaches these, or an aclnn function, computes nothing. Unless a test has asked for such stubs,
@@ -95,31 +116,54 @@ int simulated_op_status = 500001;
 int aclopCompileAndExecute(void) { return simulated_op_status; }
 int aclopCompileAndExecuteV2(void) { return simulated_op_status; }
 
-struct Tensor {
-  uint32_t is_output, format, dtype, rank, shape[8];
-};
+// The profiler tells each part of the runtime when it starts and stops, and each then reports its own launches.
+typedef int (*Listener)(uint32_t kind, void* command, uint32_t bytes);
+static Listener listeners[16];
+static int listener_count, is_profiling;
 
-struct Attributes {
-  uint16_t version, size;
-  uint32_t message_type;
+static void tell(Listener listener) {
   struct {
-    uint64_t name, type;
-    uint32_t reserved, count, kernel_type, blocks;
-    void* stream;
-    struct Tensor* tensors;
-  }* info;
+    uint64_t switches, more_switches;
+    uint32_t device_count, devices[64], model, type;
+    char rest[1 << 14];
+  } command = {~0ULL, .type = is_profiling ? 1 : 2};
+  listener(1, &command, sizeof command);
+}
+
+static int switch_profiler(int is_on) {
+  is_profiling = is_on;
+  for (int i = 0; i < listener_count; ++i) tell(listeners[i]);
+  return 0;
+}
+
+int aclprofStart(void) { return switch_profiler(1); }
+int aclprofStop(void) { return switch_profiler(0); }
+int aclprofCreateConfig(void) { return 1; }  // any handle
+int MsprofRegisterCallback(uint32_t module, Listener listener) {
+  listeners[listener_count++] = listener;
+  if (is_profiling) tell(listener);
+  return 0;
+}
+
+struct __attribute__((packed)) TensorReport {
+  uint16_t magic, level;
+  uint32_t type, thread, bytes;
+  uint64_t time, name;
+  uint32_t count;
+  struct {
+    uint32_t is_output, format, dtype, shape[8];
+  } tensors[5];
 };
 
-uint64_t aclprofStr2Id(const char* text) { return (uint64_t)strdup(text); }
-int aclprofRangePop(void) { return note("pop\n"), 0; }
-int aclprofRangePushEx(struct Attributes* attributes) {
-  if (attributes->version != 1 || attributes->size != sizeof *attributes) return 1;
-  note("push %s", (char*)attributes->info->name);
-  for (struct Tensor* t = attributes->info->tensors; t != attributes->info->tensors + attributes->info->count; ++t) {
-    note(" %s%u:", t->is_output ? "out" : "in", t->dtype);
-    for (uint32_t d = 0; d < t->rank; ++d) note(d ? "x%u" : "%u", t->shape[d]);
+uint64_t MsprofGetHashId(const char* text, size_t length) { return (uint64_t)strndup(text, length); }
+int MsprofReportApi(uint32_t flag, const uint64_t* api) { return note("report %s\n", (char*)api[4]), 0; }
+int MsprofReportAdditionalInfo(uint32_t flag, const struct TensorReport* report) {
+  for (uint32_t t = 0; report->type == 1 && t < report->count; ++t) {
+    note("%s %u", report->tensors[t].is_output ? "output" : "input", report->tensors[t].dtype);
+    for (int d = 0; d < 8 && report->tensors[t].shape[d]; ++d) note(d ? "x%u" : ":%u", report->tensors[t].shape[d]);
+    note("\n");
   }
-  return note("\n"), 0;
+  return 0;
 }
 
 uint64_t mstxRangeStartA(const char* message) { return note("mstx start %s\n", message), handles += 64; }

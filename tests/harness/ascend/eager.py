@@ -5,12 +5,17 @@ import functools
 import warnings
 
 import torch
-from torch.utils._pytree import tree_map_only
+import torch_npu
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import graphs
 
 # torch_npu's own: they allocate or describe tensors, and compute nothing.
 _KEPT = ("empty", "as_strided", "view", "set_", "resize", "record_stream", "is_", "_reshape_alias", "unfold",
          "_pin_memory", "squeeze", "unsqueeze", "_npu", "new_empty", "alias", "_has_compatible")  # fmt: skip
 _libraries = []
+_tiled = {}  # by its address, the values of each tensor in FRACTAL_NZ
+observers = []  # each is called with an op that the device is about to run, and its arguments
 
 
 def on_host(tensor):
@@ -33,16 +38,21 @@ def on_device(tensor):
     return result
 
 
-def _run_on_host(op, *args, **kwargs):
+def _run_on_host(op, function, *args, **kwargs):
     originals = {}
 
     def host(tensor):
         alias = on_host(tensor)
+        if _tiled and tensor.is_npu and torch_npu.get_npu_format(tensor) == 29:
+            values = _tiled[tensor.untyped_storage().data_ptr()]
+            alias = values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         originals[id(alias)] = tensor, alias
         return alias
 
     leaves_device = kwargs.get("device") is not None and kwargs["device"].type != "npu"
     args, kwargs = tree_map_only(torch.Tensor, host, (args, kwargs))
+    for observe in observers:
+        observe(op, args)
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     if "out" in kwargs and not kwargs["out"].numel():
@@ -56,8 +66,20 @@ def _run_on_host(op, *args, **kwargs):
             on_host(original.resize_(result.shape)).copy_(result)
         return original
 
+    def again():
+        for result, value in zip(fresh, tree_leaves(function(*args, **kwargs)), strict=True):
+            result is None or result.copy_(value)
+
     with torch.no_grad():
-        return tree_map_only(torch.Tensor, back, op(*args, **kwargs))
+        if op._schema.is_mutable and torch.npu.is_current_stream_capturing():
+            values = graphs.compute(lambda: function(*args, **kwargs), kwargs.get("out", args[0]))
+            return tree_map_only(torch.Tensor, back, values)
+        results = tree_map_only(torch.Tensor, back, function(*args, **kwargs))
+        if torch.npu.is_current_stream_capturing():
+            assert not leaves_device, "a capture cannot wait for a value"
+            fresh = [result if result is None else on_host(result) for result in tree_leaves(results)]
+            graphs.compute(again, *(result for result in fresh if result is not None))
+        return results
 
 
 def compute_on_host(op, function=None):
@@ -65,9 +87,8 @@ def compute_on_host(op, function=None):
     _libraries.append(torch.library.Library(op.namespace, "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        _libraries[-1].impl(
-            op, functools.partial(_run_on_host, function or op), "PrivateUse1", allow_override=True
-        )
+        kernel = functools.partial(_run_on_host, op, function or op)
+        _libraries[-1].impl(op, kernel, "PrivateUse1", allow_override=True)
 
 
 def uninstall():
@@ -91,6 +112,15 @@ def install():
 
 def _cast(x, dtype, *unused, **options):
     return torch.ops.aten._to_copy.default(x, dtype=dtype)  # this also takes the dtype's number
+
+
+def in_fractal_nz(matrix):
+    """A tensor on the device that holds it in squares of 16, a column of them after another."""
+    result = torch_npu.empty_with_format(matrix.shape, dtype=matrix.dtype, device="npu", acl_format=29)
+    tiles = matrix.unflatten(1, (-1, 16)).transpose(0, 1)
+    on_host(result).view(tiles.shape).copy_(tiles)
+    _tiled[result.data_ptr()] = matrix.clone()
+    return result
 
 
 def _matmul_backward(grad, a, b, mask):

@@ -1,14 +1,16 @@
 """Numbers for DVM's kernels: the very builder calls that DVM is given, evaluated in NumPy.
 
 It shares no code with the product, and enforces the rules that DVM itself leaves unchecked. Real DVM
-still compiles and launches each kernel, and decides its outputs' shapes and dtypes.
+still compiles and launches each kernel. The launch may wait in a queue, but the numbers come at once.
 """
+
+import functools
 
 import numpy as np
 import torch
 import torch_npu
 
-from . import cann
+from . import graphs
 from .eager import on_host
 
 HALVES = ("float16", "bfloat16")
@@ -23,7 +25,8 @@ _INT64_OPS = {
 }  # fmt: skip
 _BOOL_OPS = {"logical_and": np.logical_and, "logical_or": np.logical_or, "logical_not": np.logical_not}
 
-launched = []  # (kind, dynamic) for each launch of a kernel
+
+launched = []  # the kind of each kernel that torch_npu was asked to launch
 
 
 class Value:
@@ -46,15 +49,32 @@ class _Evaluator:
     def __init__(self, kind, dynamic, arguments):
         self.kind, self.dynamic, self.arguments, self.stores = kind, dynamic, list(arguments), []
         self.unfinished = []  # reductions whose results may not be used yet
+        self.part, self.reads, self.batch = 0, [], ()
+
+    def parallel_add(self, ktype, flags):
+        assert self.kind in ("parallel", "vector") and ktype == torch_npu._C.dvm.Kernel.K_VEC
+        self.kind, self.part = "vector", self.part + 1
+        self.unfinished.clear()
+
+    def check_view(self, dtype, shape, strides):
+        assert dtype in (*HALVES, "float32", "int32") and self.kind != "mix"
+        assert self.kind == "vector" or (strides[-1] == 1 and shape[-1] != 1)
+
+    def view_load(self, shape, strides, dtype):
+        assert self.dynamic or list(self.arguments[0].stride()) == strides
+        self.check_view(_name(dtype), self.arguments[0].shape, self.arguments[0].stride())
+        return self.read(shape, dtype)
 
     def load(self, shape, dtype):
+        assert self.arguments[0].is_contiguous(), "torch_npu would copy it"
+        return self.read(shape, dtype)
+
+    def read(self, shape, dtype):
         tensor = self.arguments.pop(0)
-        assert tensor.device.type == "npu"
-        assert tensor.is_contiguous(), "a call does not copy strided tensors"
         assert str(tensor.dtype) == f"torch.{_name(dtype)}"
         assert tensor.dim() == len(shape) if self.dynamic else list(tensor.shape) == list(shape)
-        host = on_host(tensor.detach())
-        return Value((host.float() if host.is_floating_point() else host).numpy(), _name(dtype))
+        self.reads.append((self.part, tensor))
+        return Value((tensor.float() if tensor.is_floating_point() else tensor).numpy().copy(), _name(dtype))
 
     def scalar(self, dtype):
         assert self.dynamic
@@ -63,7 +83,12 @@ class _Evaluator:
         return value
 
     def store(self, x):
-        self.stores.append(x)
+        self.stores.append((self.part, x, torch.empty(x.array.shape, device="meta").stride()))
+
+    def view_store(self, x, strides):
+        assert self.kind == "vector"
+        self.check_view(x.dtype, x.array.shape, strides)
+        self.stores.append((self.part, x, strides))
 
     def cast(self, x, dtype):
         return Value(x.array, _name(dtype))
@@ -97,16 +122,32 @@ class _Evaluator:
         self.unfinished.clear()
 
     def matmul(self, a, b, swap_a, swap_b):
-        assert self.kind in ("mix", "split")
+        assert self.kind == "mix"
         assert a.dtype == b.dtype in HALVES
         assert all(2 <= x.array.ndim <= 4 for x in (a, b))
         left, right = (
             np.swapaxes(x.array, -1, -2) if swap else x.array for x, swap in ((a, swap_a), (b, swap_b))
         )
+        self.batch = (left @ right).shape[:-2]
         return Value(left @ right, a.dtype)
+
+    def grouped_matmul(self, a, b, swap_a, swap_b, bias, groups, group_type, list_type):
+        assert (self.kind, groups.dtype) == ("mix", "int64") and a.dtype == b.dtype in HALVES
+        left, right = (
+            np.swapaxes(x.array, -1, -2) if swap else x.array for x, swap in ((a, swap_a), (b, swap_b))
+        )
+        ends, parts = np.cumsum(groups.array) if list_type else groups.array, []
+        for n, group in enumerate(map(slice, [0, *ends], ends)):
+            part = left[:, group] @ right[group] if group_type else left[group] @ right[n]
+            parts.append(part + (bias.array[n] if bias else 0))
+        return Value((np.stack if group_type else np.concatenate)(parts), a.dtype)
 
     def elementwise(self, method, *operands):
         (dtype,) = {x.dtype for x in operands if isinstance(x, Value)}  # DVM never promotes
+        for x in operands if self.batch else ():
+            assert not isinstance(x, Value) or x.array.shape[:-2] == self.batch, (
+                "torch_npu refuses that epilogue"
+            )
         tables = {
             "float32": _FLOAT_OPS | _INT32_OPS | _INT64_OPS,
             "int32": _INT32_OPS | _INT64_OPS,
@@ -119,7 +160,7 @@ class _Evaluator:
 
     def call(self, method, args):
         reuses = any(arg is value for arg in args for value in self.unfinished)
-        assert not reuses or method == "store" or self.kind == "split", "that would be a partial result"
+        assert not reuses or method == "store", "that would be a partial result"
         if method in ("sum", "max", "min"):
             return self.reduce(getattr(np, method), *args)
         with np.errstate(all="ignore"):
@@ -141,32 +182,46 @@ class RecordingKernel:
 
         return call
 
-    def __call__(self, *arguments):
-        before = cann.launches()
-        results = self._real(*arguments)
-        assert cann.launches() > before, "no launch arrived"
-        assert "[E]" not in self._real.inspect(), self._real.inspect()
-        evaluator, values = _Evaluator(self._kind, self._dynamic, arguments), {}
+    def run(self, *arguments):
+        self._real.run(*arguments)
+        tensors = [x for x in arguments if torch.is_tensor(x)]
+        assert all(x.is_npu and int(torch_npu.get_npu_format(x)) in (0, 1, 2, 30) for x in tensors)
+        count, calls = sum("store" in method for method, *_ in self._calls), self._calls
+        inputs = [on_host(x.detach()) if torch.is_tensor(x) else x for x in arguments[:-count]]
+        assert all(x.is_contiguous() for x in arguments[-count:]), "torch_npu would have it written elsewhere"
+        # From its address to the end of its storage.
+        ends = [
+            x.untyped_storage().nbytes() // x.element_size() - x.storage_offset() for x in arguments[-count:]
+        ]
+        outputs = [
+            on_host(x.detach().as_strided((n,), (1,))) for x, n in zip(arguments[-count:], ends, strict=True)
+        ]
+        graphs.compute(
+            functools.partial(_evaluate, self._kind, self._dynamic, calls, inputs, outputs), *outputs
+        )
+        launched.append(self._kind)
 
-        def resolve(arg):
-            return (
-                [resolve(item) for item in arg] if isinstance(arg, list | tuple) else values.get(id(arg), arg)
-            )
 
-        for method, args, result in self._calls:
-            value = evaluator.call(method, resolve(args))
-            if result is not None:
-                values[id(result)] = value
-        assert not evaluator.arguments
-        shapes = {store.array.shape for store in evaluator.stores}
-        assert len(shapes) == 1 or self._kind in ("spec", "split")
-        for output, store in zip(
-            results if isinstance(results, tuple) else [results], evaluator.stores, strict=True
-        ):
-            assert (tuple(output.shape), str(output.dtype)) == (store.array.shape, f"torch.{store.dtype}")
-            on_host(output).copy_(torch.from_numpy(store.array.copy()))
-        launched.append((self._kind, self._dynamic))
-        return results
+def _evaluate(kind, dynamic, calls, inputs, outputs):
+    evaluator, values = _Evaluator(kind, dynamic, inputs), {}
+
+    def resolve(arg):
+        return [resolve(item) for item in arg] if isinstance(arg, list | tuple) else values.get(id(arg), arg)
+
+    for method, args, result in calls:
+        value = evaluator.call(method, resolve(args))
+        if result is not None:
+            values[id(result)] = value
+    assert not evaluator.arguments
+    shapes = {(part, x.array.shape) for part, x, _ in evaluator.stores}
+    assert len(shapes) == len({part for part, _ in shapes}) or kind == "spec"
+    for memory, (part, x, strides) in zip(outputs, evaluator.stores, strict=True):
+        assert str(memory.dtype) == f"torch.{x.dtype}"
+        output = memory.as_strided(x.array.shape, strides)
+        for reader, tensor in evaluator.reads:
+            is_in_step = kind in ("vector", "parallel") and reader == part and tensor.shape == output.shape
+            assert tensor.data_ptr() != output.data_ptr() or is_in_step, "cores would race"
+        output.copy_(torch.from_numpy(x.array.copy()))
 
 
 class _RecordingModule:
@@ -177,13 +232,12 @@ class _RecordingModule:
 
     def __getattr__(self, name):
         made, constants = getattr(self._real, name), self._real.Kernel
-        if name in ("GraphSplitKernel", "DynGraphSplitKernel"):
-            return lambda: RecordingKernel(made(), "split", name.startswith("Dyn"))
         if name not in ("TorchKernel", "DynKernel"):
             return made
 
         def make(ktype, flags):
-            kind = "mix" if ktype == constants.K_MIX else "spec" if flags & constants.F_SPEC else "vector"
+            kinds = {constants.K_MIX: "mix", constants.K_PARAL: "parallel"}
+            kind = kinds.get(ktype, "spec" if flags & constants.F_SPEC else "vector")
             assert bool(flags & constants.F_DYN) == (name == "DynKernel")
             return RecordingKernel(made(ktype, flags), kind, name == "DynKernel")
 
