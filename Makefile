@@ -11,7 +11,7 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
 .PHONY: demo bench dist lint lint-workflows native
 .PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
-.PHONY: test-torchao
+.PHONY: test-models test-torchao
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
@@ -40,10 +40,14 @@ test-programs: native
 	$(RUN) python -m tests.harness.fuzz --unfused --only dvm --count 500
 	$(RUN) python -m tests.harness.fuzz --unfused --only auto --count 500 --seed 100000
 
+test-models: native
+	$(RUN) python -m tests.harness.sweep
+
 # On a simulated runtime. `make test-ascend DEVICE=npu` runs the same tests on a real card.
+# `make test-ascend TORCH=2.14.0` takes that release of both torch and torch_npu.
 DEVICE ?= simulated
-test-ascend: native
-	$(HATCH) run ascend:test --device $(DEVICE)
+test-ascend: $(HATCH)
+	HATCH_ENV_TYPE_VIRTUAL_PATH=.envs/ascend$(TORCH) $(HATCH) run ascend:test --device $(DEVICE)
 
 # Needs a Linux in /boot, and Debian's g++-aarch64-linux-gnu, qemu-user, bochs, bochs-term, bochsbios, vgabios,
 # isolinux, syslinux-common, genisoimage and cpio.

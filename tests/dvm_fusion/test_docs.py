@@ -11,6 +11,7 @@ from tests.harness.processes import REPOSITORY, run_python
     [
         "packages/dvm-fusion/README.md",
         "docs/dvm-fusion.md",
+        "docs/features.md",
         "docs/serving.md",
         "docs/migrating.md#From torch_npu's compilers",
     ],

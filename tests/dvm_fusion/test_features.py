@@ -1,0 +1,1 @@
+from tests.harness.feature_suite import *  # noqa: F403
