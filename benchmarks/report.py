@@ -32,7 +32,8 @@ RUNS = {
     "huge-pages": ["speed.py", "kernels", *OURS, "--size", "large", "--rounds", "9"],
     "bfloat16": ["speed.py", "kernels", *OURS, "--dtype", "bfloat16"],
     "dynamic": ["speed.py", "kernels", *OURS, "--dynamic"],
-    **{name: ["speed.py", name, *OURS] for name in ("chains", "layouts", "moves")},
+    **{name: ["speed.py", name, *OURS] for name in ("chains", "layouts", "moves", "flex")},
+    "regions": ["regions.py"],
     "models": ["speed.py", "models", *OURS],
     "training": ["speed.py", "models", *OURS, "--train"],
 }

@@ -129,6 +129,11 @@ def cold_table(cold):
     return table(["", "Seconds", "Sooner than Inductor", "Cost of tracing"], lines)
 
 
+def regions_table(rows):
+    lines = [[name, f"{first:.1f}", f"{later * 1e3:.0f}"] for name, (first, later) in rows.items()]
+    return table(["", "First call, seconds", "Later calls, milliseconds"], lines)
+
+
 def tier_sentence(medium):
     ratio = mean_speedup(medium, DEFAULT_TIER, NATIVE)
     return f"Once warm, the default tier runs the medium kernels at {ratio} times the native tier's speed."
@@ -168,7 +173,10 @@ PLACES = {
     "inductor_npu": (lambda *runs: kernel_table(NATIVE, *runs), KERNEL_RUNS),
     "tier": (tier_sentence, ["medium"]),
     "large": (allocation_table, ["huge-pages", "large"]),
-    **{n: (lambda rows: ratio_table(against_both(rows)), [n]) for n in ("chains", "layouts", "moves")},
+    **{
+        n: (lambda rows: ratio_table(against_both(rows)), [n]) for n in ("chains", "layouts", "moves", "flex")
+    },
+    "regions": (regions_table, ["regions"]),
     "models": (models_table, ["models", "training"]),
 }
 
