@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.harness.processes import run_python
 
 
@@ -12,6 +14,7 @@ def test_doctor_on_the_cpu(tmp_path):
     assert report.read_text().count(": ok\n") == int(right) > 200
 
 
+@pytest.mark.slow
 def test_doctor_says_what_it_lacks(tmp_path):
     for arguments, message in [
         (["--device", "npu"], "finds no NPU"),

@@ -161,6 +161,7 @@ def test_gradient_of_a_captured_tensor(backend):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_llama(backend):
     flexible, plain = (
         build_model("llama", attn_implementation=kind).eval() for kind in ("flex_attention", "eager")
