@@ -104,5 +104,5 @@ if __name__ == "__main__":
     for feature, programs in ON_RANKS.items():
         for dynamic in (False, True):
             check_feature(feature, programs, sys.argv[1], dynamic)
-            print(feature, "matches", flush=True)
+            print(f"{feature} matches", flush=True)
     torch.distributed.destroy_process_group()

@@ -431,11 +431,18 @@ def sharded_columns(compile):
     return step
 
 
+class Layers(nn.ModuleList):
+    """Behind a graph break, such as DDP's, Dynamo starts no graph in a `forward` of torch's own."""
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def layers(hidden=WIDTH):
     torch.manual_seed(0)
-    return nn.Sequential(
-        *(nn.Sequential(nn.Linear(WIDTH, hidden), nn.GELU(), nn.Linear(hidden, WIDTH)) for _ in range(3))
-    )
+    return Layers(Layers([nn.Linear(WIDTH, hidden), nn.GELU(), nn.Linear(hidden, WIDTH)]) for _ in range(3))
 
 
 def training(model):
