@@ -393,6 +393,16 @@ def test_packed_weights_are_shared_between_shapes_and_go_with_the_model(backend)
     assert packed() is None
 
 
+@pytest.mark.parametrize(("rows", "copies"), [(3, 0), (4, 1)])
+def test_freezing_makes_no_copy_of_the_weights_for_a_few_vectors(backend, rows, copies):
+    model, x = nn.Linear(50, 70).requires_grad_(False), torch.randn(rows, 50)
+    compiled = torch.compile(lambda net: net(x), backend=backend, options=FROZEN)
+    before = remembered()
+    torch.testing.assert_close(compiled(model), model(x))
+    assert len({*map(id, remembered())} - {*map(id, before)}) == copies
+    assert steps_of(compiled, model)["matmul"] == 1
+
+
 def test_freezing_leaves_alone_what_changes_or_is_returned(backend):
     class Counting(nn.Linear):
         def forward(self, x):

@@ -2,4 +2,4 @@ import pytest
 
 from tests.harness.flex_suite import *  # noqa: F403
 
-pytestmark = [*pytestmark, pytest.mark.slow]  # noqa: F405
+pytestmark = [pytestmark, pytest.mark.slow]  # noqa: F405

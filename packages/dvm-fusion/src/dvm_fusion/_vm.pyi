@@ -9,6 +9,7 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 DTYPES: tuple[str, ...]
 MAX_AXES: int
 HAS_BFLOAT16_PRODUCTS: bool
+THIN_COLUMNS: int
 PANEL_COLUMNS: tuple[int, ...]
 """The width of a packed panel, by instruction set."""
 

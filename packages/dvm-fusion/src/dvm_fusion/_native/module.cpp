@@ -256,6 +256,7 @@ PyMODINIT_FUNC PyInit__vm() {
     offer("DTYPES", tuple_of(kDTypes, [&](size_t i) { return text(dtype_name(DType(i))); }));
     offer("IndexOutOfRange", share(index_error()));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
+    offer("THIN_COLUMNS", own(PyLong_FromLong(kThinColumns)));
     offer("PANEL_COLUMNS",
           tuple_of(sets.size(), [&](size_t i) { return own(PyLong_FromLong(sets[i].microkernels->panel_columns)); }));
     offer("HAS_BFLOAT16_PRODUCTS", own(PyBool_FromLong(sets.front().multiplies_pairs)));

@@ -143,7 +143,13 @@ class Freezer:
                 )
                 order, position = ir.filter_order(example.dim()), 1
             else:
-                suits, order, position = example.dim() == 2, ir.MATRIX_ORDER, len(node.args) - 1
+                # For a few vectors, streaming the weights in place is faster, and rounds less.
+                is_thin = type(rows := traced(x).size(0)) is int and rows <= _vm.THIN_COLUMNS
+                suits, order, position = (
+                    example.dim() == 2 and not is_thin,
+                    ir.MATRIX_ORDER,
+                    len(node.args) - 1,
+                )
             # A panel that is mostly empty would cost memory, and time.
             if not terms or not suits or 4 * example.size(order[0]) < panel:
                 continue
