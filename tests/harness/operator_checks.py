@@ -8,6 +8,7 @@ import warnings
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from . import opinfo
@@ -95,7 +96,13 @@ def _compare(backend, name, samples, extreme):
     # Eager's vector code differs from its scalar code in some zeros' signs, and its fmod can overflow.
     scalar = functools.cache(lambda: _evaluate(fn, samples, _with_gaps))
     spread = _with_gaps if name in opinfo.ELEMENTWISE else list
-    exact = functools.cache(lambda: _evaluate(fn, samples, lambda ts: spread(in_float64(ts))))
+
+    @functools.cache
+    def exact():
+        # Eager's fused attention turns a row of NaN into zeros, if it is shorter than a vector.
+        with sdpa_kernel(SDPBackend.MATH):
+            return _evaluate(fn, samples, lambda ts: spread(in_float64(ts)))
+
     got, want = _evaluate(compiled, samples, copied), _evaluate(reference, samples, copied)
     for n, (ours, eager) in enumerate(zip(got, want, strict=True)):
         try:
