@@ -1,9 +1,6 @@
 """Matmul, convolution and attention in compiled graphs. A test module imports all, and defines `backend`."""
 
-import copy
-import gc
 import math
-import weakref
 from collections import Counter
 
 import pytest
@@ -12,14 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from dvm_fusion._ir import contractions
-from dvm_fusion._targets.host.constants import Constants
 
 from . import opinfo
-from .compilers import KERNEL_PREFIXES, assert_same_bits, assert_same_call, copied, significant_strides, watch
-from .model_checks import assert_each_close
+from .compilers import KERNEL_PREFIXES, assert_same_bits, assert_same_call, copied, watch
 from .operator_checks import check_extreme_values, check_samples
-
-FROZEN = {"freezing": True}
 
 
 @pytest.fixture(autouse=True)
@@ -176,6 +169,13 @@ def test_alpha_and_beta(backend, alpha, beta):
     c, a, b = randn((40, 50), (3, 40, 33), (3, 33, 50))
     c[0, 0] = math.nan
     check_steps(backend, fn, c, a, b, matmul=2)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 9), (16, 1)])
+def test_batch_of_tiny_products_is_a_loop_kernel(backend, depth, columns):
+    check_steps(
+        backend, lambda a, b: (a.abs() @ b).tanh(), *randn((20, 30, depth), (20, depth, columns)), alone=1
+    )
 
 
 # ---- Convolution
@@ -336,175 +336,3 @@ def test_training_uses_our_attention_and_convolution_forward(backend):
     ours, eager = (torch.autograd.grad(each(*args), args) for each in (compiled, fn))
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
     assert {"attention", "convolution"} < steps_of(compiled, *args).keys()
-
-
-# ---- Weights
-
-
-def remembered():
-    return [entry for constants in Constants._by_plan.values() for entry in constants._entries.values()]
-
-
-def test_weights_are_read_in_place(backend):
-    model, x = small_cnn(), torch.randn(1, 3, 27, 27)
-    compiled = torch.compile(model, backend=backend)
-    for _ in range(2):
-        torch.testing.assert_close(compiled(x), model(x))
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data += tensor.data // 4
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_freezing_folds_the_norms_and_packs_once(backend, dtype):
-    exact, x = small_cnn().to(dtype).double(), torch.randn(2, 3, 27, 27).to(dtype)
-    model = copy.deepcopy(exact).to(dtype)
-    compiled = torch.compile(model, backend=backend, options=FROZEN)
-    errors = [(each(x) - exact(x.double())).norm() for each in (compiled, model)]
-    assert errors[0] < 2 * errors[1]
-    activity = watch(compiled, x)
-    assert activity.kernels and not activity.aten
-    assert not any("batch_norm" in name for name in activity.kernels)
-
-
-def test_frozen_model_sees_the_updates_that_torch_counts(backend):
-    model, other, x = small_cnn(), small_cnn(), torch.randn(1, 3, 27, 27)
-    compiled = torch.compile(lambda net: net(x), backend=backend, options=FROZEN)
-    torch.testing.assert_close([compiled(model), compiled(other)], [model(x), other(x)])
-    with torch.compiler.set_stance("fail_on_recompile"):
-        model.load_state_dict(other.state_dict())
-        torch.testing.assert_close(compiled(model), other(x))
-        model[-1].weight.data = torch.randn_like(model[-1].weight) / 20
-        torch.testing.assert_close(compiled(model), model(x))
-        before = compiled(other)
-        other[0].weight.data.zero_()  # what the manual warns of
-        assert torch.equal(compiled(other), before)
-
-
-def test_packed_weights_are_shared_between_shapes_and_go_with_the_model(backend):
-    with torch.inference_mode():
-        model = nn.Sequential(nn.Linear(50, 70), nn.ReLU(), nn.Linear(70, 33))
-        compiled = torch.compile(lambda net, x: net(x), backend=backend, options=FROZEN)
-        known = [*map(id, before := remembered())]
-        for rows in (5, 1, 90):
-            torch.testing.assert_close(compiled(model, x := torch.randn(rows, 50)), model(x))
-    (packed,) = (weakref.ref(entry.results[0]) for entry in remembered() if id(entry) not in known)
-    del model, before
-    gc.collect()
-    assert packed() is None
-
-
-@pytest.mark.parametrize(("rows", "copies"), [(3, 0), (4, 1)])
-def test_freezing_makes_no_copy_of_the_weights_for_a_few_vectors(backend, rows, copies):
-    model, x = nn.Linear(50, 70).requires_grad_(False), torch.randn(rows, 50)
-    compiled = torch.compile(lambda net: net(x), backend=backend, options=FROZEN)
-    before = remembered()
-    torch.testing.assert_close(compiled(model), model(x))
-    assert len({*map(id, remembered())} - {*map(id, before)}) == copies
-    assert steps_of(compiled, model)["matmul"] == 1
-
-
-def test_freezing_leaves_alone_what_changes_or_is_returned(backend):
-    class Counting(nn.Linear):
-        def forward(self, x):
-            self.bias.add_(1)
-            return super().forward(x) + self.bias.exp(), (self.weight * 2)[0]
-
-    model, x = Counting(40, 48).requires_grad_(False), torch.randn(8, 40)
-    compiled = torch.compile(copy.deepcopy(model), backend=backend, options=FROZEN)
-    for _ in range(3):
-        torch.testing.assert_close(results := compiled(x), model(x))
-        results[1].zero_()
-    assert steps_of(compiled, x)["matmul"] == 1
-
-
-def test_freezing_does_not_touch_training(backend):
-    model, x = nn.Linear(40, 48), torch.randn(33, 40)
-    compiled = torch.compile(model, backend=backend, options=FROZEN)
-    for _ in range(2):
-        ours, eager = (
-            torch.autograd.grad(each(x).square().sum(), model.weight) for each in (compiled, model)
-        )
-        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-        model.weight.data *= 2
-
-
-def backward_of(backend, fn, *args, dynamic=None):
-    """What it ran. Its gradients are eager's."""
-
-    def gradients(forward, run):
-        result = forward(*args)
-        return run(torch.autograd.grad, result, [x for x in args if x.requires_grad], result.detach().cos())
-
-    activity = gradients(torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic), watch)
-    want = gradients(fn, watch).result
-    assert_each_close(activity.result, want)
-    assert [*map(significant_strides, activity.result)] == [*map(significant_strides, want)]
-    return activity
-
-
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("learned", ["qkv", "v"])
-def test_backward_of_attention(backend, learned, dynamic):
-    def fn(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
-
-    args = (
-        x.transpose(1, 2).requires_grad_(name in learned)
-        for x, name in zip(randn((2, 50, 6, 16), *[(2, 50, 3, 16)] * 2), "qkv", strict=True)
-    )
-    assert backward_of(backend, fn, *args, dynamic=dynamic).contractions == ["dvm::attention_backward"]
-
-
-@pytest.mark.parametrize(
-    ("shape", "taps", "step", "is_channels_last", "is_ours"),
-    [((2, 6, 30), 4, 1, False, True), ((2, 6, 9, 11), 3, 2, False, True), ((2, 6, 9, 11), 7, 1, True, True),
-     ((2, 6, 9, 11), 3, 1, True, False)],
-)  # fmt: skip
-def test_backward_of_a_depthwise_convolution(backend, shape, taps, step, is_channels_last, is_ours):
-    def fn(x, filters, bias):
-        return (F.conv1d if x.dim() == 3 else F.conv2d)(x, filters, bias, step, 2, groups=6)
-
-    x, *rest = randn(shape, (6, 1, *[taps] * (len(shape) - 2)), (6,))
-    x = x.contiguous(memory_format=torch.channels_last) if is_channels_last else x
-    activity = backward_of(backend, fn, *(each.requires_grad_() for each in (x, *rest)))
-    assert activity.contractions == ["dvm::depthwise_backward"] * is_ours
-
-
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_experts_of_transformers(backend, dynamic):
-    import transformers.integrations.moe  # noqa: F401
-
-    def fn(x, weights, ends):
-        return torch.ops.transformers.grouped_mm_fallback(x, weights.mT, ends)
-
-    args = *randn((50, 24), (4, 40, 24)), torch.tensor([7, 7, 8, 45], dtype=torch.int32)
-    check_steps(backend, fn, *args, grouped_matmul=1, dynamic=dynamic)
-    activity = backward_of(backend, fn, *(x.requires_grad_() for x in args[:2]), args[2], dynamic=dynamic)
-    assert activity.contractions == ["dvm::grouped_matmul"] * 2
-
-
-def test_torchs_grouped_matmul(backend):
-    def fn(x, weights, ends):
-        return F.grouped_mm(x, weights.mT, offs=ends)
-
-    x, weights = (
-        torch.randint(-2, 3, shape).bfloat16().requires_grad_() for shape in [(48, 16), (3, 32, 16)]
-    )
-    args, compiled = (
-        (x, weights, torch.tensor([16, 16, 48], dtype=torch.int32)),
-        torch.compile(fn, backend=backend),
-    )
-
-    def step(forward):
-        return (y := forward(*args)), torch.autograd.grad(y, args[:2], y.detach().sign())
-
-    activity = watch(step, compiled)
-    assert_same_bits(activity.result, step(fn))
-    assert activity.contractions == ["dvm::grouped_matmul"] * 3
-
-
-@pytest.mark.parametrize(("depth", "columns"), [(1, 9), (16, 1)])
-def test_batch_of_tiny_products_is_a_loop_kernel(backend, depth, columns):
-    check_steps(
-        backend, lambda a, b: (a.abs() @ b).tanh(), *randn((20, 30, depth), (20, depth, columns)), alone=1
-    )

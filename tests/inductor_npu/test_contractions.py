@@ -1,6 +1,8 @@
 import pytest
 
+from tests.harness.backward_suite import *  # noqa: F403
 from tests.harness.contraction_suite import *  # noqa: F403
+from tests.harness.freezing_suite import *  # noqa: F403
 
 
 @pytest.fixture(params=["vm", pytest.param("native", marks=pytest.mark.slow)])

@@ -145,11 +145,8 @@ class Freezer:
             else:
                 # For a few vectors, streaming the weights in place is faster, and rounds less.
                 is_thin = type(rows := traced(x).size(0)) is int and rows <= _vm.THIN_COLUMNS
-                suits, order, position = (
-                    example.dim() == 2 and not is_thin,
-                    ir.MATRIX_ORDER,
-                    len(node.args) - 1,
-                )
+                suits = example.dim() == 2 and not is_thin
+                order, position = ir.MATRIX_ORDER, len(node.args) - 1
             # A panel that is mostly empty would cost memory, and time.
             if not terms or not suits or 4 * example.size(order[0]) < panel:
                 continue
