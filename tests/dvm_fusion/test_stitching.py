@@ -68,6 +68,25 @@ def test_each_primitive(op, isa):
         assert any(loops for _, loops in chains) is (op not in NOT_STITCHED)
 
 
+@pytest.mark.parametrize("use", ["stored", "rounded", "rounded and read again"])
+def test_every_way_to_round_to_bfloat16(use, isa):
+    """With ties, overflow, and the NaNs that a carry would turn into numbers."""
+    uppers, lowers = torch.arange(-(2**15), 2**15) << 16, torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = (uppers[:, None] | lowers).flatten().int().view(torch.float32)
+
+    def compute(builder, value):
+        value = builder.apply("neg", value)
+        result = value if use == "stored" else builder.rounded(value, torch.bfloat16)
+        return builder.apply("copysign", result, value) if use == "rounded and read again" else result
+
+    kernel, output = vector_kernel(compute, [x], torch.bfloat16 if use == "stored" else None)
+    bytecode = assemble(kernel)
+    native = _vm.Kernel("test", bytecode.words, isa, "stitched")
+    native.launch(bytecode.sizes, (), x, output)
+    assert any(loops for _, loops in native.chains())
+    assert_same_bits(output.float(), (-x).bfloat16().float())
+
+
 def laid_out(rng, shape, dtype, *, is_written):
     """Mostly in rows, which may lie apart or repeat."""
     rows, columns = shape

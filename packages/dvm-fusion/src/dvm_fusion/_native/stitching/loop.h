@@ -11,7 +11,7 @@
 
 namespace dvm::stitching {
 
-// Each is a stencil of one to three machine instructions. Comparisons give masks.
+// Each is a stencil of a few machine instructions. Comparisons give masks.
 enum class Primitive : uint8_t {
   kConstant,    // the immediate's bits
   kInput,       // from the port that the immediate names
@@ -44,6 +44,7 @@ enum class Primitive : uint8_t {
   kToFloat,
   kToInt,
   kAsFloat16,
+  kRoundBFloat16,  // `rounded_bits` of the format, where the target has mask registers
 };
 
 enum class Blocks : uint8_t { kAll, kWhole, kLast };
@@ -75,7 +76,8 @@ struct Port {
 struct Loop {
   std::vector<Node> nodes{{Primitive::kConstant}};  // operands first, and zero before all
   std::vector<Port> ports;
-  bool steps_down = false;  // a block is followed by the one `step` bytes further, and only single blocks run
+  bool steps_down = false;          // a block is followed by the one `step` bytes further, and only single blocks run
+  bool has_mask_registers = false;  // of the target
 };
 
 constexpr int kMaxPorts = 64, kSlots = 192, kSlotBytes = 64;

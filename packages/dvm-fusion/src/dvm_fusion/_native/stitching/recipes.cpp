@@ -109,8 +109,7 @@ void stitching::store(Loop& loop, int port, int value) {
   traced_loop = &loop;
   Port& to = loop.ports[port];
   to.skips = to.streams = true;
-  if (to.format == Format::kBFloat16)
-    value = format::bfloat16::rounded_bits<Traced<uint32_t>>(Traced<float>::at(value)).node;
+  if (to.format == Format::kBFloat16) value = round_bfloat16(Traced<float>::at(value)).node;
   loop.nodes.push_back({Primitive::kStore, {value, -1, -1}, uint32_t(port), true});
 }
 

@@ -32,6 +32,8 @@ class Target {
   Target(int lanes, int registers) : lanes(lanes), registers(registers) {}
   virtual ~Target() = default;
 
+  virtual bool has_mask_registers() const { return false; }
+
   // Returns where the function starts. The pointers of streaming ports get what registers there are.
   virtual size_t enter(const std::vector<uint32_t>& constants, const std::vector<Port>& ports) = 0;
   virtual void leave() = 0;

@@ -136,7 +136,17 @@ Traced<T> convert(Traced<From> v) {
   }
 }
 
+Traced<uint32_t> round_bfloat16(Traced<float> v) {
+  return traced_loop->has_mask_registers ? Traced<uint32_t>::at(record(Primitive::kRoundBFloat16, v.node))
+                                         : format::bfloat16::rounded_bits<Traced<uint32_t>>(v);
+}
+
 namespace format {
+
+template <>
+DVM_INLINE Traced<float> narrow<bfloat16>(Traced<float> v) {
+  return Traced<float>(round_bfloat16(v) & 0xffff0000);
+}
 
 template <>
 DVM_INLINE Traced<float> narrow<float16>(Traced<float> v) {

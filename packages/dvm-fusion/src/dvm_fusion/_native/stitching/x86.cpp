@@ -17,6 +17,7 @@ struct Stencil {
   enum Map : uint8_t { k0F = 1, k0F38, k0F3A } map;
   uint8_t opcode;
   bool is_wide = false;
+  bool is_masked = false;  // it writes only the lanes that k1 names
 };
 
 constexpr Stencil ps(uint8_t opcode) { return {Stencil::kNone, Stencil::k0F, opcode}; }
@@ -25,30 +26,43 @@ constexpr Stencil extended(uint8_t opcode) { return {Stencil::k66, Stencil::k0F3
 constexpr Stencil with_byte(uint8_t opcode, bool is_wide = false) {
   return {Stencil::k66, Stencil::k0F3A, opcode, is_wide};
 }
+constexpr Stencil masked(Stencil stencil) { return stencil.is_masked = true, stencil; }
 
 constexpr Stencil vmovups = ps(0x10), vmovups_to = ps(0x11), vcmpps = ps(0xc2), vshift = ints(0x72),
                   vfmadd132ps = extended(0x98), vfmadd213ps = extended(0xa8), vfmadd231ps = extended(0xb8),
                   vblendvps = with_byte(0x4a), vpternlogd = with_byte(0x25), vcvtph2ps = extended(0x13),
                   vcvtps2ph = with_byte(0x1d), vpmovzxbd = extended(0x31), vpmovzxwd = extended(0x33),
                   vbroadcasti128 = extended(0x5a), vpshufb = extended(0x00), vpermq = with_byte(0x00, true),
-                  vpmovdw{Stencil::kF3, Stencil::k0F38, 0x33}, vpmovm2d{Stencil::kF3, Stencil::k0F38, 0x38},
-                  vcvttps2dq{Stencil::kF3, Stencil::k0F, 0x5b};
+                  vpmovm2d{Stencil::kF3, Stencil::k0F38, 0x38}, vcvttps2dq{Stencil::kF3, Stencil::k0F, 0x5b},
+                  vpaddd = ints(0xfe), vorps = ps(0x56), vptestmd = extended(0x27),
+                  vpermw{Stencil::k66, Stencil::k0F38, 0x8d, true};
 constexpr int kLeft = 6, kRight = 2, kRightSigned = 4;  // which shift
 
 // For vpshufb: eight bfloat16s into their lanes, and the upper halves of lanes side by side.
+enum { kWidening, kNarrowing };
 constexpr int8_t kShuffles[2][32] = {{-1, -1, 0, 1, -1, -1, 2,  3,  -1, -1, 4,  5,  -1, -1, 6,  7,
                                       -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15},
                                      {2, 3, 6, 7, 10, 11, 14, 15, -1, -1, -1, -1, -1, -1, -1, -1,
                                       2, 3, 6, 7, 10, 11, 14, 15, -1, -1, -1, -1, -1, -1, -1, -1}};
 
+// The constants of AVX-512's own stencils. The last is for vpermw: the upper halves of lanes side by side.
+enum { kLowestKeptBit, kBelowHalf, kHalf, kQuietBit, kUpperHalves };
+
 class X86 final : public Target {
  public:
   explicit X86(bool is_512) : Target(is_512 ? 16 : 8, is_512 ? 31 : 15), is_512_(is_512) {}
 
+  bool has_mask_registers() const override { return is_512_; }
+
   size_t enter(const std::vector<uint32_t>& constants, const std::vector<Port>& ports) override {
     put_constants(constants);
-    shuffles_ = int(constants.size());
-    code.insert(code.end(), kShuffles[0], kShuffles[0] + 32), code.insert(code.end(), kShuffles[1], kShuffles[1] + 32);
+    first_own_ = int(constants.size());
+    if (is_512_) {
+      put_constants({0x10000, 0x7fff, 0x8000, 0x400000});
+      for (int word = 0; word < 32; ++word) put(2 * word + 1, 2);
+    } else {
+      for (const auto& shuffle : kShuffles) code.insert(code.end(), shuffle, shuffle + 32);
+    }
     const size_t start = code.size();
     put(0xfa1e0ff3, 4);  // endbr64
     pointers_ = share_pointers(ports, std::size(kPointers));
@@ -99,15 +113,17 @@ class X86 final : public Target {
     if (format == Format::kFloat16) return emit(vcvtph2ps, to, 0, from);
     if (format == Format::kByte) return emit(vpmovzxbd, to, 0, from);
     if (is_512_) return emit(vpmovzxwd, to, 0, from), emit(vshift, kLeft, to, Place::in(to), 16);
-    emit(vbroadcasti128, to, 0, from), emit(vpshufb, to, to, {Place::kConstant, shuffles_});
+    emit(vbroadcasti128, to, 0, from), emit(vpshufb, to, to, own(kWidening));
   }
 
   void store(Place to, int from, Format format) override {
     if (format == Format::kLane) return emit(vmovups_to, from, 0, to);
     if (format == Format::kFloat16) return emit(vcvtps2ph, from, 0, to, 0);
-    if (is_512_) return emit(vshift, kRight, spare(), Place::in(from), 16), emit(vpmovdw, spare(), 0, to);
-    emit(vpshufb, spare(), from, {Place::kConstant, shuffles_ + 1});
-    emit(vpermq, spare(), 0, Place::in(spare()), 8);
+    if (is_512_) {
+      binary(vpermw, spare(), own(kUpperHalves), Place::in(from));
+    } else {
+      emit(vpshufb, spare(), from, own(kNarrowing)), emit(vpermq, spare(), 0, Place::in(spare()), 8);
+    }
     emit(vmovups_to, spare(), 0, to, -1, true);
   }
 
@@ -139,7 +155,7 @@ class X86 final : public Target {
       case Primitive::kAtMost:
         return a.is_memory() ? compare(vcmpps, to, b, a, 0x1d) : compare(vcmpps, to, a, b, 0x12);
       case Primitive::kIntAdd:
-        return commuting(ints(0xfe), to, a, b);
+        return commuting(vpaddd, to, a, b);
       case Primitive::kIntSub:
         return binary(ints(0xfa), to, a, b);
       case Primitive::kIntMul:
@@ -151,7 +167,7 @@ class X86 final : public Target {
       case Primitive::kAnd:
         return commuting(ps(0x54), to, a, b);
       case Primitive::kOr:
-        return commuting(ps(0x56), to, a, b);
+        return commuting(vorps, to, a, b);
       case Primitive::kXor:
         return commuting(ps(0x57), to, a, b);
       case Primitive::kShiftLeft:
@@ -168,6 +184,8 @@ class X86 final : public Target {
         return emit(vcvttps2dq, to, 0, a);
       case Primitive::kAsFloat16:
         return emit(vcvtps2ph, held(a), 0, Place::in(to), 0), emit(vcvtph2ps, to, 0, Place::in(to));
+      case Primitive::kRoundBFloat16:
+        return round_bfloat16(to, a);
       default:
         __builtin_trap();
     }
@@ -183,6 +201,8 @@ class X86 final : public Target {
 
   static Operand in_call(int offset) { return {kRdi, true, offset}; }
   int spare() const { return registers; }
+  // The stencils' constants follow the loop's.
+  Place own(int constant) const { return {Place::kConstant, first_own_ + constant}; }
 
   Operand pointer(int port) const {
     return pointers_[port] < 0 ? in_call(at_offset(port)) : Operand{kPointers[pointers_[port]]};
@@ -225,7 +245,8 @@ class X86 final : public Target {
     const int third = stencil.is_wide << 7 | (~source & 15) << 3 | stencil.prefix;
     const int second = clear(reg, 3) << 7 | clear(rm.reg, 4) << 6 | clear(rm.reg, 3) << 5 | stencil.map;
     if (is_512_) {
-      put(0x62, 1), put(second | clear(reg, 4) << 4, 1), put(third | 4, 1), put(0x40 | clear(source, 4) << 3, 1);
+      put(0x62, 1), put(second | clear(reg, 4) << 4, 1), put(third | 4, 1);
+      put((is_half ? 0x20 : 0x40) | clear(source, 4) << 3 | stencil.is_masked * kMask, 1);
     } else {
       put(0xc4, 1), put(second, 1), put(third | !is_half << 2, 1);
     }
@@ -279,8 +300,18 @@ class X86 final : public Target {
     binary(vpternlogd, to, operands[second], operands[third], (columns[0] & columns[1]) | (~columns[0] & columns[2]));
   }
 
+  // Five operations, where the other primitives would take eight.
+  void round_bfloat16(int to, Place from) {
+    if (from.is_memory()) load(to, from, Format::kLane), from = Place::in(to);
+    const int x = from.index, result = x == to ? spare() : to;
+    emit(vpaddd, result, x, own(kBelowHalf));
+    emit(vptestmd, kMask, x, own(kLowestKeptBit)), emit(masked(vpaddd), result, x, own(kHalf));
+    emit(vcmpps, kMask, x, from, 0x04), emit(masked(vorps), result, x, own(kQuietBit));
+    load(to, Place::in(result), Format::kLane);
+  }
+
   const bool is_512_;
-  int shuffles_ = 0;
+  int first_own_ = 0;
   std::vector<int> pointers_, saved_;
 };
 

@@ -129,6 +129,7 @@ stitching::Loop Chain::loop_for(const Case& tile) const {
   const auto is_direct = [&](int port) { return tile.direct >> port & 1; };
   stitching::Loop loop;
   loop.steps_down = tile.steps_down;
+  loop.has_mask_registers = make_target_()->has_mask_registers();
   loop.ports.resize(mask + 1);
   std::map<int, int> nodes;  // by register
   for (const auto& [reg, bits] : constants_) nodes[reg] = stitching::constant(loop, bits);
