@@ -47,6 +47,7 @@ mallinfo.restype = MallocInfo
 
 def growth(work):
     def held():
+        sys._clear_type_cache()  # it keeps up to 4,096 of the attribute names that C code makes
         gc.collect()
         return mallinfo().used + mallinfo().mapped, sys.getallocatedblocks(), sys.getrefcount(x)
     before = held()

@@ -3,10 +3,12 @@
 import csv
 import dataclasses
 import errno
+import gc
 import json
 import re
 import shutil
 import signal
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -186,16 +188,19 @@ def test_memory_stays_flat(tmp_path, monkeypatch):
     def memory_after(iterations):
         for _ in range(iterations):
             torch.nn.Tanh()(x).sum().backward()
+        # CPython's type cache keeps up to 4,096 of the attribute names that torch's C++ makes: 230 kB.
+        sys._clear_type_cache()
+        gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
         with Device(BAD_TANH), check(tmp_path, quiet=True, dump_budget_mb=0) as run:
-            early, late = memory_after(150), memory_after(400)
+            early, late = map(memory_after, (150, 400))  # From one place: each new stack is cached.
     finally:
         tracemalloc.stop()
     assert run.counts["fail"] == 550 and len(run.failures) == 8
-    assert late - early < 100_000
+    assert late - early < 10_000
 
 
 @pytest.mark.slow
