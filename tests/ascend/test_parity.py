@@ -179,12 +179,14 @@ def test_grouped_matmul(group_type, list_type, launches):
     assert [kernel.stage.kind for kernel in launches] == ["mix"]
 
 
-def test_no_more_kernels_and_copies_than_torch_npus_backend(events):
+def test_no_more_kernels_and_copies_than_torch_npus_backend(events, tmp_path):
     models = "gpt2", "bert", "llama"
-    ours, theirs = (
-        json.loads(run_python("-m", "tests.harness.ascend.counts", backend, *models).stdout.splitlines()[-1])
-        for backend in ("dvm", "torch_npu")
-    )
+
+    def counts(backend):  # torch_npu's writes traced_graph_cache/ into the working directory.
+        done = run_python("-m", "tests.harness.ascend.counts", backend, *models, cwd=tmp_path)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    ours, theirs = counts("dvm"), counts("torch_npu")
     for name in models:
         assert ours[name]["dvm"] + ours[name]["aten"] <= theirs[name]["dvm"] + theirs[name]["aten"]
         assert ours[name]["copies"] <= theirs[name]["copies"]
