@@ -90,6 +90,26 @@ def test_repeated_region_is_planned_once(backend, requires_grad):
     assert load.call_count == 2 * (1 + requires_grad)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_region_runs_without_torchs_dispatcher(backend, dynamic):
+    layer = torch.compiler.nested_compile_region(lambda x, w: (x @ w).sin())
+
+    def step(model):
+        result = model(x, weights)
+        return result, *torch.autograd.grad(result.sum(), weights)
+
+    def model(x, weights):
+        return functools.reduce(layer, weights, x)
+
+    x, weights = torch.randn(5, 4), [torch.randn(4, 4, requires_grad=True) for _ in range(3)]
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    step(compiled)
+    with mock.patch.object(torch.ops.higher_order.invoke_subgraph, "dispatch", side_effect=AssertionError):
+        activity = watch(step, compiled)
+    assert activity.kernels
+    assert_each_close(activity.result, step(model))
+
+
 @pytest.mark.parametrize("caught", [IndexError, RuntimeError])
 def test_handlers_for_either_error_catch_an_index_out_of_range(backend, caught):
     compiled = torch.compile(lambda x, index: x.gather(0, index) * 2, backend=backend)

@@ -144,6 +144,11 @@ class _Loader:
         if isinstance(step, ir.Call) and step.target is constants_of:
             body, *weights = step.args
             step = ir.Call(Constants.shared(body, self.body(body)), tuple(weights), {}, step.result)
+        if isinstance(step, ir.Call) and step.target is torch.ops.higher_order.invoke_subgraph:
+            # It only calls the body, after 160 us of dispatching in Python.
+            body, _identifier, *operands = step.args
+            if isinstance(body, Plan):
+                step = ir.Call(self.body(body), tuple(operands), {}, step.result)
         if isinstance(step, ir.DeviceLaunch):
             graph = dataclasses.replace(step.graph, device="cpu")
             on_host = functools.cache(functools.partial(load_tensor_graph, graph, self.options))
