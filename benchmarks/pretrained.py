@@ -40,11 +40,15 @@ def _image(name: str) -> Case:
 
 
 def _mobilenet() -> OneTensor:
-    """With random weights. Its batch norms take the statistics of one batch, so that no signal dies out."""
-    net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config())
+    """With random weights. Its batch norms take the statistics of one batch, so that no signal dies out.
+
+    They also shift it off the ReLU's kink, or the net would be too chaotic to check in bfloat16.
+    """
+    net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=1000))
     for module in net.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
+            torch.nn.init.constant_(module.bias, 1.0)
     net.train()(torch.randn(2, 3, 224, 224))
     return OneTensor(net.eval())
 
