@@ -1,4 +1,5 @@
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -33,8 +34,12 @@ def checked(tmp_path):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command in this process, and returns its exit status and all that it printed."""
+
+    # This process goes on after a program that the command has run.
+    monkeypatch.setattr("online_dispatch._launch.shut_down", lambda: None)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
     def run_command(*args):
         capsys.readouterr()

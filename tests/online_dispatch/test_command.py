@@ -2,6 +2,8 @@
 
 import os
 import pty
+import py_compile
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -63,14 +65,14 @@ def test_a_program_runs_as_under_python(cli, script, tmp_path, how):
         ("torch.ones(2) / 0", 0, "1 warned"),
         ("torch.ones(2); sys.exit(5)", 5, "1 passed"),
         ("torch.ones(2); sys.exit('gave up')", 1, "gave up"),
-        ("torch.ones(2); 1 / 0", 1, 'last):\n  File "train.py", line 2'),
+        ("torch.ones(2); 1 / 0", 1, 'last):\n  File "HERE/train.py", line 2'),
         ("torch.ones(2); raise KeyboardInterrupt", 130, "1 passed"),
         ("pass", 3, "NOTHING WAS CHECKED"),
     ],
 )
 def test_exit_status(cli, script, text, expected, words):
     status, printed = cli("run", script(text))
-    assert status == expected and words in printed
+    assert status == expected and words in printed.replace(os.getcwd(), "HERE")
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,49 @@ def test_bad_input_is_named_and_leaves_nothing_behind(cli, script, tmp_path, arg
     script("")
     status, printed = cli(*args)
     assert status == 2 and words in printed and os.listdir(tmp_path) == ["train.py"]
+
+
+LATE_SAVES = """
+import atexit, concurrent.futures, threading
+
+class Model(torch.nn.Linear):
+    pass
+
+def save(name):
+    torch.save(model, name)
+    print(name, torch.ones(1).cos().shape, __file__ == sys.modules["__main__"].__file__, sys.argv[1:])
+
+def outlive():
+    threading.main_thread().join()
+    save("thread.pt")
+
+model = Model(2, 2)
+atexit.register(save, "atexit.pt")
+threading.Thread(target=outlive).start()
+concurrent.futures.ThreadPoolExecutor(1).submit(int)
+sys.excepthook = lambda *_: save("hook.pt")
+raise ValueError
+"""
+
+
+@pytest.mark.parametrize("how", [["train.py"], ["-m", "train"]], ids=str)
+def test_what_a_program_does_after_its_last_line_is_done_and_checked(script, tmp_path, how):
+    script(LATE_SAVES)
+    done = run_python("-m", "online_dispatch", "run", "--ops", "cos", *how, "x", check=False)
+    names = ["hook.pt", "thread.pt", "atexit.pt"]
+    assert done.stdout.splitlines() == [f"{name} torch.Size([1]) True ['x']" for name in names], done.stderr
+    assert done.returncode == 1 and "3 calls checked" in done.stderr
+    assert all(b"__main__\nModel" in (tmp_path / name).read_bytes() for name in names)
+
+
+@pytest.mark.parametrize("how", [["od_job"], ["-m", "od_job"], ["od_job.zip"], ["od_job.pyc"]], ids=str)
+def test_a_folder_a_package_a_zip_file_and_bytecode_run_as_main(cli, script, tmp_path, how):
+    (tmp_path / "od_job").mkdir()
+    main = script("torch.ones(1)\nassert vars(sys.modules['__main__']) is globals()", "od_job/__main__.py")
+    shutil.make_archive("od_job", "zip", "od_job")
+    py_compile.compile(main, "od_job.pyc")
+    status, printed = cli("run", *how)
+    assert status == 0 and "1 passed" in printed
 
 
 def test_a_failure_gives_status_1_and_can_stop_the_program(script):

@@ -16,10 +16,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from online_dispatch._config import Config
-from online_dispatch._intercept.evidence import LiveCall, capture_inputs, capture_outputs
 from online_dispatch._judge.expectation import Expectation
 from online_dispatch._judge.verdict import judge
 from online_dispatch._ops.arguments import with_tensors
+from online_dispatch._ops.evidence import LiveCall, capture_inputs, capture_outputs
 from online_dispatch._ops.facts import describe
 from tests.online_dispatch.test_clean_runs import forward_and_backward, torch_samples
 

@@ -5,14 +5,14 @@ import typing as _typing
 
 from ._errors import DispatchException, OpFailedError
 from ._records import Call
+from ._version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
+    from ._api import check, fallback
     from ._judge.reference import register_reference
     from ._msprobe.dispatch import PtdbgDispatch
-    from ._run import Run, check
-    from ._unchecked import fallback
+    from ._run import Run
 
-__version__ = "0.1.0"
 __all__ = [
     "Call",
     "DispatchException",
@@ -28,8 +28,8 @@ __all__ = [
 _NEEDING_TORCH = {
     "PtdbgDispatch": "._msprobe.dispatch",
     "Run": "._run",
-    "check": "._run",
-    "fallback": "._unchecked",
+    "check": "._api",
+    "fallback": "._api",
     "register_reference": "._judge.reference",
 }
 

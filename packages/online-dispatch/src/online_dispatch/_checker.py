@@ -10,13 +10,13 @@ import torch
 
 from ._config import Config
 from ._console import say
-from ._intercept.evidence import Evidence
 from ._intercept.fallback import Fallback
 from ._intercept.mode import CheckingMode
 from ._intercept.modules import results_of
 from ._intercept.selection import Selection, unmatched_ops
 from ._intercept.sites import Site, is_outermost_module
 from ._judge.flow import Flow, Places
+from ._ops.evidence import Evidence
 from ._ops.tensors import is_ordinary, why_unreadable
 from ._present.summary import NOTHING_CHECKED, Summary
 from ._records import FAIL, PASS, WARN, Call, Output, set_reach

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import importlib
 import multiprocessing
 import multiprocessing.util
@@ -9,12 +10,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ._checker import rank_and_world_size
-from ._intercept.evidence import Evidence, LiveCall
-from ._intercept.processes import ENDED, Parent
+from ._intercept.processes import ENDED, VARIABLE, Parent
 from ._intercept.selection import Selection
 from ._intercept.sites import Site
 from ._judge.expectation import Expectation
+from ._ops.evidence import Evidence, LiveCall
 from ._ops.facts import Op
 from ._run import Run, make_run
 from ._store.writer import new_process_folder
@@ -66,12 +69,26 @@ class _UncheckedChild(Unchecked):
         pass
 
 
+@functools.cache
+def follow_forks() -> None:
+    """From now on, a child that is forked during a run gets a run of its own."""
+    os.register_at_fork(after_in_child=_join_after_fork)
+
+
+def _join_after_fork() -> None:
+    if os.path.exists(os.environ.get(VARIABLE, "")):
+        # The references have used OpenMP, whose threads are gone: a parallel op would wait for them for ever.
+        torch.set_num_threads(1)
+        join_parent()
+
+
 def join_parent() -> None:
     """Do as the parent does, until this process ends."""
     try:
         parent = Parent()
     except (OSError, KeyError):
         return
+    follow_forks()
     settings = parent.settings
     for module in settings.pop("imports"):
         importlib.import_module(module)

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import __version__
 from ._config import load_config
 from ._console import first_line, say
 from ._errors import InputError
 from ._msprobe import shell
 from ._present.diff import diff
 from ._present.report import write_report
+from ._program import Program
+from ._version import __version__
 
 _BAD_INPUT = 2
 _RUN_STATUS = """exit status: the program's own if that is not 0; otherwise 1 if an op failed, 3 if nothing
@@ -51,10 +52,9 @@ def _run(args: argparse.Namespace) -> int:
     if not command:
         raise InputError("name a script, or a module with -m")
     _import_all(args.imports)
+    from ._api import check, fallback
     from ._intercept.attachment import AttachedMode
     from ._launch import launch
-    from ._run import check
-    from ._unchecked import fallback
 
     AttachedMode._imports = args.imports
     names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config")
@@ -68,7 +68,7 @@ def _run(args: argparse.Namespace) -> int:
         if args.no_check
         else check(args.out_dir, fallback=args.fallback, quiet=args.quiet, **options)
     )
-    return launch(run, command[0], command[1:], is_module=is_module, quiet=args.quiet)
+    return launch(run, Program(command[0], command[1:], is_module=is_module), quiet=args.quiet)
 
 
 def _report(args: argparse.Namespace) -> int:

@@ -1,8 +1,6 @@
-"""`check()`: the checker that writes a run."""
+"""The checker that `check()` makes, which writes a run."""
 
 import dataclasses
-import math
-import os
 import time
 from functools import partial
 from pathlib import Path
@@ -10,25 +8,25 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import __version__
-from ._checker import MAX_OP_MB, Checker, rank_and_world_size
+from ._checker import Checker, rank_and_world_size
 from ._config import load_config
 from ._console import counted
 from ._errors import InputError, OpFailedError
 from ._intercept.attachment import Aside
-from ._intercept.evidence import Evidence, LiveCall
 from ._intercept.fallback import Fallback
 from ._intercept.modules import results_of
-from ._intercept.selection import Patterns, Selection, Steps, op_patterns
+from ._intercept.selection import Patterns, Selection, Steps
 from ._intercept.sites import Site
 from ._judge.expectation import Expectation
 from ._judge.flow import places_of
 from ._judge.verdict import judge, summarise
+from ._ops.evidence import Evidence, LiveCall
 from ._ops.tensors import is_ordinary, why_unreadable
 from ._records import FAIL, NOTHING, PASS, Call, makes_non_finite
 from ._store.dumps import DumpFolder
 from ._store.reader import processes_of
 from ._store.writer import RunWriter, new_rank_folder
+from ._version import __version__
 
 _Run = TypeVar("_Run", bound="Run")
 _RESULTS_OF_A_MODULE = 4
@@ -183,56 +181,3 @@ def make_run(
     **options: Any,
 ) -> _Run:
     return kind(out_dir, Selection(steps, ops, skip_ops, modules, sample), options)
-
-
-def check(
-    out_dir: str | os.PathLike[str],
-    *,
-    steps: Steps = None,
-    ops: Patterns = None,
-    skip_ops: Patterns = None,
-    modules: Patterns = None,
-    sample: float = 1.0,
-    stop_on_failure: bool = False,
-    config: str | os.PathLike[str] | None = None,
-    dump_budget_mb: float = 256,
-    max_op_mb: float = MAX_OP_MB,
-    quiet: bool = False,
-    fallback: Patterns = None,
-) -> Run:
-    """Check each op in a `with` block against a CPU rerun that is one precision wider.
-
-    Args:
-        out_dir: Where results go, in a new folder for each rank and run.
-        steps: The steps to check, from 0: `3`, `range(10)`, `[0, 100]` or `"0,10-12,100-"`. A step ends
-            with `optimizer.step()`, or with `run.step()` if you call that. With no optimizer, each call
-            of the model is a step.
-        ops: Check only these: `"mm"`, `"aten.mm.default"`, `"*norm*"`, or Python's names, as `"linear"`.
-        skip_ops: Do not check these.
-        modules: Check only inside these modules, forward and backward: `"h.0.attn"` or `"*_proj"`.
-        sample: The share of calls to check.
-        stop_on_failure: Raise `OpFailedError` at the first failure.
-        config: A YAML file with a blacklist and tolerances.
-        dump_budget_mb: How much disk each rank may use for the inputs of failed calls. 0 saves none.
-        max_op_mb: Skip a call whose inputs or outputs are larger, so that the host's memory suffices.
-        quiet: Print no summary.
-        fallback: Ops that go on with the CPU's result, in every step; `"failed"` is any call that fails.
-    """
-    for name, megabytes in (("dump_budget_mb", dump_budget_mb), ("max_op_mb", max_op_mb)):
-        if not isinstance(megabytes, int | float) or math.isnan(megabytes) or megabytes < 0:
-            raise InputError(f"{name} must be a number of 0 or more, not {megabytes!r}")
-    return make_run(
-        Run,
-        Path(out_dir).absolute(),
-        steps=steps,
-        ops=ops,
-        skip_ops=skip_ops,
-        modules=modules,
-        sample=sample,
-        stop_on_failure=bool(stop_on_failure),
-        config=None if config is None else os.path.abspath(config),
-        dump_budget_mb=dump_budget_mb,
-        max_op_mb=max_op_mb,
-        quiet=bool(quiet),
-        fallback=op_patterns(fallback),
-    )

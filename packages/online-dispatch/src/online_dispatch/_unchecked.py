@@ -1,4 +1,4 @@
-"""`fallback()`: the CPU's results for some ops, with no checking."""
+"""What `fallback()` makes: the CPU's results for some ops, with no checking."""
 
 import math
 from typing import Any
@@ -36,13 +36,3 @@ class Unchecked(CheckingMode):
             *unmatched_ops("fallback", self._ops, seen),
         ]:
             say(f"online-dispatch: {note}")
-
-
-def fallback(ops: Patterns, *, quiet: bool = False) -> Unchecked:
-    """In a `with` block, have these ops go on with the CPU's result. Nothing is checked or written.
-
-    Args:
-        ops: As `check()` takes them: `"mm"`, `"layer_norm,softmax"` or a list.
-        quiet: Do not say at the end how many calls fell back.
-    """
-    return Unchecked(ops, quiet=quiet)

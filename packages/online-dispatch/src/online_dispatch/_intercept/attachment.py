@@ -11,15 +11,15 @@ import torch
 from torch.utils import _python_dispatch as modes
 
 from .._console import first_line, say
+from .._ops.evidence import Uncheckable
+from .._threads import surrounding_new_threads
 from . import processes
 from .compiled import CompiledWork
-from .evidence import Uncheckable
 from .fallback import Fallback
 from .modules import AFTER_MODULES, BEFORE_MODULES, without_hook_warning
 from .selection import Selection
 from .sites import Locator, is_outermost_module
 from .steps import Steps
-from .threads import surrounding_new_threads
 
 _Self = TypeVar("_Self", bound="AttachedMode")
 
@@ -219,17 +219,10 @@ class Aside:
 
 
 def _after_fork() -> None:
-    """The child has copies of our modes, whose files are its parent's. It gets a checker of its own."""
-    inherited = _open_modes.copy()
-    for mode in inherited[::-1]:
+    """The child has copies of our modes, whose files are its parent's."""
+    for mode in _open_modes[::-1]:
         mode._lock, mode._pending_error = threading.RLock(), None
         mode._stand_down()
-    if inherited and processes.VARIABLE in os.environ:
-        from .._children import join_parent
-
-        # The references have used OpenMP, whose threads are gone: a parallel op would wait for them for ever.
-        torch.set_num_threads(1)
-        join_parent()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._console import counted
-from .patches import wrapped
+from .._patches import wrapped
 
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
 HOW_TO_CHECK = "Set TORCH_COMPILE_DISABLE=1 to check those ops one by one."

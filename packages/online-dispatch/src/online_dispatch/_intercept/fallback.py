@@ -20,10 +20,10 @@ from .._config import Config
 from .._console import counted, first_line
 from .._judge.expectation import Expectation
 from .._judge.reference import find_reference, rerun
+from .._ops.evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_outputs
 from .._ops.facts import Op, describe, has_kernel
 from .._ops.names import any_selects, selects
 from .._ops.tensors import as_tensor
-from .evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_outputs
 
 FAILED = "failed"
 # Every call passes this key on its way to a device's kernel, and only factories have a kernel there.

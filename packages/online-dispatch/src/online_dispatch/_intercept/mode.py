@@ -11,11 +11,11 @@ from torch.utils import _python_dispatch as modes
 from .._config import Config
 from .._judge.expectation import Expectation
 from .._judge.reference import find_reference
+from .._ops.evidence import Evidence, LiveCall, capture_inputs, capture_outputs
 from .._ops.facts import Op, describe, has_kernel
 from .._ops.names import is_named
 from .._records import TRACED
 from .attachment import Aside, AttachedMode
-from .evidence import Evidence, LiveCall, capture_inputs, capture_outputs
 from .fallback import Fallback
 from .selection import Selection
 from .sites import Site

@@ -10,19 +10,11 @@ from functools import lru_cache
 from numbers import Integral
 
 from .._errors import InputError
-from .._ops.names import any_selects, nearest_names, selects
+from .._ops.names import any_selects, nearest_names, op_name, selects
 
 Steps = int | str | Container[int] | None
 Patterns = str | Iterable[str] | None
 _STEPS_PASSED_ON = 100_000
-
-
-def op_name(op: object) -> str:
-    """`namespace.name`, perhaps with an overload, for a `torch.ops` entry, a custom op or such a name."""
-    name = str(getattr(op, "_opoverload", op)).removeprefix("torch.ops.").replace("::", ".")
-    if not re.fullmatch(r"[^\W\d]\w*\.\w+(\.\w+)?", name):
-        raise InputError(f"{op!r} is not an op: pass torch.ops.mylib.my_op or 'mylib::my_op'")
-    return name
 
 
 def _name_of_op_or_function(op: object) -> str:

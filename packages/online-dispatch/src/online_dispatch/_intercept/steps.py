@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .patches import wrapped
+from .._patches import wrapped
 
 _TURNS_IF_LEADER_IS_GONE = 2
 _TURNS_IF_LEADER_IS_IDLE = 8

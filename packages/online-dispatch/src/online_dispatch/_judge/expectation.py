@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._config import Config, FixedTolerance
-from .._intercept.evidence import Evidence, Uncheckable
+from .._ops.evidence import Evidence, Uncheckable
 from .._ops.facts import Op
 from .._ops.kinds import CASTS, Family
 from .._ops.tensors import Array, as_tensor, dtype_name, flat_values, is_inexact

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._intercept.evidence import Evidence, LiveCall, Uncheckable
 from .._ops.arguments import argument_of, with_tensors
+from .._ops.evidence import Evidence, LiveCall, Uncheckable
 from .._ops.kinds import Family, names
 from .._ops.tensors import as_tensor, is_inexact
 from .._records import FINITE_VALUES, NOTHING, WARN, Call, flag, makes_non_finite

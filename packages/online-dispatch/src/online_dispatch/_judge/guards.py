@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._intercept.evidence import Evidence, Uncheckable
 from .._ops.arguments import Arguments
+from .._ops.evidence import Evidence, Uncheckable
 
 _Guard = Callable[[Arguments, Evidence], bool]
 _MAX_DEGREE = 1 << 20

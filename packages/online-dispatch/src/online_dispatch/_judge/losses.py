@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .._intercept.evidence import Evidence
+from .._ops.evidence import Evidence
 from .._ops.kinds import names
 from .._ops.tensors import Array, flat_values
 from .._records import WARN, Output, flag

@@ -9,11 +9,11 @@ import torch
 
 from .._console import first_line
 from .._errors import InputError
-from .._intercept.evidence import Evidence, Uncheckable
-from .._intercept.selection import op_name
 from .._ops.arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
+from .._ops.evidence import Evidence, Uncheckable
 from .._ops.facts import Op
 from .._ops.kinds import names
+from .._ops.names import op_name
 from .._ops.tensors import converted_copy, is_inexact
 from .guards import require_safe_inputs
 from .references import BUILT_IN, ON_ASCEND, ByName

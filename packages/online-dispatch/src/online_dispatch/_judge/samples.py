@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from .._intercept.evidence import Evidence, Uncheckable
+from .._ops.evidence import Evidence, Uncheckable
 from .._ops.kinds import names
 from .._ops.tensors import Array, flat_values
 from .._records import FAIL, Output, flag

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._intercept.evidence import Evidence, Uncheckable
+from .._ops.evidence import Evidence, Uncheckable
 from .._ops.kinds import Family
 from .._ops.tensors import Array, as_tensor, flat_values, is_inexact
 from .reference import Perturbation, rerun

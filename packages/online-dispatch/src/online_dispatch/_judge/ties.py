@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._intercept.evidence import Evidence
+from .._ops.evidence import Evidence
 
 _POOLED_DIMS = {
     "max_pool2d_with_indices": 2,

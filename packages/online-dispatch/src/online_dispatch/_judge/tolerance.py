@@ -13,8 +13,8 @@ import math
 import numpy as np
 import torch
 
-from .._intercept.evidence import Evidence
 from .._ops.arguments import Arguments
+from .._ops.evidence import Evidence
 from .._ops.facts import Op
 from .._ops.kinds import Family, names
 from .._ops.tensors import Array, as_tensor, flat_values, is_inexact

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .._intercept.evidence import Uncheckable
+from .._ops.evidence import Uncheckable
 from .._ops.tensors import as_tensor, dtype_name, flat_values, is_inexact, on_host
 from .._records import FAIL, Output, Stats, flag
 from . import samples

@@ -16,14 +16,14 @@ from .._config import load_config
 from .._console import say
 from .._errors import DispatchException, InputError
 from .._intercept.attachment import Aside
-from .._intercept.evidence import Evidence, LiveCall, Uncheckable
 from .._intercept.selection import Selection
 from .._intercept.sites import Site
 from .._judge.flow import Places, places_of
 from .._judge.reference import registered_reference
+from .._ops.evidence import Evidence, LiveCall, Uncheckable
 from .._records import FAIL, Call
+from .._store import msprobe_tables as tables
 from .._store.streams import Stream, is_disk_full
-from . import tables
 from .outcome import FILE_MODE, Outcome, Task, perform
 from .workers import Workers
 

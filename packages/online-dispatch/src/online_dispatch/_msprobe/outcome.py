@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from .._config import Config
-from .._intercept.evidence import Evidence
 from .._judge.expectation import Expectation
 from .._judge.verdict import judge
 from .._ops.arguments import leaves
+from .._ops.evidence import Evidence
 from .._ops.tensors import as_tensor, flat_values, to_numpy
 from .._records import FAIL, Output
-from . import tables
+from .._store import msprobe_tables as tables
 
 FILE_MODE = 0o640
 

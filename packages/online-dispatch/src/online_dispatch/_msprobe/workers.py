@@ -13,8 +13,8 @@ import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
-from .._intercept.evidence import Uncheckable
 from .._intercept.processes import VARIABLE
+from .._ops.evidence import Uncheckable
 from .outcome import Outcome, Task, perform
 
 _COMMAND = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from .._errors import InputError
+
 _PYTHON_PREFIX = re.compile(r"((torch|nn|functional|F|Tensor|linalg|special|torch_npu)\.)+")
 _BACKWARD = re.compile(r"(_backward(_data|_int|_tensor)?|_grad)(?=(_v\d)?$)")
 _DECORATIONS = re.compile(r"^_*(native_|npu_)?|(_forward|_with_indices|_v\d)$")
@@ -64,6 +66,14 @@ def _key(name: str) -> str:
 _ALIASES = {
     _key(name): set(map(_key, ops.split())) for names, ops in _DISPATCHED.items() for name in names.split()
 }
+
+
+def op_name(op: object) -> str:
+    """`namespace.name`, perhaps with an overload, for a `torch.ops` entry, a custom op or such a name."""
+    name = str(getattr(op, "_opoverload", op)).removeprefix("torch.ops.").replace("::", ".")
+    if not re.fullmatch(r"[^\W\d]\w*\.\w+(\.\w+)?", name):
+        raise InputError(f"{op!r} is not an op: pass torch.ops.mylib.my_op or 'mylib::my_op'")
+    return name
 
 
 def is_named(op: str, pattern: str) -> bool:

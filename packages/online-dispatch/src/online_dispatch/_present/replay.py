@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._config import Config
 from .._console import figure, first_line
 from .._errors import InputError
-from .._intercept.evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_outputs
 from .._judge.expectation import Expectation
 from .._judge.guards import require_safe_inputs
 from .._judge.reference import find_reference, rerun
 from .._judge.verdict import judge
 from .._ops.arguments import Arguments, map_tensors, with_tensors
+from .._ops.evidence import Evidence, LiveCall, Uncheckable, capture_inputs, capture_outputs
 from .._ops.tensors import strided_copy
 from .._records import FAIL, Output
 from .._store.dumps import load_dump, write_dump

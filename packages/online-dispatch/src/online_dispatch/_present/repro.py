@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._intercept.evidence import Evidence
 from .._judge.expectation import Expectation
 from .._judge.floats import allowed_error
 from .._judge.samples import distance_limit
 from .._judge.ties import index_output
+from .._ops.evidence import Evidence
 from .._ops.tensors import as_tensor
 from .._store.dumps import Encoder
 

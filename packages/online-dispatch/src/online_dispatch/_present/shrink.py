@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._intercept.evidence import Evidence
 from .._ops.arguments import argument_of, map_tensors, with_tensors
+from .._ops.evidence import Evidence
 
 _MAX_TRIES = 2000
 _MAX_SUBSETS = 64

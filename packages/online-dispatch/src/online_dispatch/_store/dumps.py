@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._intercept.evidence import Evidence
+from .._ops.evidence import Evidence
 from .._ops.facts import find_op
 from .._ops.tensors import Array, dtype_name, strided_copy
 from .._records import FAIL, Call

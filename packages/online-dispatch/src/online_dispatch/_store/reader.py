@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
-from .._msprobe import tables
 from .._records import SEVERITY, Call, Frame, Output, Skip, Stack, Stats, set_reach
+from . import msprobe_tables
 from .writer import FORMAT, PROCESSES, RANK_FOLDER, RECORDS, TABLE, VERSION
 
 _MAX_LINE_BYTES = 1 << 26
@@ -60,8 +60,10 @@ def _open_ranks(path: Path) -> list[SavedRank]:
         return [SavedRank(_header(path)["rank"], path, _read_records)]
     ranks = _latest_ranks(path) if path.is_dir() else []
     ranks = ranks or [
-        SavedRank(rank, source, lambda saved: tables.read_calls(saved.path, saved.rank), has_sites=False)
-        for rank, source in tables.find_runs(path).items()
+        SavedRank(
+            rank, source, lambda saved: msprobe_tables.read_calls(saved.path, saved.rank), has_sites=False
+        )
+        for rank, source in msprobe_tables.find_runs(path).items()
     ]
     if not ranks:
         raise InputError(f"{path} holds no run: found neither rank*/{RECORDS} nor msprobe's CSV files")

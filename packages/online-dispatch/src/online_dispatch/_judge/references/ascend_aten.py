@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence, Uncheckable
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence, Uncheckable
 from ..guards import points_into_planes, pooled_dims
 from .table import by_name, devices_own, like_the_op, on_ascend
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence, Uncheckable
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence, Uncheckable
 from .table import at_least_float32, by_name, devices_own, refuse_others, refuse_unless
 
 _LEFT_UP_CAUSAL, _RIGHT_DOWN_CAUSAL, _BAND, _COMPRESSED_PREFIX = 2, 3, 4, 6

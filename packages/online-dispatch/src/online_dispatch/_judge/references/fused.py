@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence, Uncheckable
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence, Uncheckable
 from .table import at_least_float32, by_name, like_the_op, refuse_unless
 
 # `npu_dtype_cast` takes its dtype as c10's number for it.

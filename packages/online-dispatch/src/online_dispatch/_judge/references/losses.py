@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence
 from .table import at_least_float32, by_name, like_the_op, refuse_others
 
 _MEAN = 1

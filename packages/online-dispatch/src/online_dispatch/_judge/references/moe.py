@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence
 from .table import at_least_float32, by_name, devices_own, like_the_op, refuse_others, refuse_unless
 
 _TIE = 2.0**-21

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence, Uncheckable
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence, Uncheckable
 from .table import by_name, gradients, like_the_op, refuse_unless
 
 # cuDNN's numbers, which oneDNN and MIOpen share.

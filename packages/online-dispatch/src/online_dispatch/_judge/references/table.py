@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..._intercept.evidence import Evidence, Uncheckable
-from ..._intercept.threads import on_own_thread
 from ..._ops.arguments import Arguments
+from ..._ops.evidence import Evidence, Uncheckable
+from ..._threads import on_own_thread
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

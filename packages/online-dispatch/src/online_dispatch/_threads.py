@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from .patches import wrapped
+from ._patches import wrapped
 
 _Result = TypeVar("_Result")
 Surrounding = Callable[[], AbstractContextManager[object]]

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .._ops.arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
-from .._ops.facts import Op
-from .._ops.kinds import WORKSPACES
-from .._ops.tensors import (
+from .arguments import Arguments, Tensors, argument_of, map_tensors, with_tensors
+from .facts import Op
+from .kinds import WORKSPACES
+from .tensors import (
     dense_host_copy,
     dtype_name,
     host_copy,
