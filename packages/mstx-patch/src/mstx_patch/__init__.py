@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["annotate", "apply_mstx_patch", "mark", "range_end", "range_start", "remove_mstx_patch"]
 
 if _typing.TYPE_CHECKING:

@@ -17,6 +17,7 @@ from ._observe.intercept import Patches
 from ._observe.steps import Steps
 from ._options import DEFAULT_DIRECTORY, DEFAULT_MAX_MB, Options, check_options, new_run_id, prepare_directory
 from ._record.dynamo import never_compiled
+from ._record.interrupts import unraisable
 from ._record.job import Job
 from ._record.memory import memory
 from ._record.recorder import recorder
@@ -179,20 +180,23 @@ def remove_mstx_patch() -> None:
             session.close()
 
 
-@never_compiled
 def _before_fork() -> None:
     if _session is not None:
-        with contained("prepare for a fork"):
-            _session.before_fork()
+        _session.before_fork()
 
 
-@never_compiled
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
     if _session is not None:
-        with contained("follow a fork"):
-            _session.after_fork_in_child()
+        _session.after_fork_in_child()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+def _follow_forks() -> None:
+    os.register_at_fork(
+        before=unraisable("prepare for a fork", _before_fork),
+        after_in_child=unraisable("follow a fork", _after_fork_in_child),
+    )
+
+
+_follow_forks()

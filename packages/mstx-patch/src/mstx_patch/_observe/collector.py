@@ -5,7 +5,7 @@ from time import perf_counter_ns as now
 
 from .._format import DEFAULT_DOMAIN, GC, GC_HEAD, event_track
 from .._record.dynamo import never_compiled
-from .._record.interrupts import InterruptWhenDropped, reaches_its_try
+from .._record.interrupts import RaiseWhenDropped, reaches_its_try, settle
 from .._record.recorder import recorder
 from .._record.sinks import DeviceWait, Started
 
@@ -16,19 +16,21 @@ class GarbageCollection:
     def __init__(self) -> None:
         self._start: int | None = None
         self._started: Started = []
+        self._interrupts: list[RaiseWhenDropped | None] = []
 
     @never_compiled
     @reaches_its_try
-    def __call__(self, event: str, details: dict[str, int]) -> InterruptWhenDropped | None:
+    def __call__(self, event: str, details: dict[str, int]) -> RaiseWhenDropped | None:
         try:
             if event == "start":
                 self._begin(details["generation"])
             else:
                 self._end()
-        except KeyboardInterrupt:  # The collector would swallow it.
+        except BaseException as error:  # The collector would swallow it.
             self._end()
-            return InterruptWhenDropped()
-        return None
+            self._interrupts.append(settle("time a garbage collection", error))
+        # An exception is held until the collection has ended, or one of its finalizers would swallow it.
+        return self._interrupts.pop() if self._interrupts and event == "stop" else None
 
     def _begin(self, generation: int) -> None:
         # Young collections are too many and too brief for the other tools' timelines.

@@ -81,6 +81,3 @@ def _batches(iterator: Iterator[Any], timed_next: Callable[..., Any]) -> Iterato
             yield timed_next(iterator)
     except StopIteration:
         return
-    finally:
-        if isinstance(iterator, types.GeneratorType):
-            iterator.close()

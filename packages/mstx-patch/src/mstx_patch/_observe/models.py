@@ -12,6 +12,7 @@ from torch import is_grad_enabled, nn
 
 from .._faults import log
 from .._format import DEFAULT_DOMAIN, FORWARD, MODEL_CALL, PHASE, READING, event_head
+from .._record.interrupts import unraisable
 from .._record.job import Job
 from .._record.recorder import Label, local, recorder
 from .._record.span import Span, span_of
@@ -52,7 +53,7 @@ class _Model:
 
     def __init__(self, module: nn.Module, models: "Models") -> None:
         key = id(module)
-        self.reference = weakref.ref(module, lambda _: models.collected(key))
+        self.reference = weakref.ref(module, unraisable("forget a model", lambda _: models.collected(key)))
         self.trained: bool | None = None
         self.probe = Probe(_UNMEASURED, FORWARDS, before=self._before, after=self._after)
         self._models = models

@@ -111,8 +111,8 @@ class Search:
                 if sys._getframe(1).f_code is _CALL.__code__:
                     self._found(module)
             except Exception as error:
-                self.stop()
                 report("find the model", error)
+                self.stop()
         return module.__dict__.get(_SLOT)
 
     # With these, Python asks us even about a module whose own slot is set.

@@ -33,7 +33,8 @@ class Updates:
         self._models = models
         self._job = job
         self._leader = Leader()
-        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Not a WeakValueDictionary, whose callback would swallow the exception of a signal handler.
+        self._known: dict[int, weakref.ref[Any]] = {}
         self._thread: ThreadState | None = None
 
     def _before(self, args: list[Any], keywords: Keywords) -> None:
@@ -54,9 +55,11 @@ class Updates:
             return
         if self._evaluation.pending:  # As when the gradients come from torch.autograd.grad.
             self._evaluation.training(backward=True)
-        first = id(optimizer) not in self._known
+        known = self._known.get(id(optimizer))
+        first = known is None or known() is not optimizer
         if first:
-            self._known[id(optimizer)] = optimizer
+            self._known = {key: each for key, each in self._known.items() if each() is not None}
+            self._known[id(optimizer)] = weakref.ref(optimizer)
         if not self._evaluation.has_trained:
             self._evaluation.has_trained = True
             self._job.device = next((each.device.type for each in parameters_of(optimizer)), None)

@@ -1,6 +1,5 @@
 """Reading the process's memory, and the device's, into counter events."""
 
-import contextlib
 import os
 import re
 from collections import deque
@@ -8,7 +7,7 @@ from os import pread
 from time import perf_counter_ns as now
 from typing import Any
 
-from .._faults import report
+from .._faults import ignoring_os_errors, report
 from .._format import MEMORY, PEAK_MEMORY, READING, event_head
 from .dynamo import never_compiled
 from .recorder import ThreadState, local, recorder
@@ -67,7 +66,7 @@ class Memory:
     def open(self) -> None:
         self.close()
         self._steps, self._next_detail, self._sampled = 0, 0, {}
-        with contextlib.suppress(OSError):  # Only Linux has them.
+        with ignoring_os_errors():  # Only Linux has them.
             self._status = os.open("/proc/self/status", os.O_RDONLY)
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 
@@ -75,7 +74,7 @@ class Memory:
         files, self._statm, self._status = (self._statm, self._status), None, None
         self.wanted, self._device = 0, None
         for file in filter(None, files):
-            with contextlib.suppress(OSError):
+            with ignoring_os_errors():
                 os.close(file)
 
     def step_ended(self, track: bytes, moment: int, duration: int) -> None:
@@ -157,8 +156,8 @@ class Memory:
         return allocated["current"], allocated["peak"]
 
     def _give_up(self, error: Exception) -> None:
-        self.close()
         report("read the memory in use, and has stopped trying", error)
+        self.close()
 
 
 memory = Memory()

@@ -46,14 +46,19 @@ class Mstx:
         self._npu, self._mstx = npu, npu.mstx
 
     def start(self, message: str, stream: Any, domain: str) -> Any:
-        return self._mstx.range_start(*self._arguments(message, stream, domain))
+        return self._function("range_start")(*self._arguments(message, stream, domain))
 
     def end(self, handle: Any, domain: str) -> None:
         if handle:  # It is 0 or None when nothing was collecting.
-            self._mstx.range_end(handle, _cut(domain, MSTX_DOMAIN_BYTES))
+            self._function("range_end")(handle, _cut(domain, MSTX_DOMAIN_BYTES))
 
     def mark(self, message: str, stream: Any, domain: str) -> None:
-        self._mstx.mark(*self._arguments(message, stream, domain))
+        self._function("mark")(*self._arguments(message, stream, domain))
+
+    def _function(self, name: str) -> Any:
+        # torch_npu's wrapper logs and drops every exception, even that of a signal handler.
+        function = getattr(self._mstx, name)
+        return getattr(function, "__wrapped__", function)
 
     def _arguments(self, message: str, stream: Any, domain: str) -> tuple[str, Any, str]:
         # torch_npu drops a range on any stream but one of its own class, and torch.accelerator's are not.
@@ -177,5 +182,5 @@ class Sinks:
         return [sink for sink in (*self.attached, self.profiler) if sink not in self._broken]
 
     def _drop(self, sink: Sink, error: Exception) -> None:
-        self._broken.add(sink)
         report(f"reach {sink.name}, and has stopped trying", error)
+        self._broken.add(sink)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.autograd import profiler
 
 from .dynamo import never_compiled
-from .interrupts import reaches_its_try
+from .interrupts import RaiseWhenDropped, raise_later, reaches_its_try
 from .recorder import Label, ThreadState, all_threads, local, recorder
 
 
@@ -35,16 +35,16 @@ class Span:
         self._entered = True
         try:
             local.thread.stack.append((self, label, now(), started))
-        except BaseException:  # Ctrl-C, so no __exit__ will follow.
+        except BaseException:  # A signal handler's, so no __exit__ will follow.
             self._finish_on(local.thread)
             raise
 
     @never_compiled
     @reaches_its_try
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> RaiseWhenDropped | None:
         try:
             if not self._entered:
-                return
+                return None
             end = now()  # First, so that no call comes between recording the range and closing it.
             thread = local.thread
             stack = thread.stack
@@ -57,12 +57,15 @@ class Span:
                     stack.pop()
                     if len(events) > recorder.limit:
                         recorder.when_full()
-                    return
+                    return None
             if not self._finish_on(thread) and self._may_change_thread():
                 any(self._finish_on(other) for other in all_threads())
-        except BaseException:  # Ctrl-C. The range may still be open.
+        except BaseException as interrupt:  # A signal handler's. The range may still be open.
             self._finish_on(local.thread)
+            if kind is GeneratorExit:  # Python ignores what a generator raises as it is freed.
+                return raise_later(interrupt)
             raise
+        return None
 
     def _finish_on(self, thread: ThreadState) -> bool:
         stack = thread.stack

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from .._faults import contained, report
+from .._faults import contained, ignoring_os_errors, report
 from .._format import (
     EVALUATION,
     EVENT,
@@ -90,7 +90,7 @@ class TraceWriter:
         """After a fork: the file is the parent's."""
         file, self._file = self._file, None
         if file is not None:
-            with contextlib.suppress(OSError):
+            with ignoring_os_errors():
                 os.close(file)
 
     def _buffer_filled(self) -> None:
