@@ -7,8 +7,6 @@ import time
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_npu._native import background
-
 EAGER, STOCK, COPY = "eager", "inductor", "copy"
 
 
@@ -21,10 +19,8 @@ def seconds(fn, args, calls):
 
 
 def settle():
-    """Until inductor_npu's compiler is done, and the previous contender's threads have stopped spinning."""
+    """Until the previous contender's threads have stopped spinning."""
     time.sleep(0.02)
-    while not background.is_idle():
-        time.sleep(0.02)
 
 
 def check_model(name, got, fn, args):

@@ -28,7 +28,10 @@ PROGRAMS = {
     "softmax": (lambda x, y: (x + y).softmax(-1), ["spec"]),
     "layer_norm": (lambda x, y: F.layer_norm(x, y.shape, y, y), ["spec"]),
     "two reductions": (lambda x, y: (x.float().amax(0, True), (x * y).mean(1, True)), ["vector", "spec"]),
-    "composed": (lambda x, y: (x.tanh(), x.sigmoid(), x.erf(), x.abs().rsqrt(), F.gelu(x)), ["vector"]),
+    "composed": (
+        lambda x, y: (x.tanh(), x.sigmoid(), x.erf(), x.abs().rsqrt(), F.gelu(x, approximate="tanh")),
+        ["vector"],
+    ),
     "views": (lambda x, y: ((x * y).t()[1:] + 1).reshape(-1)[::2] * 3, ["vector"] * 3),
     "truth": (lambda x, y: ((x * 0.1).bool() & ~(y < 0)).to(x.dtype) + torch.ones_like(x), ["vector"]),
     "in place": (in_place, ["spec", "vector", "vector"]),

@@ -156,7 +156,7 @@ def test_reduce_overhead_trains(events):
     losses = []
     for device in ("cpu", "npu"):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16)).to(device)
+        model = nn.Sequential(nn.Linear(8, 16), nn.GELU("tanh"), nn.LayerNorm(16)).to(device)
         forward = model if device == "cpu" else torch.compile(model, backend="dvm", mode="reduce-overhead")
         optimizer, steps = torch.optim.SGD(model.parameters(), 0.1, foreach=False), []
         for _ in range(6):

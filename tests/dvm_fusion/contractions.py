@@ -9,7 +9,7 @@ from dvm_fusion._ir.contractions import Packing, name_of
 from dvm_fusion._ir.plan import Contraction, External, Origin, Plan
 from dvm_fusion._loader import LoadedPlan
 from dvm_fusion._options import Options
-from tests.harness.compilers import assert_same_bits
+from tests.harness.compilers import assert_same_bits, threads
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -51,11 +51,8 @@ def assert_writes_only(result):
 
 
 def assert_threads_change_no_bit(fn, *args):
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 3, 6):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 2, 3, 6):
+        with threads(count):
             results.append(fn(*args))
-    finally:
-        torch.set_num_threads(threads)
     assert_same_bits(results[1:], results[:1] * 3)

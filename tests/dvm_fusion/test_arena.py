@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import re
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ import dvm_fusion
 from dvm_fusion._loader import LoadedPlan
 from dvm_fusion._options import Options
 from tests.harness.compilers import assert_same_bits, watch
+from tests.harness.processes import run_python
 
 from .test_plan import plan_of
 
@@ -152,3 +154,20 @@ def test_calls_in_and_out_of_inference_mode():
     with torch.inference_mode():
         expected = run(*args)
     assert_same_bits(run(*args), expected)
+
+
+def test_arena_that_cannot_be_allocated_says_so():
+    script = """
+import resource, torch
+compiled = torch.compile(lambda x: (x @ x.T).sum(), backend="dvm", dynamic=True, options={"arena_mb": 1e6})
+compiled(torch.ones(50, 40))
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)
+try:
+    compiled(torch.ones(40_000, 40))
+except MemoryError as error:
+    print(error)
+print(compiled(torch.ones(50, 40)).item())
+"""
+    message, result = run_python("-c", script).stdout.splitlines()
+    assert re.search(r"refused \d{10} bytes for the arena.*'arena_mb'", message) and result == "100000.0"

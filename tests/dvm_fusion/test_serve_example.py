@@ -27,13 +27,15 @@ def eager_answers():
 
 
 @pytest.mark.slow
-def test_server_answers_as_eager_does_and_compiles_once(tmp_path):
+def test_server_answers_as_eager_does_and_compiles_once_for_each_number_of_threads(tmp_path):
     expected, saved = list(eager_answers()), []
     models = os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface")
     env = os.environ | {"HOME": str(tmp_path), "HF_HOME": str(models)}
     command = [sys.executable, REPOSITORY / "examples" / "serve.py", "--port", "0", "--tokens", "12"]
-    for _ in range(2):
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
+    for threads in "221":
+        with subprocess.Popen(
+            command, env=env | {"OMP_NUM_THREADS": threads}, stdout=subprocess.PIPE, text=True
+        ) as server:
             try:
                 url = server.stdout.readline().split()[-1]
 
@@ -47,5 +49,7 @@ def test_server_answers_as_eager_does_and_compiles_once(tmp_path):
                     ask("sea " * 600)
             finally:
                 server.terminate()
-        saved += [file.stat().st_mtime_ns for file in (tmp_path / ".cache" / "dvm-fusion-serve").iterdir()]
-    assert len(saved) == 2 and saved[0] == saved[1]
+        saved.append(
+            {file.stat().st_mtime_ns for file in (tmp_path / ".cache" / "dvm-fusion-serve").iterdir()}
+        )
+    assert len(saved[0]) == 1 and saved[0] == saved[1] < saved[2]

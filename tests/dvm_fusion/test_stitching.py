@@ -1,6 +1,5 @@
 """Stitched machine code against the separate instructions that it replaces."""
 
-import ctypes
 import mmap
 import random
 import subprocess
@@ -13,7 +12,7 @@ from dvm_fusion._ir import loop
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, HALVES, REDUCTIONS
 from dvm_fusion._ir.sizes import ZERO, Affine
 from dvm_fusion._targets.host.bytecode import assemble
-from tests.harness.compilers import assert_same_bits, copied
+from tests.harness.compilers import against_a_wall, assert_same_bits, copied
 from tests.harness.processes import run_python
 
 from .test_vm import special_values, vector_kernel
@@ -160,20 +159,6 @@ def test_random_chains(first, isa):
     chains = [assert_stitched_like_plain(*random_chain(seed), isa) for seed in range(first, first + 200)]
     assert sum(any(loops for _, loops in each) for each in chains) > 150
     assert max(length for each in chains for length, loops in each if loops) > 60
-
-
-def against_a_wall(tensors, *, at_end):
-    """Copies that end, or begin, at a page that must not be touched. No sanitizer sees stitched code."""
-    page, copies = mmap.PAGESIZE, []
-    for tensor in tensors:
-        size = tensor.untyped_storage().nbytes()
-        memory = torch.frombuffer(mmap.mmap(-1, (size // page + 3) * page), dtype=torch.uint8)
-        for wall in (memory[:page], memory[-page:]):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(wall.data_ptr()), page, 0) == 0
-        own = memory[-page - size : -page] if at_end else memory[page : page + size]
-        own.copy_(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
-        copies.append(own.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()))
-    return copies
 
 
 @pytest.mark.parametrize("at_end", [False, True])

@@ -17,7 +17,7 @@ from dvm_fusion._ir.reference import interpret
 from dvm_fusion._ir.sizes import ZERO, Affine
 from dvm_fusion._options import Options
 from dvm_fusion._targets.host.launcher import Launcher
-from tests.harness.compilers import assert_same_bits, assert_same_zeros
+from tests.harness.compilers import assert_same_bits, assert_same_zeros, threads
 from tests.harness.processes import run_python
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-40, 1e30, -1e30, torch.inf, -torch.inf, torch.nan]
@@ -238,21 +238,18 @@ def normalising_kernel(shape, reduced):
 
 @pytest.mark.parametrize("reduced", [[0], [1], [0, 1]])
 def test_same_bits_for_any_number_of_threads(reduced):
-    x, results, threads = torch.randn(700, 900), [], torch.get_num_threads()
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append(torch.empty_like(x))
+    x, results = torch.randn(700, 900), []
+    for count in (1, 2, 5):
+        results.append(torch.empty_like(x))
+        with threads(count):
             launch(normalising_kernel((700, 900), reduced), x, results[-1])
-    finally:
-        torch.set_num_threads(threads)
     assert_same_bits(results, results[:1] * len(results))
 
 
 def test_thread_count_is_torchs_and_a_fork_survives():
     script = """
 import os, torch
-from tests.dvm_fusion.test_vm import launch, normalising_kernel
+from tests.dvm_fusion.test_vm import _vm, launch, normalising_kernel
 threads = lambda: len(os.listdir("/proc/self/task"))
 torch.set_num_threads(1)
 x, out, kernel = torch.ones(2000, 1000), torch.empty(2000, 1000), normalising_kernel((2000, 1000), [1])
@@ -260,6 +257,7 @@ before = threads()
 launch(kernel, x, out)
 assert threads() == before
 torch.set_num_threads(3)
+_vm.assume_cores(3)
 before = threads()
 launch(kernel, x, out)
 assert threads() == before + 2

@@ -1,5 +1,8 @@
 """Holding a torch.compile backend to eager's answer, and seeing which kernels gave it."""
 
+import contextlib
+import ctypes
+import mmap
 import operator
 from dataclasses import dataclass
 
@@ -114,8 +117,8 @@ def _aliasing(tensors):
     return [storages.index(storage) for storage in storages]
 
 
-def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=lambda: True, roundings=0):
-    """Compare values, dtypes, aliasing, the arguments afterwards, and strides if `strides()` holds."""
+def assert_same_call(compiled, fn, make_args, *, zeros=True, roundings=0):
+    """Compare values, dtypes, aliasing, strides, and the arguments afterwards."""
     args, eager_args = make_args(), make_args()
     got, want = tensors_in(compiled(*args), args), tensors_in(fn(*eager_args), eager_args)
     assert _aliasing(got) == _aliasing(want), f"aliasing {_aliasing(got)} for {_aliasing(want)}"
@@ -131,8 +134,8 @@ def assert_same_call(compiled, fn, make_args, *, zeros=True, strides=lambda: Tru
 
     for position, (ours, eager) in enumerate(zip(got, want, strict=True)):
         assert_same_values(ours, eager, lambda position=position: exact(position), nearby=nearby(position))
-        if eager.numel() and significant_strides(ours) != significant_strides(eager):
-            assert not strides(), f"result {position} has strides {ours.stride()}, not {eager.stride()}"
+        has_strides = not eager.numel() or significant_strides(ours) == significant_strides(eager)
+        assert has_strides, f"result {position} has strides {ours.stride()}, not {eager.stride()}"
         if zeros:
             assert_same_zeros(ours, eager)
 
@@ -169,6 +172,35 @@ def copied(args):
         return span.clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return tree_map_only(torch.Tensor, copy, args)
+
+
+def against_a_wall(tensors, *, at_end):
+    """Copies that end, or begin, at a page that must not be touched."""
+    page, copies = mmap.PAGESIZE, []
+    for tensor in tensors:
+        size = tensor.untyped_storage().nbytes()
+        memory = torch.frombuffer(mmap.mmap(-1, (size // page + 3) * page), dtype=torch.uint8)
+        for wall in (memory[:page], memory[-page:]):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(wall.data_ptr()), page, 0) == 0
+        own = memory[-page - size : -page] if at_end else memory[page : page + size]
+        own.copy_(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
+        copies.append(own.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()))
+    return copies
+
+
+@contextlib.contextmanager
+def threads(count):
+    """Kernels get that many threads, even where the machine has fewer cores."""
+    from dvm_fusion import _vm
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    _vm.assume_cores(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        _vm.assume_cores(0)
 
 
 def check(backend, fn, *calls, kernels=None, aten=(), dynamic=None, options=None):

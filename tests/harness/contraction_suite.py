@@ -1,6 +1,7 @@
 """Matmul, convolution and attention in compiled graphs. A test module imports all, and defines `backend`."""
 
 import math
+import random
 from collections import Counter
 
 import pytest
@@ -12,6 +13,7 @@ from dvm_fusion._ir import contractions
 
 from . import opinfo
 from .compilers import KERNEL_PREFIXES, assert_same_bits, assert_same_call, copied, watch
+from .contraction_programs import check_contraction_program, random_contraction_program
 from .operator_checks import check_extreme_values, check_samples
 
 
@@ -220,6 +222,34 @@ def test_padding_by_hand_costs_no_copy(backend, widths, groups):
         return F.conv2d(F.pad(x, widths), weight, stride=2, padding=(0, 1), groups=groups)
 
     check_steps(backend, fn, *randn((2, 12, 10, 11), (12, 12 // groups, 3, 3)), convolution=1)
+
+
+def test_padding_after_the_image_with_a_filter_of_one_pixel(backend):
+    compiled = torch.compile(lambda x, w: F.conv1d(F.pad(x, (0, 2)), w), backend=backend)
+    args = torch.arange(1.0, 7).view(1, 2, 3), torch.ones(1, 2, 1)
+    assert compiled(*args).tolist() == [[[5, 7, 9, 0, 0]]]
+    assert steps_of(compiled, *args) == Counter(convolution=1)
+    args = randn((2, 12, 5, 6), (20, 12, 1, 1))
+    check_steps(backend, lambda x, w: F.conv2d(F.pad(x, (0, 0, 0, 3)), w), *args, convolution=1)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 40), (3, 0)])
+def test_int8_weights_and_an_empty_result(backend, rows, columns):
+    compiled = torch.compile(lambda x, w: (F.linear(x, w.float()), w.abs()), backend=backend)
+    assert compiled(torch.ones(rows, 40), torch.ones(columns, 40, dtype=torch.int8))[0].shape == (
+        rows,
+        columns,
+    )
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (40, 80))])
+def test_random_programs_around_contractions(backend, first):
+    counts = Counter()
+    for seed in range(first, first + 40):
+        program = random_contraction_program(random.Random(seed))
+        print(seed, program)
+        counts += check_contraction_program(program, backend)
+    assert counts["with contractions"] > 20 and counts["frozen"] > 5
 
 
 @pytest.mark.parametrize(("widths", "value"), [((1, 1), 0.5), ((-1, 2), 0), ((0, 0, 0, 0, 1, -1), 0)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .compilers import assert_same_bits, watch
+from .compilers import assert_same_bits, threads, watch
 from .processes import run_python
 
 BEYOND_INT32 = 2**31 + 1000
@@ -109,18 +109,76 @@ print(os.wait()[1], compiled(x).tolist() == expected)
     assert in_a_process(backend, script) == "0 True\n"
 
 
+def test_child_that_is_forked_after_many_calls_runs_its_kernels(backend):
+    run_a_kernel(backend)
+    script = """
+import os, signal, torch
+def fn(x):
+    return (x * 2).tanh() + 1
+x = torch.ones(2000, 2000)
+compiled, unused = (torch.compile(fn, backend=BACKEND, isolate_recompiles=True) for _ in range(2))
+expected = {compiled(x)[-1, -1].item() for _ in range(40)}
+if not os.fork():
+    signal.alarm(200)
+    os._exit({each(x)[-1, -1].item() for each in (compiled, unused) for _ in range(40)} != expected)
+print(os.wait()[1])
+"""
+    assert in_a_process(backend, script) == "0\n"
+
+
+INTERRUPTED = """
+import signal, threading, time, torch
+from tests.harness.compilers import watch
+
+def many_steps(x, total):
+    for _ in range(60):
+        x = x @ x
+    total.copy_(x)
+
+def one_kernel(x, total):
+    for _ in range(150):
+        x = x.sin()
+    total.copy_(x)
+
+def leave(*_):
+    raise SystemExit
+
+for fn, number, error in [
+    (many_steps, signal.SIGINT, KeyboardInterrupt),
+    (many_steps, signal.SIGTERM, SystemExit),
+    (one_kernel, signal.SIGINT, KeyboardInterrupt),
+]:
+    signal.signal(signal.SIGINT, signal.default_int_handler), signal.signal(signal.SIGTERM, leave)
+    compiled = torch.compile(fn, backend=BACKEND, dynamic=True)
+    small = torch.zeros(64, 64), torch.ones(64, 64)
+    compiled(*small)
+    x = torch.zeros([1500 if fn is many_steps else 5000] * 2)
+    total = torch.ones_like(x)
+    threading.Timer(0.2, signal.pthread_kill, (threading.main_thread().ident, number)).start()
+    try:
+        compiled(x, total)
+    except error:
+        is_unfinished = bool(total.any())
+        small[1].fill_(1)
+        activity = watch(compiled, *small)
+        print(is_unfinished, bool(activity.kernels or activity.contractions) and not small[1].any())
+"""
+
+
+def test_a_signal_stops_a_plan_before_its_end(backend):
+    run_a_kernel(backend)
+    assert in_a_process(backend, INTERRUPTED) == "True True\n" * 3
+
+
 def test_same_bits_for_any_number_of_threads(backend):
     def fn(x, y):
         z = (x * y).exp()
         return z.sum(), z.sum(0), z.softmax(0), z.log_softmax(1), x.var(), z.view(4, -1).mean(1)
 
     compiled, args = torch.compile(fn, backend=backend), (torch.randn(700, 900), torch.randn(900))
-    results, threads = [], torch.get_num_threads()
-    try:
-        for count in (1, 2, 2, 5):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 2, 2, 5):
+        with threads(count):
             results.append(compiled(*args))
-        assert watch(compiled, *args).kernels
-    finally:
-        torch.set_num_threads(threads)
+    assert watch(compiled, *args).kernels
     assert_same_bits(results[1:], results[:1] * 3)

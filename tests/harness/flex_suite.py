@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-from .compilers import assert_same_bits, assert_same_values, significant_strides, tensors_in, watch
+from .compilers import assert_same_bits, assert_same_values, significant_strides, tensors_in, threads, watch
 from .contraction_suite import steps_of
 from .model_checks import assert_each_close
 from .models import build_model, make_batch
@@ -112,14 +112,10 @@ def test_small_blocks_hide_scores_that_the_mask_mod_would_keep(backend):
 
 def test_threads_change_no_bit(backend):
     compiled, args = torch.compile(attend, backend=backend), operands(400, 400, heads=1, shared=1)
-    mask, threads = create_block_mask(MASK_MODS["documents"], 2, 1, 400, 400, "cpu"), torch.get_num_threads()
-    results = []
+    mask, results = create_block_mask(MASK_MODS["documents"], 2, 1, 400, 400, "cpu"), []
     for count in (1, 3):
-        torch.set_num_threads(count)
-        try:
+        with threads(count):
             results.append(compiled(*args, SCORE_MODS["alibi"], mask))
-        finally:
-            torch.set_num_threads(threads)
     assert_same_bits(*results)
 
 

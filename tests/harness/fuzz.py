@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import gc
 import logging
 import os
@@ -11,34 +12,35 @@ import tempfile
 import traceback
 import warnings
 
+from .contraction_programs import check_contraction_program, random_contraction_program
 from .programs import check_program, random_program
 
 # Each target's backend, its tier if not the default, and its share of the programs: the later ones cost more.
 TARGETS = {
     "dvm": ("dvm", "", 0.6),
-    "auto": ("inductor_npu", "", 0.38),
+    "vm": ("inductor_npu", "", 0.38),
     "native": ("inductor_npu", "native", 0.02),
 }
 
 
-def failure(program, backend):
-    """What was checked if it passes, and else the error with its first cause's type and first line."""
-    try:
-        return check_program(program, backend), None, ""
-    except Exception as error:
-        cause = getattr(error, "inner_exception", error)
-        return None, (type(cause), str(cause).partition("\n")[0]), traceback.format_exc(limit=-3)
+# Each kind of program, with the functions that make and check one.
+KINDS = {
+    "fused": (random_program, check_program),
+    "unfused": (functools.partial(random_program, unfused=True), check_program),
+    "contractions": (random_contraction_program, check_contraction_program),
+}
 
 
-def outcome(seed, backend, unfused):
+def outcome(seed, backend, kind):
+    make, check = KINDS[kind]
     # Not by hypothesis, many of whose examples are small changes to an earlier one.
-    program = random_program(random.Random(seed), unfused)
-    counts, ours, problem = failure(program, backend)
-    if counts:
-        return counts
-    verdict = "excused: aot_eager fails alike" if failure(program, "aot_eager")[1] == ours else "WRONG"
-    print(f"--- {verdict}, on {backend}, seed {seed}\n{program}\n{problem[-1500:]}", flush=True)
-    return collections.Counter([verdict])
+    program = make(random.Random(seed))
+    try:
+        return check(program, backend)
+    except Exception:
+        problem = traceback.format_exc(limit=-3)
+        print(f"--- WRONG, on {backend}, seed {seed}\n{program}\n{problem[-1500:]}", flush=True)
+        return collections.Counter(["WRONG"])
 
 
 def main():
@@ -48,7 +50,9 @@ def main():
         "--only", choices=TARGETS, help="give them all to dvm, or to one of inductor_npu's tiers"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
-    parser.add_argument("--unfused", action="store_true", help="mix in scatters, sorts and matmul")
+    parser.add_argument(
+        "--kind", choices=KINDS, default="fused", help="unfused: with scatters, sorts and matmul"
+    )
     options = parser.parse_args()
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -63,7 +67,7 @@ def main():
             backend, os.environ["INDUCTOR_NPU_TIER"], _ = TARGETS[target]
             counts, total = collections.Counter(), round(share * options.count)
             for number in range(1, total + 1):
-                counts += outcome(seed, backend, options.unfused)
+                counts += outcome(seed, backend, options.kind)
                 seed += 1
                 if number == 1:
                     gc.freeze()  # or each collection walks all of torch

@@ -30,6 +30,8 @@ DTYPES = [
 LEFT_TO_ATEN = [
     *"""cdouble cfloat chalf complex digamma erfinv frexp gcd hash_tensor i0
     igamma igammac lcm lgamma linalg.vecdot nextafter
+    nn.functional.interpolate.bicubic nn.functional.interpolate.bilinear nn.functional.interpolate.linear
+    nn.functional.interpolate.trilinear nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
     nn.functional.binary_cross_entropy nn.functional.rrelu polar""".split(),
     *(name for name in opinfo.ENTRIES if name.startswith(("mvlgamma", "polygamma", "special."))),
 ]
@@ -39,11 +41,6 @@ for _name in ("special.entr", "special.ndtr", "special.xlog1py"):
 BACKWARD_IN_ATEN = ["as_strided", "nn.functional.soft_margin_loss", "unfold"]
 # They look at their tensors' values, so torch.compile breaks the graph there.
 UNTRACEABLE = ["nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"]
-# Tracing replaces them by formulas that treat NaN, infinity or uint8 otherwise. No backend sees the op.
-TRACED_DIFFERENTLY = [
-    f"nn.functional.{name}"
-    for name in ("multilabel_margin_loss", "interpolate.linear", "interpolate.bilinear")
-]
 INTEGER_CASTS = ("byte", "char", "short", "int", "long")
 
 
@@ -91,8 +88,6 @@ def _with_gaps(tensors):
 def _compare(backend, name, samples, extreme):
     fn = _together(samples)
     compiled = without_dynamo(fn, backend)
-    is_replaced = name in TRACED_DIFFERENTLY and (extreme or samples[0].tensors[0].dtype == torch.uint8)
-    reference = without_dynamo(fn, "aot_eager") if is_replaced else fn
     # Eager's vector code differs from its scalar code in some zeros' signs, and its fmod can overflow.
     scalar = functools.cache(lambda: _evaluate(fn, samples, _with_gaps))
     spread = _with_gaps if name in opinfo.ELEMENTWISE else list
@@ -103,7 +98,7 @@ def _compare(backend, name, samples, extreme):
         with sdpa_kernel(SDPBackend.MATH):
             return _evaluate(fn, samples, lambda ts: spread(in_float64(ts)))
 
-    got, want = _evaluate(compiled, samples, copied), _evaluate(reference, samples, copied)
+    got, want = _evaluate(compiled, samples, copied), _evaluate(fn, samples, copied)
     for n, (ours, eager) in enumerate(zip(got, want, strict=True)):
         try:
             nearby = (

@@ -77,7 +77,8 @@ SCANS_AND_SCATTERS = _entries(
     """cummax cummin cumprod cumsum index_add index_copy index_fill index_put index_reduce.amax
     index_reduce.amin index_reduce.mean index_reduce.prod logcumsumexp scatter scatter_add scatter_reduce.amax
     scatter_reduce.amin scatter_reduce.mean scatter_reduce.prod scatter_reduce.sum""",
-    "interpolate.bilinear interpolate.linear interpolate.nearest interpolate.nearest-exact",
+    """interpolate.bicubic interpolate.bilinear interpolate.linear interpolate.nearest
+    interpolate.nearest-exact interpolate.trilinear""",
 )
 CONTRACTIONS = _entries(
     (),

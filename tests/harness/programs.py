@@ -15,10 +15,9 @@ from dataclasses import dataclass
 import hypothesis
 import torch
 from hypothesis import strategies as st
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_map_only
 
-from .compilers import assert_same_call, in_float64, significant_strides, watch, without_dynamo
+from .compilers import assert_same_call, in_float64, watch, without_dynamo
 
 SETTINGS = hypothesis.settings(
     deadline=None, database=None, derandomize=False, suppress_health_check=list(hypothesis.HealthCheck)
@@ -248,18 +247,12 @@ def programs(unfused=False):
     return st.randoms(use_true_random=False).map(lambda rng: random_program(rng, unfused))
 
 
-def _tracing_finds_the_strides(fn, make_args):
-    """A compiler can only give the strides that torch's shape functions predict, and a few of those err."""
-    with FakeTensorMode() as mode:
-        with unset_fake_temporarily():
-            args = make_args()
-        traced = fn(*tree_map_only(torch.Tensor, mode.from_tensor, args))
-    return [*map(significant_strides, traced)] == [*map(significant_strides, fn(*make_args()))]
-
-
 def _compiled(program, fn, backend):
-    is_mended = re.search(r"(masked_fill|cumsum|scatter|index_add)_\(", program.source)  # in Dynamo's graph
-    if program.route == "direct" and not is_mended:
+    # The backends correct the strides of these in Dynamo's graph, which the direct route does not make.
+    needs_dynamo = re.search(
+        r"scatter|index_fill|(masked_fill|cumsum|index_add)_|//|logical_|pad", program.source
+    )
+    if program.route == "direct" and not needs_dynamo:
         return without_dynamo(fn, backend)
     torch.compiler.reset()
     return torch.compile(fn, backend=backend, dynamic=program.route == "dynamic" or None)
@@ -311,8 +304,7 @@ def check_program(program, backend):
     eager, compiled = program.function(), _compiled(program, program.function(), backend)
     for call in program.calls:
         arguments = functools.partial(program.arguments, call)
-        strides = functools.partial(_tracing_finds_the_strides, eager, arguments)
-        assert_same_call(compiled, eager, arguments, zeros=program.has_exact_zeros, strides=strides)
+        assert_same_call(compiled, eager, arguments, zeros=program.has_exact_zeros)
     counts = collections.Counter({"right": 1, program.route: 1})
     counts["with kernels"] += bool(watch(compiled, *arguments()).kernels)
     counts["with gradients"] += program.has_gradients and _check_gradients(program, backend)

@@ -103,6 +103,29 @@ def forward(model, x):
 
 
 @torch.no_grad()
+def test_saved_function_with_dynamic_shapes_and_a_float(backend, tmp_path):
+    model, x = torch.nn.LayerNorm(8), torch.randn(7, 8)
+    function = loaded(saved(forward, backend, (model, torch.randn(3, 8)), tmp_path, dynamic=True))
+    activity = watch(function, model, x)
+    torch.testing.assert_close(activity.result, model(x))
+    assert activity.kernels
+    model.eps = 1.0
+    with pytest.raises(RuntimeError, match="eps == 1e-05"):
+        function(model, x)
+
+
+def test_saved_function_refuses_to_update_overlapping_arguments(backend, tmp_path):
+    def fn(x, y):
+        return x.add_(1) + y
+
+    function, x = loaded(saved(fn, backend, (torch.ones(3), torch.ones(3)), tmp_path)), torch.zeros(7)
+    assert function(x[:3], x[3:6]).tolist() == [1, 1, 1]
+    with pytest.raises(ValueError, match="shares memory with another argument"):
+        function(x[:3], x[1:4])
+    assert x.tolist() == [1, 1, 1, 0, 0, 0, 0]
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("freezing", [False, True])
 def test_another_instruction_set(backend, freezing, tmp_path, monkeypatch):
     model, x, (best, *_, last) = torch.nn.Linear(64, 96), torch.randn(40, 64), _vm.INSTRUCTION_SETS * 2

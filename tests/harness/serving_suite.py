@@ -11,7 +11,7 @@ import transformers as hf
 import dvm_fusion
 from dvm_fusion._loader import LoadedPlan
 
-from .compilers import assert_same_bits, assert_same_call, check, copied, watch
+from .compilers import assert_same_bits, assert_same_call, check, copied, threads, watch
 from .contraction_suite import check_steps, our_contractions, randn, steps_of  # noqa: F401
 from .models import VOCABULARY, build_model
 
@@ -270,10 +270,8 @@ def layers(x, weights, table, at):
 
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    with threads(2):
+        yield
 
 
 @pytest.mark.usefixtures("cumsum_in_aten")

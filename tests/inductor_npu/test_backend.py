@@ -16,6 +16,7 @@ from tests.harness.backend_suite import *  # noqa: F403
 from tests.harness.compilers import assert_same_call, check, watch
 from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch
 from tests.harness.processes import run_python
+from tests.harness.tracing_suite import *  # noqa: F403
 
 PROGRAMS = {
     "softmax": (lambda x, w: (x * w).softmax(-1), 1),

@@ -3,10 +3,9 @@
 import ctypes
 import itertools
 import json
-import os
 import subprocess
 import threading
-import time
+from collections import Counter
 
 import pytest
 import sympy
@@ -14,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._sympy.functions import FloorDiv, Max, Min, ModularIndexing, PythonMod
 
-from inductor_npu import NpuInductorAutoTuneKernel, NpuInductorKernel, _runtime
-from inductor_npu._native import background, compiler, expressions, library
+from inductor_npu import NpuInductorAutoTuneKernel, NpuInductorKernel
+from inductor_npu._native import expressions, library
 from inductor_npu._native.kernels import _CHOICES, Tiling
 from tests.harness.compilers import assert_same_bits, check, copied, tensors_in
+from tests.harness.contraction_suite import steps_of
 from tests.harness.processes import run_python
 
 
@@ -75,30 +75,28 @@ def test_the_generated_loop_does_the_work(monkeypatch, empty_cache):
     assert compiled(lambda x: x * 5, tier="native")(torch.ones(4, 64)).unique().tolist() == [6]
 
 
+def max_autotune(fn):
+    return torch.compile(fn, backend="inductor_npu", mode="max-autotune", isolate_recompiles=True)
+
+
 @pytest.mark.parametrize(("vm_seconds", "tier"), [(2.0, "native"), (0.5, "vm")])
-def test_hot_kernel_is_swapped_in_if_it_is_faster(vm_seconds, tier, monkeypatch, kernels, empty_cache):
-    monkeypatch.setattr(_runtime, "HOT_SECONDS", 0)
+def test_max_autotune_takes_native_code_if_it_is_faster(vm_seconds, tier, monkeypatch, kernels, empty_cache):
+    monkeypatch.delenv("INDUCTOR_NPU_TIER")
     monkeypatch.setattr(
         "inductor_npu._native.kernels.race",
         lambda launches, _: [vm_seconds if launch == kernels[0].on_vm else 1.0 for launch in launches],
     )
-    fn, x = compiled(lambda x: x.exp() * 2, tier="auto"), torch.randn(8, 64)
-    results = [fn(x) for _ in range(_runtime.HOT_LAUNCHES - 1)]
-    assert not empty_cache.exists()
-    results.append(fn(x))
-    assert kernels[0].tier == "vm"
-    while not background.is_idle():
-        time.sleep(0.05)
-    results += [fn(x), fn(x)]
+    fn, x = max_autotune(lambda x: x.exp() * 2), torch.randn(8, 64)
+    results = [fn(x)]
     assert kernels[0].tier == tier
-    assert_same_bits(results, results[:1] * len(results))
+    assert_same_bits([*results, fn(x)], [compiled(lambda x: x.exp() * 2, tier="vm")(x)] * 2)
 
 
-def test_max_autotune_compiles_from_the_first_launch(kernels, empty_cache, monkeypatch):
+def test_default_tier_is_the_vm_and_keeps_its_epilogues(kernels, empty_cache, monkeypatch):
     monkeypatch.delenv("INDUCTOR_NPU_TIER")
-    fn = torch.compile(lambda x: x.exp() * 3, backend="inductor_npu", mode="max-autotune")
-    fn(torch.ones(3))
-    assert kernels[0]._library.result().generated.kernel_key.startswith("inductor_npu_exp_mul")
+    fn, x = compiled(lambda x: (x @ x).tanh(), cpu_matmul=True), torch.randn(300, 300)
+    assert all(steps_of(fn, x) == Counter(matmul=1, inside=1) for _ in range(40))
+    assert (kernels[0].tier, empty_cache.exists()) == ("vm", False)
 
 
 def test_tuning_leaves_mutated_arguments_alone_and_is_stored(kernels, empty_cache):
@@ -108,35 +106,28 @@ def test_tuning_leaves_mutated_arguments_alone_and_is_stored(kernels, empty_cach
     assert sorted(record["tiling"] for record in stored) == sorted(list(k.compiled._tiling) for k in kernels)
 
 
-def test_without_a_compiler_auto_stays_on_the_vm_and_says_so_once(monkeypatch, kernels):
+def test_without_a_compiler_max_autotune_stays_on_the_vm_and_says_so_once(monkeypatch, kernels):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(_runtime, "HOT_SECONDS", 0)
-    fn, x = compiled(lambda x: (x.exp() @ x).sin(), tier="auto"), torch.randn(8, 8)
+    monkeypatch.delenv("INDUCTOR_NPU_TIER")
+    fn, x = max_autotune(lambda x: (x.exp() @ x).sin()), torch.randn(8, 8)
     with pytest.warns(RuntimeWarning, match=r"stays on the VM: no C\+\+ compiler was found") as said:
-        for _ in range(_runtime.HOT_LAUNCHES + 2):
-            torch.testing.assert_close(fn(x), (x.exp() @ x).sin())
-            while not background.is_idle():
-                time.sleep(0.01)
+        torch.testing.assert_close([fn(x), fn(x)], [(x.exp() @ x).sin()] * 2)
     assert (len(said), [kernel.tier for kernel in kernels]) == (1, ["vm", "vm"])
     with pytest.raises(RuntimeError, match="tried no-such-compiler"):
         compiled(torch.cos, tier="native")(x)
 
 
-def test_process_never_waits_for_a_compile_at_exit(tmp_path, empty_cache):
-    compiler, pid_file = tmp_path / "endless", tmp_path / "pid"
-    compiler.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exit\necho $$ > {pid_file}\nexec sleep 1000\n')
-    compiler.chmod(0o700)
-    script = f"""
-import os, torch
-fn = torch.compile(torch.exp, backend="inductor_npu")
-while not os.path.exists({str(pid_file)!r}) or not os.path.getsize({str(pid_file)!r}):
-    fn(torch.ones(100_000))
+def test_thread_that_outlives_the_main_one_can_compile(empty_cache):
+    script = """
+import threading, torch
+def work():
+    threading.main_thread().join()
+    print(compiled(torch.zeros(3)).tolist())
+torch.compile(torch.sin, backend="inductor_npu")(torch.zeros(3))
+compiled = torch.compile(torch.exp, backend="inductor_npu", options={"tier": "native"})
+threading.Thread(target=work).start()
 """
-    run_python("-c", script, env={"CXX": str(compiler), "INDUCTOR_NPU_TIER": "auto"}, timeout=200)
-    state = subprocess.run(
-        ["ps", "-o", "stat=", "-p", pid_file.read_text().strip()], capture_output=True, text=True
-    )
-    assert state.stdout.strip()[:1] in ("", "Z")
+    assert run_python("-c", script).stdout == "[1.0, 1.0, 1.0]\n"
 
 
 SECOND_PROCESS = """
@@ -245,12 +236,3 @@ def test_shape_expressions_keep_pythons_division(tmp_path):
     printed = subprocess.run([tmp_path / "main"], capture_output=True, text=True, check=True).stdout
     pairs = [(a, b) for a in range(-9, 10) for b in range(-4, 5) if b]
     assert list(map(int, printed.split())) == [python(*pair) for pair in pairs for python in forms.values()]
-
-
-@pytest.mark.parametrize("is_waited_for", [False, True])
-def test_compiler_has_the_lowest_priority_unless_it_is_waited_for(tmp_path, is_waited_for):
-    fake = compiler.Compiler(("sh", "-c", "sleep 1; nice; cat /proc/self/autogroup; exit 1"), "")
-    with pytest.raises(compiler.CannotCompile) as failure:
-        fake.build(tmp_path / "source", tmp_path / "library", is_waited_for=is_waited_for)
-    assert f"status 1: {os.nice(0) if is_waited_for else 19}\n" in str(failure.value)
-    assert ("nice 19" in str(failure.value)) is (os.path.exists("/proc/self/autogroup") and not is_waited_for)

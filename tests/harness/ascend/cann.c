@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 static char events[1 << 20];
@@ -38,7 +39,7 @@ static int cube_cores(void) { return atoi(getenv("SIMULATED_CUBE_CORES")); }
 
 const char* aclrtGetSocName(void) { return getenv("SIMULATED_SOC"); }
 const char* aclGetRecentErrMsg(void) { return ""; }
-int aclrtGetDeviceCount(uint32_t* count) { return *count = 1, 0; }
+int aclrtGetDeviceCount(uint32_t* count) { return *count = getenv("SIMULATED_SECOND_DEVICE") ? 2 : 1, 0; }
 int aclrtSetDevice(int id) { return device = id, 0; }
 int aclrtGetDevice(int* id) { return device < 0 ? 107002 : (*id = device, 0); }
 int aclrtGetCurrentContext(void** context) { return *context = &device, 0; }
@@ -76,12 +77,31 @@ int aclrtMemsetAsync(void* to, size_t room, int value, size_t count) { return ac
 
 int aclrtCreateStream(void** stream) { return new_handle(stream); }
 int aclrtCreateStreamWithConfig(void** stream) { return new_handle(stream); }
-int aclrtCreateEvent(void** event) { return new_handle(event); }
-int aclrtCreateEventWithFlag(void** event) { return new_handle(event); }
-int aclrtCreateEventExWithFlag(void** event) { return new_handle(event); }
 int aclrtStreamQuery(void* stream, int* status) { return *status = 0, 0; }
-int aclrtQueryEventStatus(void* event, int* status) { return *status = 1, 0; }
 int aclrtQueryEventWaitStatus(void* event, int* status) { return *status = 0, 0; }
+
+// An event holds the time at which the device reaches it: at once, unless a test has kept its stream busy.
+static void* busy_stream;
+static double busy_until;
+
+static double seconds(void) {
+  struct timespec now;
+  return clock_gettime(CLOCK_MONOTONIC, &now), now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static double idle_at(void* stream) { return stream == busy_stream && busy_until > seconds() ? busy_until : seconds(); }
+void simulated_work(void* stream, double length) { busy_until = idle_at(stream) + length, busy_stream = stream; }
+int aclrtCreateEvent(double** event) { return *event = calloc(1, sizeof(double)), 0; }
+int aclrtCreateEventWithFlag(double** event) { return aclrtCreateEvent(event); }
+int aclrtCreateEventExWithFlag(double** event) { return aclrtCreateEvent(event); }
+int aclrtRecordEvent(double* event, void* stream) { return *event = idle_at(stream), 0; }
+int aclrtQueryEventStatus(double* event, int* status) { return *status = *event <= seconds(), 0; }
+int aclrtEventElapsedTime(float* ms, double* start, double* end) { return *ms = (*end - *start) * 1e3, 0; }
+int aclrtSynchronizeEvent(double* event) {
+  double left = *event - seconds();
+  if (left > 0) note("wait for an event\n"), usleep(left * 1e6);
+  return 0;
+}
 
 static void *capturing, *captured;  // a stream, and its graph
 int aclmdlRICaptureBegin(void* stream) { return capturing = stream, new_handle(&captured); }

@@ -108,6 +108,18 @@ def install():
         for op in (getattr(torch.ops.npu, name).default, getattr(torch.ops.npu, f"{name}_backward").default):
             compute_on_host(op, _cast)
     compute_on_host(torch.ops.aten.matmul_backward.default, _matmul_backward)
+    for op in (torch.ops.aten.gelu.default, torch.ops.aten.gelu_backward.default):
+        compute_on_host(op, functools.partial(_gelu, op))
+
+
+def gelu_formula(approximate="none"):
+    """The one that eager uses on this chip."""
+    is_exact = torch_npu._C._npu_get_soc_version() >= 260 or torch_npu.npu.are_compatible_impl_enabled()
+    return approximate if is_exact else "tanh"
+
+
+def _gelu(op, *args, approximate="none"):
+    return op(*args, approximate=gelu_formula(approximate))
 
 
 def _cast(x, dtype, *unused, **options):

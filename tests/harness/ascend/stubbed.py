@@ -46,7 +46,9 @@ class Values(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         name = op.overloadpacket.__name__
-        if op.is_view or name.startswith(("empty", "new_empty", "copy_", "_unsafe_view", "set_", "_record")):
+        if op.is_view or name.startswith(
+            ("empty", "new_empty", "copy_", "_unsafe_view", "set_", "_record", "get_npu")
+        ):
             return op(*args, **kwargs)
         host_args, host_kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
         real = op(*args, **kwargs)

@@ -6,8 +6,8 @@ from . import _vm as vm
 from ._checking import judge
 from ._checking.checker import AccuracyError
 from ._entry.handover import Handover
-from ._entry.pipeline import make_plan, weights_to_freeze
-from ._entry.updates import protecting_updates
+from ._entry.pipeline import make_plan
+from ._entry.tracing.operators import operators_as_in_eager
 from ._ir import evaluate, loop, plan, primitives, reference, serialize
 from ._loader import LoadedPlan
 from ._lowering import registry

@@ -23,6 +23,7 @@ from ._planning.planner import plan_tensor_graph
 from ._targets.ascend.program import AscendProgram
 from ._targets.ascend.replay import Replaying
 from ._targets.host.constants import Constants
+from ._targets.host.cores import cpu_quota
 from ._targets.host.launcher import Launcher
 from ._torch import without_python_frame
 
@@ -57,6 +58,7 @@ class LoadedPlan:
         watch: Watch | None = None,
     ) -> None:
         plan.validate()
+        _vm.set_cpu_quota(cpu_quota())
         loader = _Loader(plan, options, launcher_for, watch)
         self.plan, self.options = plan, options
         self.runner: _vm.Runner | Replaying = loader.runner()
@@ -143,7 +145,8 @@ class _Loader:
             return "contract", *self.contraction(step)
         if isinstance(step, ir.Call) and step.target is constants_of:
             body, *weights = step.args
-            step = ir.Call(Constants.shared(body, self.body(body)), tuple(weights), {}, step.result)
+            layouts = tuple(self.plan.values[weight.value].layout for weight in weights)
+            step = ir.Call(Constants.shared(body, layouts, self.body(body)), tuple(weights), {}, step.result)
         if isinstance(step, ir.Call) and step.target is torch.ops.higher_order.invoke_subgraph:
             # It only calls the body, after 160 us of dispatching in Python.
             body, _identifier, *operands = step.args
@@ -152,7 +155,8 @@ class _Loader:
         if isinstance(step, ir.DeviceLaunch):
             graph = dataclasses.replace(step.graph, device="cpu")
             on_host = functools.cache(functools.partial(load_tensor_graph, graph, self.options))
-            self.device_programs.append(program := AscendProgram(step.graph, on_host))
+            unfused = functools.partial(self.body, step.unfused) if step.unfused else None
+            self.device_programs.append(program := AscendProgram(step.graph, on_host, unfused))
             target = self.watch(step, program) if self.watch else program
             step = ir.Call(target, (*map(Ref, step.operands), *graph.symbols), {}, step.result)
         args, kwargs = self.argument(step.args), self.argument(step.kwargs or None)

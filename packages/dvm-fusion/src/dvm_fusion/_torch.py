@@ -1,20 +1,26 @@
 """The private parts of torch that the compiler uses. Inductor's are in `_inductor`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeGuard
 
 import sympy
 import torch
 import torch._inductor.inductor_prims  # defines prims.fma, to which Dynamo traces addcmul_
+from torch._decomp.decompositions import upsample_compute_output_size as upsample_output_size
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "FakeTensor",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
@@ -24,11 +30,15 @@ __all__ = [
     "outside_tracing",
     "size_functions",
     "statically_known_true",
+    "suggest_memory_format",
     "tree_leaves",
     "tree_map",
+    "upsample_output_size",
 ]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# What a fake tensor remembers of the numbers that were read from it.
+MEMOS = "item_memo", "nonzero_memo", "unique_memo", "unique_consecutive_memo"
 
 
 def expression(value: Any) -> sympy.Expr:
@@ -46,6 +56,32 @@ def float_symbol_of(value: Any) -> str | None:
     return str(item.node._expr) if isinstance(item, torch.SymFloat) else None
 
 
+def is_python_float(number: Any) -> bool:
+    """Whether this symbolic number stands for a float among the arguments, which Dynamo wraps in a tensor."""
+    from torch._dynamo.source import FloatTensorSource
+
+    if not isinstance(number, torch.SymFloat):
+        return False
+    shape_env, symbol = number.node.shape_env, number.node._expr
+    sources = shape_env.var_to_sources.get(symbol, ())
+    return any(
+        not source.name.endswith(".item()") or isinstance(source.base, FloatTensorSource)
+        for source in sources
+    )
+
+
+def compile_context() -> Any:
+    """An object that lives while Dynamo compiles this frame, however often it traces it."""
+    return torch._guards.CompileContext.try_get()
+
+
+def restart_tracing() -> NoReturn:
+    """Has Dynamo trace this frame again. No other request to do so gets out of a backend."""
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    raise TensorifyScalarRestartAnalysis
+
+
 def specialized_floats() -> set[str]:
     """Those that Dynamo makes constants of when it traces this frame again."""
     from torch._dynamo.symbolic_convert import TensorifyState
@@ -57,6 +93,12 @@ def static_inputs() -> tuple[int, ...]:
     """The positions of the parameters and buffers among the inputs of the graph that is being compiled."""
     facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     return tuple(facts.static_input_indices) if facts else ()
+
+
+def mutated_inputs() -> list[bool]:
+    """For each input of the graph that is being compiled, whether the user's function writes it."""
+    facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    return [info.mutates_data for info in facts.input_info] if facts else []
 
 
 def keep_saved_tensors_intact() -> None:
@@ -76,24 +118,112 @@ def guard_on_dual_level() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
-def is_compiling_to_save() -> bool:
-    """Whether this is `aot_compile`, whose result must be fit for a pickle."""
+def autograd_settings() -> Any:
     from torch._functorch import config
 
+    return config
+
+
+@contextlib.contextmanager
+def replacing_python_kernels(
+    formulas: Mapping[OpOverload, Callable[..., Any] | None], shapes: Mapping[OpOverload, Callable[..., Any]]
+) -> Iterator[None]:
+    """Replaces what tracing calls in place of some operators, and the shape functions of others.
+
+    A formula of None leaves its operator whole.
+    """
+    keys = torch._C.DispatchKey
+    changes = {op: {keys.Autograd: f, keys.CompositeImplicitAutograd: f} for op, f in formulas.items()}
+    changes |= {op: {keys.Meta: function} for op, function in shapes.items()}
+    before = {op: op.py_kernels for op in changes}
+
+    def install(op: OpOverload, table: Mapping[Any, Any]) -> None:
+        op.py_kernels = {key: kernel for key, kernel in table.items() if kernel}
+        op._dispatch_cache.clear()
+
+    for op, change in changes.items():
+        install(op, before[op] | change)
+    try:
+        yield
+    finally:
+        for op, table in before.items():
+            install(op, table)
+
+
+@contextlib.contextmanager
+def in_eager() -> Iterator[None]:
+    """Inside a trace, runs operators on real tensors, with their real kernels."""
+    with outside_tracing(), torch._C._DisablePythonDispatcher():
+        yield
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_compiling_to_save() -> bool:
+    """Whether this is `aot_compile`, whose result must be fit for a pickle."""
+    config = autograd_settings()
     return bool(config.force_autograd_cache and config.bundled_autograd_cache)
 
 
-def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+def is_strided(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_plain_traced_tensor(value: Any) -> TypeGuard[Any]:
+    """Whether it stands for a strided tensor, and is no subclass or wrapper of torch.func's."""
+    is_traced = type(value) in (FakeTensor, FunctionalTensor)
+    return is_traced and is_strided(value) and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def inner_tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors that hold a value's data: itself, those that a subclass wraps, or none."""
+    if not is_traceable_wrapper_subclass(value):
+        return [value] if isinstance(value, torch.Tensor) else []
+    return [inner for name in value.__tensor_flatten__()[0] for inner in inner_tensors(getattr(value, name))]
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def make_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Marks its storage, until anything asks for a pointer to write through.
+
+    False for memory that is not torch's own. The clone is dropped at once, so that first write finds nobody
+    to share with, and copies nothing.
+    """
+    try:
+        with outside_tracing():
+            tensor.detach()._lazy_clone()
+    except RuntimeError:
+        return False
+    return True
+
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def has_storage_to_itself(tensor: torch.Tensor) -> bool:
+    """Whether no view, and so no NumPy array, refers to its storage."""
+    storage = tensor.untyped_storage()  # this object is the second user
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+
+
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
 def is_functional(op: OpOverload) -> bool:
     schema = op._schema
     return not schema.is_mutable and any("Tensor" in str(result.type) for result in schema.returns)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """In the order of the operator's schema, with the defaults filled in."""
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def mutates(op: Any) -> bool:
@@ -105,9 +235,7 @@ def without_python_frame(op: Any) -> Any:
 
 
 def compiling_backward_at_once() -> Any:
-    from torch._functorch import config
-
-    return config.patch(force_non_lazy_backward_lowering=True)
+    return autograd_settings().patch(force_non_lazy_backward_lowering=True)
 
 
 def trace_to_aten(
@@ -120,13 +248,12 @@ def trace_to_aten(
 ) -> Callable[..., Any]:
     """AOTAutograd, without Dynamo's `aot_autograd` helper, which imports Inductor's compiler."""
     from torch._dynamo.utils import counters, flatten_graph_inputs
-    from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def partition(*args: Any, **kwargs: Any) -> Any:
         # That pass imports Inductor's compiler too, and our kernels merge equal values themselves.
-        with config.patch(cse=False):
+        with autograd_settings().patch(cse=False):
             return min_cut_rematerialization_partition(*args, **kwargs)
 
     def trace(flat_module: Any, flat_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -20,6 +20,21 @@ class IndexOutOfRange(IndexError, RuntimeError): ...
 
 def arena_bytes() -> int: ...
 def empty_cache() -> None: ...
+def set_cpu_quota(cores: int, /) -> None:
+    """Kernels take no more threads than this, nor than the affinity mask allows."""
+
+def assume_cores(cores: int, /) -> None:
+    """Lets tests run more threads than the machine has cores. 0 undoes it."""
+
+def pool_threads() -> int:
+    """How many threads a large kernel gets. 0 in a forked child, where OpenMP's threads are gone."""
+
+def overlaps(inputs: tuple[Any, ...], is_written: bytes, /) -> tuple[tuple[int, int, int], ...]:
+    """The pairs of tensors whose memory overlaps, and of which one is written.
+
+    Each is two positions, and the bytes from the start of the first tensor to that of the second.
+    """
+
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
 
 class Kernel:
@@ -40,8 +55,8 @@ class Kernel:
     def use_library(self, library: _Library, /) -> None:
         """From now on, plans launch this in the VM's place."""
 
-    def divert_after(self, seconds: float, launches: int, /) -> None:
-        """Once plans have launched it for this long and this often, they leave its launches to Python."""
+    def divert(self, is_diverted: bool, /) -> None:
+        """While it is diverted, plans leave its launches to Python."""
 
 class Runner:
     """A loaded plan. runner/plan.h describes the arguments."""

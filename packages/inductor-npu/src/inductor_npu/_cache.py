@@ -61,9 +61,7 @@ def _write_private(path: Path, text: str) -> None:
 
 
 class Cache:
-    def __init__(self, folder: Path | None = None, give_up: Callable[[], bool] | None = None) -> None:
-        """`give_up` is asked while it waits for another process."""
-        self._give_up = give_up
+    def __init__(self, folder: Path | None = None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inductor-npu")
         self.folder = (
             Path(folder or os.environ.get("INDUCTOR_NPU_CACHE_DIR") or default).expanduser().resolve()
@@ -86,7 +84,7 @@ class Cache:
 
     def _locked(self, key: str, *, wait: bool = True) -> contextlib.AbstractContextManager[Any]:
         lock = filelock.FileLock(self.folder / "locks" / key[:2], mode=0o600)
-        return lock.acquire(blocking=wait, cancel_check=self._give_up)
+        return lock.acquire(blocking=wait)
 
     def _is_sound(self, entry: Path) -> bool:
         try:

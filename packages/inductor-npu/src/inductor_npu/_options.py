@@ -24,5 +24,9 @@ class Options(options.Options):
     debug_log: str | None = options.setting(None, _log_path)
 
     @property
+    def generates_code(self) -> bool:
+        return self.tier == "native" or (self.tier == "auto" and self.mode.startswith("max-autotune"))
+
+    @property
     def watches(self) -> bool:
         return bool(self.check_accuracy or self.check_layout or self.debug_log)

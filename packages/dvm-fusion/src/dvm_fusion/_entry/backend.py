@@ -14,8 +14,7 @@ from .._lowering.decompositions import decompositions
 from .._options import Options
 from .._torch import trace_to_aten
 from .handover import Handover
-from .pipeline import make_plan, weights_to_freeze
-from .updates import protecting_updates
+from .pipeline import make_plan
 
 log = logging.getLogger("dvm_fusion")
 
@@ -35,7 +34,9 @@ def compile_with(
 
     def compile_phase(phase: str, is_training: bool, aten_module: fx.GraphModule, _: Any) -> Any:
         function_of = handover.offer(aten_module)
-        plan = make_plan(aten_module, options, is_training=is_training, weights=weights_to_freeze(options))
+        plan = make_plan(
+            aten_module, options, is_training=is_training, weights=handover.weights_to_freeze(options)
+        )
         observe(phase, plan)
         function = function_of(LoadedPlan(plan, options))
         # Dynamo may be active when autograd calls the backward, and must not trace what that calls.
@@ -43,7 +44,7 @@ def compile_with(
 
     inference, forward = (functools.partial(compile_phase, "forward", each) for each in (False, True))
     backward = torch.compiler.disable(functools.partial(compile_phase, "backward", True))
-    with protecting_updates(module), handover.tracing():
+    with handover.tracing():
         traced = trace_to_aten(module, inputs, inference, forward, backward, decompositions())
     return handover.instead_of(traced)
 

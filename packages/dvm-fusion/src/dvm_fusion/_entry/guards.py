@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 _INSIDE_A_FUNCTION = re.compile(r"\.__(closure|code|defaults|kwdefaults)__")
 
 
@@ -27,6 +29,10 @@ def keep_savable_guards(guards: Sequence[Any]) -> list[bool]:
     # finds some by their position in others, which another process may have filled in another order.
     if graph := sys._getframe(1).f_locals.get("output_graph"):
         graph.guard_on_key_order &= set(filter(_survives_pickling, graph.guard_on_key_order))
+        # With dynamic shapes, Dynamo's code turns floats into tensors through a global name for torch.
+        graph.import_sources.update(
+            {name: "torch" for name, value in graph.global_scope.items() if value is torch}
+        )
     by_identity = set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
     return [
         by_identity.isdisjoint((guard.guard_type, *guard.derived_guard_types))

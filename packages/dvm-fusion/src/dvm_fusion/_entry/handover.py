@@ -9,8 +9,24 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from .._loader import LoadedPlan
-from .._torch import guard_on_dual_level, is_compiling_to_save, keep_saved_tensors_intact, tree_leaves
+from .._options import Options
+from .._targets.host.watching import can_be_watched
+from .._torch import (
+    guard_on_dual_level,
+    inner_tensors,
+    is_compiling_to_save,
+    keep_saved_tensors_intact,
+    mutated_inputs,
+    static_inputs,
+    tree_leaves,
+)
 from .shortcut import Shortcut
+from .tracing.gelu import follow_eagers_gelu
+from .tracing.gradients import gradients_as_in_eager
+from .tracing.operators import operators_as_in_eager
+from .tracing.overlaps import unless_overlapping
+from .tracing.scalars import scalars_as_in_eager
+from .tracing.strides import correct_strides
 
 
 def _unless_dual(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,6 +40,13 @@ def _unless_dual(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Cal
     return run
 
 
+def _flags(written: list[bool] | None, count: int) -> bytes:
+    """A flag for each input, or nothing if none is written. If the counts differ, all are set."""
+    if not written or not any(written):
+        return b""
+    return bytes(written if len(written) == count else [True] * count)
+
+
 class Handover:
     def __init__(
         self,
@@ -35,27 +58,49 @@ class Handover:
     ) -> None:
         """The last three are how a saved plan will be loaded: see `saving.Load`."""
         self.saves = is_compiling_to_save()
-        self._for_duals = module if guard_on_dual_level() else None
+        self._module, self._examples = module, inputs
+        self._has_duals = guard_on_dual_level()
         self._shortcut, self._how = Shortcut(inputs), (load, dict(given), mode)
+        self._written: list[bool] | None = None
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Run AOTAutograd inside it."""
-        if not self.saves:
-            yield
-            return
-        from .saving import bundling
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(scalars_as_in_eager(self._module, is_saving=self.saves))
+            stack.enter_context(operators_as_in_eager())
+            stack.enter_context(gradients_as_in_eager(self._module))
+            correct_strides(self._module)
+            if self.saves:
+                from .saving import bundling
 
-        with bundling():
+                stack.enter_context(bundling())
             yield
+
+    def weights_to_freeze(self, options: Options) -> tuple[int, ...]:
+        """Their positions among the inputs of the graph that AOTAutograd is compiling now."""
+        if not options.freezing:
+            return ()
+        # AOTAutograd unwraps subclasses, and may merge inputs.
+        examples = [inner for x in self._examples for inner in inner_tensors(x) or [x]]
+        if len(examples) == len(self._examples) == len(mutated_inputs()):
+            return tuple(at for at in static_inputs() if can_be_watched(examples[at]))
+        return static_inputs() if all(map(can_be_watched, examples)) else ()
 
     def offer(self, module: fx.GraphModule) -> Callable[[LoadedPlan], Any]:
         """Call it before the graph is changed. What it returns makes AOTAutograd's function from the plan."""
         keep_saved_tensors_intact()
+        follow_eagers_gelu(module)
+        is_forward = self._written is None
+        if is_forward:
+            self._written = mutated_inputs()
         if self.saves:
             from .saving import SavedPlan
 
-            return lambda loaded: SavedPlan(loaded, *self._how)
+            written = (
+                _flags(self._written, len(module.graph.find_nodes(op="placeholder"))) if is_forward else b""
+            )
+            return lambda loaded: SavedPlan(loaded, written, *self._how)
         accept = self._shortcut.offer(module)
 
         def boxed(loaded: LoadedPlan) -> Any:
@@ -66,4 +111,6 @@ class Handover:
 
     def instead_of(self, wrapped: Callable[..., Any]) -> Callable[..., Any]:
         compiled = self._shortcut.instead_of(wrapped)
-        return _unless_dual(compiled, self._for_duals) if self._for_duals else compiled
+        if not self.saves and (written := _flags(self._written, len(self._examples))):
+            compiled = unless_overlapping(compiled, self._module, self._examples, written)
+        return _unless_dual(compiled, self._module) if self._has_duals else compiled

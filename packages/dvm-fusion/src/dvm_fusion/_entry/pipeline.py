@@ -21,7 +21,6 @@ from .._planning.neighbours import join_neighbours
 from .._planning.random import draw_in_kernels
 from .._planning.stacking import stack_launches
 from .._planning.whole_graph import GraphPlanner
-from .._torch import static_inputs
 
 
 def make_plan(
@@ -50,8 +49,3 @@ def make_plan(
     plan = join_neighbours(GraphPlanner(module, options, plan_body).run(), is_training=is_training)
     plan = share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)
     return stack_launches(plan)
-
-
-def weights_to_freeze(options: Options) -> tuple[int, ...]:
-    """Of the graph that AOTAutograd is compiling now."""
-    return static_inputs() if options.freezing else ()

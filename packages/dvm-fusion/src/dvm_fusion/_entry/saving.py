@@ -34,10 +34,18 @@ def bundling() -> Iterator[None]:
 
 
 class SavedPlan(OutputCode):
-    def __init__(self, loaded: LoadedPlan, load: Load, given: dict[str, Any], mode: str | None) -> None:
-        self._boxed_call, self._loaded, self._how = True, loaded, (load, given, mode)
+    def __init__(
+        self, loaded: LoadedPlan, written: bytes, load: Load, given: dict[str, Any], mode: str | None
+    ) -> None:
+        """`written` has a flag for each input if the function updates any, and is empty otherwise."""
+        self._boxed_call, self._loaded, self._written, self._how = True, loaded, written, (load, given, mode)
 
     def __call__(self, inputs: Any) -> Any:
+        if self._written and _vm.overlaps(tuple(inputs), self._written):
+            raise ValueError(
+                "this function updates a tensor in place that shares memory with another argument. It was "
+                "compiled ahead of time for separate tensors: pass a clone of one of them"
+            )
         return self._loaded.runner(inputs)
 
     def __deepcopy__(self, _: Any = None) -> "SavedPlan":
@@ -48,7 +56,12 @@ class SavedPlan(OutputCode):
     def __reduce__(self) -> Any:
         objects: list[Any] = []
         text, options = serialize.to_json(self._loaded.plan, objects), self._loaded.options
-        header = {"format": serialize.VERSION, "version": __version__, "isa": options.isa}
+        header = {
+            "format": serialize.VERSION,
+            "version": __version__,
+            "isa": options.isa,
+            "written": self._written,
+        }
         return restore, (header, text, objects, *self._how)
 
     def prepare_for_serialization(self) -> None:
@@ -79,4 +92,4 @@ def restore(
                 "processor lacks: compile it here, or without the option 'freezing'"
             )
         given = given | {"isa": isa}
-    return SavedPlan(load(plan, given, mode), load, given, mode)
+    return SavedPlan(load(plan, given, mode), header["written"], load, given, mode)

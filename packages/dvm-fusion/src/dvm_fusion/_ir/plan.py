@@ -130,6 +130,9 @@ class DeviceLaunch:
     layouts: tuple[
         Layout | None, ...
     ] = ()  # what tracing predicts of the operands, where the graph's symbols tell
+    # The graph's ops as calls of ATen, for operands that turn out to have other dtypes or shapes than were
+    # traced.
+    unfused: Plan | None = None
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 import sympy
 import torch
 
-from .._torch import OperatorBase, is_dense, outside_tracing, size_functions
+from .._torch import OperatorBase, is_strided, outside_tracing, size_functions
 from . import contractions, loop, plan, sizes, tensor
 
-VERSION = 4
+VERSION = 5
 _LARGEST_CONSTANT = 1 << 16  # elements
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _FUNCTION_HOMES = ("_operator", "builtins", "math", "torch", "dvm_fusion")
@@ -87,7 +87,9 @@ class _Encoder:
         home = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
         if callable(value) and _function(*home) is value:
             return "function", *home
-        is_plain = type(value) is torch.Tensor and is_dense(value) and value.is_cpu and not value.is_quantized
+        is_plain = (
+            type(value) is torch.Tensor and is_strided(value) and value.is_cpu and not value.is_quantized
+        )
         if is_plain and value.is_contiguous() and 0 < value.numel() <= _LARGEST_CONSTANT:
             with outside_tracing():
                 data = bytes(value.detach().flatten().clone().view(torch.uint8).tolist())

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from .._ir import tensor as ir
-from .._ir.tensor import Node, Operand, where
+from .._ir.tensor import Node, Operand, Unsupported, where
 from .pointwise import clamp
 from .promotion import (
     choose,
@@ -215,6 +215,10 @@ def _glu_backward(out: Result, grad: Node, x: Node, dim: int) -> Node:
 
 @lowers("native_dropout_backward")
 def _scale_by_mask(out: Result, x: Node, mask: Node, scale: Operand) -> Node:
+    if not out.is_cpu:
+        raise Unsupported(
+            "the device's mask has one bit for each element, although tracing says that it is bool"
+        )
     if not x.dtype.is_floating_point:  # a dropped integer has no sign
         return where(truth(mask), widen(x, out.dtype), 0) * scale
     x = widen(x, out.dtype)

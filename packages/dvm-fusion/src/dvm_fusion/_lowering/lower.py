@@ -15,7 +15,7 @@ from .._torch import (
     TorchDispatchMode,
     expression,
     hint,
-    is_dense,
+    is_strided,
     statically_known_true,
     tree_leaves,
     tree_map,
@@ -32,7 +32,7 @@ def check_tensor(tensor: torch.Tensor, device: torch.device) -> None:
         raise Unsupported(f"its tensors are on {device} and on {tensor.device}")
     if tensor.dtype not in COMPUTE_DTYPE:
         raise Unsupported(f"dtype {dtype_name(tensor.dtype)}")
-    if not is_dense(tensor):
+    if not is_strided(tensor):
         raise Unsupported("a tensor that is not dense")
 
 

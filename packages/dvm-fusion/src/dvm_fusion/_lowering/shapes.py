@@ -232,7 +232,7 @@ def _filled(out: Result, value: Operand, options: dict[str, Any]) -> Node:
     return exact(fitting(value, out.dtype), out.dtype)
 
 
-lowers("zeros.default zeros_like new_zeros zero empty.memory_format empty_like new_empty")(
+lowers("zeros.default zeros_like new_zeros zero empty.memory_format empty_permuted empty_like new_empty")(
     lambda out, *args, **options: _filled(out, 0, options)
 )
 lowers("ones.default ones_like new_ones")(lambda out, *args, **options: _filled(out, 1, options))

@@ -1,6 +1,7 @@
 // dvm_fusion._vm: the Python face of the native core. _vm.pyi describes it.
 #include <cstring>
 
+#include "runner/overlaps.h"
 #include "runner/runner.h"
 #include "vm/chain.h"
 
@@ -143,10 +144,9 @@ PyObject* use_library(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
-PyObject* divert_after(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
-  expect(count == 2, "seconds and launches");
-  kernel.seconds_until_diverted = checked(PyFloat_AsDouble(args[0]));
-  kernel.launches_until_diverted = to_integer(args[1]);
+PyObject* divert(Kernel& kernel, PyObject* const* args, Py_ssize_t count) {
+  expect(count == 1, "True or False");
+  kernel.is_diverted = checked(PyObject_IsTrue(args[0]));
   Py_RETURN_NONE;
 }
 
@@ -157,9 +157,9 @@ PyObject* kernel_method(PyObject* self, PyObject* const* args, Py_ssize_t count)
 }
 
 PyMethodDef kernel_methods[] = {
-    fast("launch", kernel_method<launch_on_vm>),       fast("tiling", kernel_method<describe_tiling>),
-    fast("chains", kernel_method<describe_chains>),    fast("use_library", kernel_method<use_library>),
-    fast("divert_after", kernel_method<divert_after>), {}};
+    fast("launch", kernel_method<launch_on_vm>),    fast("tiling", kernel_method<describe_tiling>),
+    fast("chains", kernel_method<describe_chains>), fast("use_library", kernel_method<use_library>),
+    fast("divert", kernel_method<divert>),          {}};
 
 PyType_Slot kernel_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_kernel)},
                               {Py_tp_dealloc, reinterpret_cast<void*>(Holder<Kernel>::free)},
@@ -216,8 +216,29 @@ PyObject* launch_library(PyObject*, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
+PyObject* overlaps(PyObject*, PyObject* args) {
+  PyObject* inputs;
+  const char* is_written;
+  Py_ssize_t count;
+  if (!PyArg_ParseTuple(args, "O!y#", &PyTuple_Type, &inputs, &is_written, &count)) return nullptr;
+  return translating_errors(nullptr, [&] {
+    expect(count == PyTuple_Size(inputs), "a flag for each input");
+    const std::vector<Overlap> found = find_overlaps(vector_of(inputs, extent_of), is_written);
+    return tuple_of(found.size(), [&](size_t i) { return tuple_of(found[i].data(), found[i].size()); }).release();
+  });
+}
+
+template <void (*Set)(int64_t)>
+PyObject* setter(PyObject*, PyObject* number) {
+  return translating_errors(nullptr, [&] { return Set(to_integer(number)), Py_NewRef(Py_None); });
+}
+
 PyMethodDef functions[] = {
     fast("launch_library", launch_library),
+    {"overlaps", overlaps, METH_VARARGS, nullptr},
+    {"set_cpu_quota", setter<set_cpu_quota>, METH_O, nullptr},
+    {"assume_cores", setter<assume_cores>, METH_O, nullptr},
+    {"pool_threads", [](PyObject*, PyObject*) { return PyLong_FromLongLong(pool_threads()); }, METH_NOARGS, nullptr},
     {"arena_bytes", [](PyObject*, PyObject*) { return PyLong_FromLongLong(idle_arena_bytes()); }, METH_NOARGS,
      "arena_bytes()\n--\n\nThe bytes that compiled graphs keep between calls for their intermediate values."},
     {"empty_cache", [](PyObject*, PyObject*) { return empty_idle_arenas(), Py_NewRef(Py_None); }, METH_NOARGS,

@@ -7,7 +7,7 @@ from torch import fx
 
 from .._ir import contractions as ir
 from .._options import Options
-from .._torch import is_dense, statically_known_true
+from .._torch import is_strided, statically_known_true
 from .contractions import MATMULS, are_numbers, arguments_of, find_contraction
 from .editing import erase_unused, insert, updates_in_place
 from .support import traced
@@ -52,7 +52,7 @@ def absorb_casts(graph: fx.Graph, options: Options) -> None:
     """Of int8 weights. Any other arithmetic on weights becomes a prologue."""
     casts = graph.find_nodes(op="call_function", target=aten._to_copy.default)
     examples = {cast: cast.all_input_nodes[0].meta.get("val") for cast in casts}
-    codes = {cast for cast, x in examples.items() if is_dense(x) and x.is_cpu and x.dtype == torch.int8}
+    codes = {cast for cast, x in examples.items() if is_strided(x) and x.is_cpu and x.dtype == torch.int8}
     for node in (
         [n for n in graph.nodes if n.target in MATMULS] if codes and not updates_in_place(graph) else ()
     ):

@@ -9,7 +9,7 @@ from torch import fx
 
 from .._ir.contractions import attention
 from .._options import Options
-from .._torch import is_dense, statically_known_true
+from .._torch import is_strided, statically_known_true
 from .contractions import FLASH_ATTENTION, find_contraction
 from .editing import empty_like, erase_unused, insert, retrace, updates_in_place
 from .support import traced
@@ -69,7 +69,7 @@ def _scores(node: Any, dtype: torch.dtype, steps_left: int = _LONGEST_CHAIN) -> 
     """They are scaled, then biased, then masked. A scale may also come after a mask."""
     if not isinstance(node, fx.Node) or len(node.users) != 1 or not steps_left:
         return None
-    if not is_dense(value := node.meta.get("val")) or value.dtype not in (dtype, torch.float32):
+    if not is_strided(value := node.meta.get("val")) or value.dtype not in (dtype, torch.float32):
         return None
     if node.target in _PRODUCTS:
         return _Scores(value.shape, node) if value.dtype == dtype else None
@@ -140,7 +140,7 @@ def _transposed(node: fx.Node, user: fx.Node) -> fx.Node:
 def _replace_written(last: fx.Node, options: Options) -> None:
     weights, values = last.all_input_nodes[0], last.all_input_nodes[-1]
     result = last.meta.get("val")
-    if not is_dense(result) or not result.is_cpu or result.dtype not in options.matmul_dtypes:
+    if not is_strided(result) or not result.is_cpu or result.dtype not in options.matmul_dtypes:
         return
     while len(weights.users) == 1 and (_keeps_matrices(weights) or _is_cast(weights, result.dtype)):
         weights = _source(weights)

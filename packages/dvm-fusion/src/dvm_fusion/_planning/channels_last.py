@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from .._options import Options
-from .._torch import is_dense, statically_known_true, tree_leaves, tree_map
+from .._torch import is_strided, statically_known_true, tree_leaves, tree_map
 from .contractions import find_contraction
 from .editing import empty_like, updates_in_place
 from .partition import label
@@ -26,7 +26,7 @@ _TAKE_ANY_STRIDES = frozenset(
 
 
 def _is_dense_nchw(value: Any) -> bool:
-    if not is_dense(value) or not value.is_cpu or value.dim() != 4:
+    if not is_strided(value) or not value.is_cpu or value.dim() != 4:
         return False
     expected = (math.prod(value.shape[d + 1 :]) for d in range(4))
     dims = zip(value.shape, value.stride(), expected, strict=True)
@@ -43,7 +43,7 @@ def _as_channels_last(value: Any) -> Any:
 def _can_follow(node: fx.Node) -> bool:
     is_pointwise = node.target is operator.getitem or torch.Tag.pointwise in getattr(node.target, "tags", ())
     results = tree_leaves(node.meta.get("val", 0))
-    fits = all(_is_dense_nchw(result) or (is_dense(result) and result.dim() <= 1) for result in results)
+    fits = all(_is_dense_nchw(result) or (is_strided(result) and result.dim() <= 1) for result in results)
     return fits and (is_pointwise or label(node) in _TAKE_ANY_STRIDES)
 
 

@@ -12,7 +12,7 @@ from .._ir import contractions as ir
 from .._ir import loop
 from .._ir.primitives import COMPUTE_DTYPE
 from .._options import Options
-from .._torch import is_dense, statically_known_true
+from .._torch import is_strided, named_arguments, statically_known_true
 from .partition import label
 from .support import may_overlap, traced
 
@@ -40,10 +40,7 @@ class Found(NamedTuple):
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """By name, with the defaults filled in."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    defaults = {each.name: each.default_value for each in schema}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return named_arguments(node.target, node.args, node.kwargs)
 
 
 def are_numbers(*values: Any) -> bool:
@@ -210,7 +207,7 @@ def find_contraction(node: fx.Node, options: Options) -> Found | None:
         return None
     examples = [each.meta.get("val") for each in node.all_input_nodes]
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
-    if "val" not in node.meta or not all(is_dense(tensor) and tensor.is_cpu for tensor in tensors):
+    if "val" not in node.meta or not all(is_strided(tensor) and tensor.is_cpu for tensor in tensors):
         return None
     dtypes = {tensor.dtype for tensor in tensors[: 2 if node.target is ir.grouped_matmul else 3]}
     if len(dtypes) != 1 or not (node.target in MATMULS or dtypes.issubset(options.matmul_dtypes)):

@@ -9,7 +9,7 @@ from torch import fx
 from .._ir.contractions import grouped_matmul
 from .._ir.plan import target_name
 from .._options import Options
-from .._torch import is_dense
+from .._torch import is_strided
 from .contractions import arguments_of
 from .editing import insert
 from .support import traced
@@ -30,7 +30,7 @@ def find_grouped_matmuls(graph: fx.Graph, options: Options) -> None:
         a, b, ends, *others = given.values()
         examples = [traced(each) for each in (a, b)]
         if not ends or not all(
-            is_dense(x) and x.is_cpu and x.dtype in options.matmul_dtypes for x in examples
+            is_strided(x) and x.is_cpu and x.dtype in options.matmul_dtypes for x in examples
         ):
             continue
         if examples[0].dim() != 2 or examples[0].dtype != examples[1].dtype:

@@ -12,7 +12,7 @@ from .._ir.contractions import LONGEST_FLEX, Attention
 from .._ir.tensor import Unsupported
 from .._options import Options
 from .._scheduling.mods import mod_kernel
-from .._torch import SYMBOLIC, is_dense, tree_leaves
+from .._torch import SYMBOLIC, is_strided, tree_leaves
 from .contractions import Found, Mod, picked
 from .editing import erase_unused, insert, retrace
 from .partition import Group, label, lower_group
@@ -75,7 +75,11 @@ def _mod(
     module: Any = operator.attrgetter(str(body.target))(call.graph.owning_module)
     graph, (q, k) = fx.Graph(), map(traced, call.args[:2])  # type: ignore[arg-type]
     (returned,) = tree_leaves(graph.graph_copy(module.graph, {}))
-    if not isinstance(returned, fx.Node) or not is_dense(returned.meta.get("val")) or traced(returned).dim():
+    if (
+        not isinstance(returned, fx.Node)
+        or not is_strided(returned.meta.get("val"))
+        or traced(returned).dim()
+    ):
         raise Unsupported("it returns no 0-dim tensor")
     if is_mask and returned.target is torch.ops.aten.new_ones.default:  # torch's default
         return None
@@ -111,7 +115,7 @@ def find_flex_attention(node: fx.Node, options: Options) -> Found:
     args: Any = node.args
     q, k, v, score_mod, (_, _, *blocks, height, width, mask_mod), scale, _, *captured = args
     examples = [traced(each) for each in (q, k, v)]
-    if options.cpu_matmul is False or not all(is_dense(each) and each.is_cpu for each in examples):
+    if options.cpu_matmul is False or not all(is_strided(each) and each.is_cpu for each in examples):
         raise Unsupported("a library kernel is used")
     if {each.dtype for each in examples} not in ({torch.float32}, {torch.bfloat16}, {torch.float16}):
         raise Unsupported("its operands are not all float32, bfloat16 or float16")

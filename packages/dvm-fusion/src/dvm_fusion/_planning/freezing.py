@@ -15,7 +15,7 @@ from .._ir import contractions as ir
 from .._ir.constants import constants_of
 from .._lowering.registry import DVM_OP_REGISTRY
 from .._options import Options
-from .._torch import is_dense, mutates, storage_identity, tree_leaves
+from .._torch import is_strided, mutates, storage_identity, tree_leaves
 from .contractions import find_contraction
 from .editing import erase_unused, insert, updates_in_place
 from .origins import tensors_at, unfused_plan
@@ -39,7 +39,7 @@ def _bytes(*nodes: fx.Node) -> int:
 
 
 def _is_static(value: Any) -> bool:
-    is_plain = is_dense(value) and value.is_cpu and value.numel() != 0
+    is_plain = is_strided(value) and value.is_cpu and value.numel() != 0
     return is_plain and all(type(number) is int for number in (*value.shape, *value.stride()))
 
 
@@ -49,23 +49,21 @@ def _is_foldable(node: fx.Node) -> bool:
         node.target in DVM_OP_REGISTRY and not mutates(node.target)
     )
     results = tree_leaves(node.meta.get("val", 0))
-    if not is_known or not all(is_dense(each) and type(each.numel()) is int for each in results):
+    if not is_known or not all(is_strided(each) and type(each.numel()) is int for each in results):
         return False
     return all(map(_is_static, results)) and _bytes(node) <= max(_bytes(*node.all_input_nodes), 64)
 
 
 def folded_filters(filters: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return (filters * scale.view(-1, *[1] * (filters.dim() - 1))).to(filters.dtype)
+    return filters * scale.view(-1, *[1] * (filters.dim() - 1))
 
 
 def folded_scale(weight: torch.Tensor | None, variance: torch.Tensor, eps: float) -> torch.Tensor:
-    return (1 if weight is None else weight.float()) / (variance.float() + eps).sqrt()
+    return (1 if weight is None else weight) / (variance + eps).sqrt()
 
 
-def folded_bias(
-    own: Any, mean: torch.Tensor, scale: torch.Tensor, shift: Any, dtype: torch.dtype
-) -> torch.Tensor:
-    return (((0 if own is None else own) - mean.float()) * scale + (0 if shift is None else shift)).to(dtype)
+def folded_bias(own: Any, mean: torch.Tensor, scale: torch.Tensor, shift: Any) -> torch.Tensor:
+    return ((0 if own is None else own) - mean) * scale + (0 if shift is None else shift)
 
 
 class Freezer:
@@ -73,7 +71,7 @@ class Freezer:
         """`weights` are positions among the inputs. One that the graph updates is none."""
         self.graph, inputs = graph, graph.find_nodes(op="placeholder")
         updated = [node.all_input_nodes[0] for node in graph.nodes if mutates(node.target)]
-        changing = {storage_identity(tensor) for tensor in tensors_at(*updated) if is_dense(tensor)}
+        changing = {storage_identity(tensor) for tensor in tensors_at(*updated) if is_strided(tensor)}
         chosen = () if updates_in_place(graph) else (inputs[at] for at in sorted(weights) if at < len(inputs))
         static = (node for node in chosen if _is_static(node.meta.get("val")))
         self.constants = {node for node in static if storage_identity(traced(node)) not in changing}
@@ -106,7 +104,9 @@ class Freezer:
                 continue
             x, filters, bias, *settings = convolution.args
             given = filter(None, (filters, bias, weight, shift, mean, variance))
-            is_plain = not settings[3] and type(eps) is float and traced(filters).dtype != torch.float64
+            # In half precision, a folded filter would be rounded, and may even underflow. The norm then stays
+            # an epilogue, which computes in float32.
+            is_plain = not settings[3] and type(eps) is float and traced(filters).dtype == torch.float32
             if (
                 not is_plain
                 or not self.constants.issuperset(given)
@@ -116,7 +116,7 @@ class Freezer:
             vector = traced(filters).new_empty(traced(filters).size(0))
             scale = self.add(norm, folded_scale, weight, variance, eps, like=vector)
             filters = self.add(norm, folded_filters, filters, scale, like=traced(filters))
-            bias = self.add(norm, folded_bias, bias, mean, scale, shift, vector.dtype, like=vector)
+            bias = self.add(norm, folded_bias, bias, mean, scale, shift, like=vector)
             example = traced(results[0])
             results[0].replace_all_uses_with(
                 insert(norm, convolution.target, x, filters, bias, *settings, example=example)
@@ -163,7 +163,9 @@ class Freezer:
         self.spread()
         # The caller may change what is returned. A view costs nothing, and would keep its weight alive.
         returned = {
-            storage_identity(t) for t in tensors_at(*self.graph.output_node().all_input_nodes) if is_dense(t)
+            storage_identity(t)
+            for t in tensors_at(*self.graph.output_node().all_input_nodes)
+            if is_strided(t)
         }
         kept = []
         for node in reversed(self.graph.nodes):
@@ -173,7 +175,7 @@ class Freezer:
                 or self.constants.issuperset(node.users)
             ):
                 continue
-            if _is_view(node) or not is_dense(value := traced(node)) or storage_identity(value) in returned:
+            if _is_view(node) or not is_strided(value := traced(node)) or storage_identity(value) in returned:
                 self.constants.remove(node)
             else:
                 kept.append(node)

@@ -7,7 +7,14 @@ import torch
 from torch import fx
 
 from .._lowering.registry import DVM_OP_REGISTRY
-from .._torch import HigherOrderOperator, hint, is_dense, statically_known_true, storage_identity, tree_leaves
+from .._torch import (
+    HigherOrderOperator,
+    hint,
+    is_strided,
+    statically_known_true,
+    storage_identity,
+    tree_leaves,
+)
 from .contractions import arguments_of
 from .editing import erase_unused, insert
 from .origins import tensors_at
@@ -25,7 +32,7 @@ UPDATES_PART = "dvm_updates_part"
 
 
 def _storages(*nodes: fx.Node) -> set[int]:
-    return {storage_identity(tensor) for tensor in tensors_at(*nodes) if is_dense(tensor)}
+    return {storage_identity(tensor) for tensor in tensors_at(*nodes) if is_strided(tensor)}
 
 
 def _sharing(graph: fx.Graph) -> dict[int, list[fx.Node]]:
@@ -39,7 +46,7 @@ def _sharing(graph: fx.Graph) -> dict[int, list[fx.Node]]:
 
 def _keeps_layout(scatter: fx.Node) -> bool:
     old, new = (node.meta.get("val") for node in (scatter.all_input_nodes[0], scatter))
-    if not is_dense(old) or not is_dense(new):
+    if not is_strided(old) or not is_strided(new):
         return False
     pairs = zip((*old.stride(), old.storage_offset()), (*new.stride(), new.storage_offset()), strict=True)
     return all(statically_known_true(ours == theirs) for ours, theirs in pairs)

@@ -79,13 +79,14 @@ class Planner:
         describe: Describe,
         into: Sequence[int] = (),
         strides: Sequence[Shape] = (),
+        unfused: Plan | None = None,
     ) -> list[int]:
         """Returns the graph's new tensors. On the host, they can be written `into` existing ones.
 
-        `strides` are those that tracing predicts for the operands.
+        `strides` are those that tracing predicts for the operands. For `unfused`, see `DeviceLaunch`.
         """
         if graph.device != "cpu":
-            return self._compute_on_device(graph, operands, describe, strides)
+            return self._compute_on_device(graph, operands, describe, strides, unfused)
         inputs, steps, results = schedule.schedule(graph)
         known = dict(zip(inputs, operands, strict=True)) | dict(zip(results, into, strict=False))
 
@@ -116,7 +117,12 @@ class Planner:
         return self.call(torch.ops.aten.reshape.default, Ref(operands[0]), node.shape)
 
     def _compute_on_device(
-        self, graph: ir.Graph, operands: Sequence[int], describe: Describe, strides: Sequence[Shape]
+        self,
+        graph: ir.Graph,
+        operands: Sequence[int],
+        describe: Describe,
+        strides: Sequence[Shape],
+        unfused: Plan | None,
     ) -> list[int]:
         kernels = []
         for stage in Schedule(graph, vector_cores(graph.device)).stages:
@@ -127,7 +133,7 @@ class Planner:
         results, count = self.add(External()), sum(output.into is None for output in graph.outputs)
         layouts = (Layout(x.dtype, x.shape, each) for x, each in zip(graph.inputs, strides, strict=False))
         known = tuple(each if set(symbols_in(each)) <= set(graph.symbols) else None for each in layouts)
-        self.steps.append(plan.DeviceLaunch(graph, tuple(operands), results, tuple(kernels), known))
+        self.steps.append(plan.DeviceLaunch(graph, tuple(operands), results, tuple(kernels), known, unfused))
         return [self.call(operator.getitem, Ref(results), number) for number in range(count)]
 
     def _count(self, sizes: Shape) -> int:

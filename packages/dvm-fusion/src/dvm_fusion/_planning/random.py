@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from .._ir.philox import philox
-from .._torch import hint, is_dense, statically_known_true, tree_leaves
+from .._torch import hint, is_strided, statically_known_true, tree_leaves
 from .contractions import are_numbers, arguments_of
 from .editing import insert
 from .support import traced
@@ -78,7 +78,7 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def _is_plain(tensor: Any) -> bool:
-    if not is_dense(tensor) or not tensor.is_cpu:
+    if not is_strided(tensor) or not tensor.is_cpu:
         return False
     span = 1
     for dim in reversed(_memory_order(tensor)):

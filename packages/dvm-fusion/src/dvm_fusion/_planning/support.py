@@ -18,7 +18,7 @@ from .._lowering.lower import Lowerer, why_unregistered
 from .._lowering.registry import DVM_OP_REGISTRY, info_of
 from .._options import Options
 from .._targets.devices import check_for
-from .._torch import hint, is_dense, statically_known_true, storage_identity, tree_leaves
+from .._torch import hint, is_strided, statically_known_true, storage_identity, tree_leaves
 from .dropout import draw_dropout_mask
 from .symbols import Symbols
 
@@ -119,7 +119,7 @@ class Support:
     def _classify(self, node: fx.Node) -> None:
         # Such a scatter keeps its operand's offset, although tracing does not always say so.
         inherits = node.target in _SCATTERS and node.args[0] in self._at_offset
-        offset = own.storage_offset() if is_dense(own := node.meta.get("val")) else 0
+        offset = own.storage_offset() if is_strided(own := node.meta.get("val")) else 0
         if inherits or not statically_known_true(offset == 0):
             self._at_offset.add(node)
         for arg in node.all_input_nodes:
@@ -135,7 +135,7 @@ class Support:
         elif node.target is COPY_INTO:
             if role is Role.FUSED:
                 self._copies[node.all_input_nodes[0]] = node
-        elif role is Role.OTHER and is_dense(value := node.meta.get("val")):
+        elif role is Role.OTHER and is_strided(value := node.meta.get("val")):
             self._storage_users[storage_identity(value)] += 1
 
     def _role(self, node: fx.Node) -> Role:

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from .._lowering.registry import info_of
-from .._torch import SYMBOLIC, expression, is_dense, tree_leaves
+from .._torch import SYMBOLIC, expression, is_strided, tree_leaves
 
 
 class Binding(NamedTuple):
@@ -21,7 +21,7 @@ def _readable(node: fx.Node) -> Iterable[tuple[Any, Binding]]:
     value = node.meta.get("val")
     if isinstance(value, SYMBOLIC):
         yield value, Binding(node)
-    elif is_dense(value):
+    elif is_strided(value):
         for method in ("size", "stride"):
             for dim, number in enumerate(getattr(value, method)()):
                 yield number, Binding(node, method, dim)

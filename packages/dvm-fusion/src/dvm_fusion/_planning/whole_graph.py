@@ -17,7 +17,7 @@ from .._ir.plan import Binding, Buffer, Contraction, External, Launch, Layout, O
 from .._ir.sizes import canonical
 from .._lowering.lower import traced_size
 from .._options import Options
-from .._torch import hint, is_dense, mutates
+from .._torch import hint, is_strided, mutates
 from .contractions import Found, Mod, find_contraction
 from .flex import FLEX_ATTENTION, find_flex_attention
 from .in_place import UPDATES_PART
@@ -38,14 +38,20 @@ _BORROWING = frozenset(
     _scaled_dot_product_flash_attention_for_cpu_backward addmm avg_pool2d avg_pool2d_backward baddbmm bmm
     convolution convolution_backward cumprod cumsum embedding_dense_backward index_add index_copy index_put
     max_pool2d_with_indices max_pool2d_with_indices_backward mm mv native_group_norm_backward renorm scatter
-    scatter_add sort topk upsample_bilinear2d upsample_nearest2d""".split()
+    scatter_add sort topk upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest2d
+    upsample_trilinear3d""".split()
 )
 
 
 def _borrows(node: fx.Node) -> bool:
     is_known = getattr(node.target, "namespace", "") == "aten" and label(node) in _BORROWING
     tensors = tensors_at(node, *node.all_input_nodes) if is_known else ()
-    return is_known and not mutates(node.target) and all(is_dense(t) and t.is_cpu for t in tensors)
+    return is_known and not mutates(node.target) and all(is_strided(t) and t.is_cpu for t in tensors)
+
+
+def _unfused(group: Group, inputs: Sequence[fx.Node], symbols: Sequence[Any]) -> Plan:
+    """It returns the group's results, and then the inputs that it has updated."""
+    return unfused_plan(inputs, symbols, [*group.outputs, *(n for n in group.nodes if n.target is COPY_INTO)])
 
 
 class GraphPlanner:
@@ -68,7 +74,7 @@ class GraphPlanner:
 
     def layout(self, node: fx.Node, known_before: fx.Node | None = None) -> Layout | None:
         example = node.meta.get("val")
-        if not is_dense(example) or not example.is_cpu:
+        if not is_strided(example) or not example.is_cpu:
             return None
         if not self.support.symbols.known_for([*example.shape, *example.stride()], known_before or node.next):
             return None
@@ -111,6 +117,10 @@ class GraphPlanner:
             self.values[view] = self.planner.call(view.target, source, *args, kwargs=kwargs)
         return Ref(self.values[node])
 
+    def operand(self, node: fx.Node) -> int:
+        """A kernel's operand. One that a contraction was to read through has not been computed yet."""
+        return self.values[node] if node in self.values else int(self.argument(node).value)
+
     def attribute(self, node: fx.Node) -> Any:
         value = operator.attrgetter(str(node.target))(self.module)
         if not isinstance(value, fx.GraphModule) or not _CONTROL_FLOW.issuperset(map(label, node.users)):
@@ -122,14 +132,16 @@ class GraphPlanner:
     def add_region(self, start: int, group: Group, inputs: list[fx.Node], symbols: Sequence[Any]) -> None:
         copies = [node for node in group.nodes if node.target is COPY_INTO]
         outputs = tuple(map(self.argument, [*group.outputs, *(copy.all_input_nodes[0] for copy in copies)]))
-        reference = unfused_plan(inputs, symbols, [*group.outputs, *copies])
+        reference = _unfused(group, inputs, symbols)
         origin = origin_of(kernel_name(self.options.backend, map(label, group.nodes)), group.nodes)
         arguments = (*map(self.argument, inputs), *symbols)
         self.regions.append(Region(start, len(self.planner.steps), arguments, outputs, reference, origin))
 
     def add_group(self, group: Group) -> None:
-        lowered, start, counted = lower_group(group, self.support), len(self.planner.steps), set()
-        graph, operands = lowered.graph, [self.values[node] for node in lowered.inputs]
+        lowered, counted = lower_group(group, self.support), set()
+        graph, operands = lowered.graph, [self.operand(node) for node in lowered.inputs]
+
+        start = len(self.planner.steps)
 
         def describe(origin: Origin, computed: Sequence[ir.Node]) -> Origin:
             numbers = sorted({graph.origins[node] for node in computed if node in graph.origins})
@@ -139,7 +151,8 @@ class GraphPlanner:
             return origin_of(origin.name, nodes, origin.bytes_moved, unfused if nodes else origin.bytes_moved)
 
         strides = [tuple(map(traced_size, traced(node).stride())) for node in lowered.inputs]
-        results = self.planner.compute(graph, operands, describe, strides=strides)
+        unfused = None if graph.device == "cpu" else _unfused(group, lowered.inputs, graph.symbols)
+        results = self.planner.compute(graph, operands, describe, strides=strides, unfused=unfused)
         self.values.update(zip(group.outputs, results, strict=True))
         if self.options.check:
             self.add_region(start, group, lowered.inputs, graph.symbols)
@@ -198,7 +211,7 @@ class GraphPlanner:
     def add_update(self, node: fx.Node, update: Update) -> None:
         start, moved = len(self.planner.steps), 2 * bytes_of(*update.operands[1:])
         origin = origin_of(kernel_name(self.options.backend, [label(node) or "copy"]), [node], moved, moved)
-        operands = tuple(self.values[each] for each in update.operands)
+        operands = tuple(self.operand(each) for each in update.operands)
         self.planner.steps.append(Launch(update.kernel, operands, origin))
         self.support.roles[node] = Role.FUSED
         del self.support.reasons[node]

@@ -12,7 +12,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
-from dvm_fusion._extension import Handover, decompositions, make_plan, protecting_updates, serialize
+from dvm_fusion._extension import Handover, decompositions, make_plan, operators_as_in_eager, serialize
 
 from .._options import Options
 from .._runtime import load, load_saved
@@ -51,14 +51,20 @@ def _compile_graph(
     # compile_fx's own stand-in for the table cannot be hashed, which would switch the graph cache off.
     kwargs["get_decomp_fn"] = decompositions
     function_of = handover.offer(module)
-    planning = PlanningPass(module, options, is_training=not kwargs.get("is_inference"))
+    planning = PlanningPass(
+        module, options, handover.weights_to_freeze(options), is_training=not kwargs.get("is_inference")
+    )
     passes = [*get_custom_graph_passes(config.post_grad_custom_post_pass), planning]
     disabled = f"{config.disabled_passes} {_LATE_PASSES}"
 
     def compile_with(**settings: Any) -> Any:
         settings.update(post_grad_custom_post_pass=passes, disabled_passes=disabled)
         # AOTAutograd must not take the strides of the plan's text for those of the graph's results.
-        with config.patch(settings), torch._guards.TracingContext.report_output_strides():
+        with (
+            config.patch(settings),
+            operators_as_in_eager(),
+            torch._guards.TracingContext.report_output_strides(),
+        ):
             return compile_fx_inner(module, *args, **kwargs)
 
     if not hasattr(compiled := compile_with(), "current_callable"):  # a graph with no calls is not compiled
@@ -91,7 +97,7 @@ def inductor_npu(
     given = {name: value for name, value in (options or {}).items() if name not in settings}
     handover = Handover(module, inputs, load_saved, given, mode)
     # That cache can replay a stale Python float. The graph cache below it is safe, and stays on.
-    with autograd_config.patch(enable_autograd_cache=False), protecting_updates(module), handover.tracing():
+    with autograd_config.patch(enable_autograd_cache=False), handover.tracing():
         compile_graph = functools.partial(_compile_graph, own, handover)
         compiled: Any = compile_fx(module, inputs, compile_graph, settings | _REQUIRED, decompositions())
     # It comes wrapped to keep Dynamo out, which Dynamo sees to again. Each wrapper costs microseconds.

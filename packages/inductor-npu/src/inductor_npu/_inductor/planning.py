@@ -18,7 +18,7 @@ from torch._inductor.fx_passes.post_grad import decompose_auto_functionalized
 from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dvm_fusion._extension import make_plan, plan, registry, serialize, weights_to_freeze
+from dvm_fusion._extension import make_plan, plan, registry, serialize
 
 from .._options import Options
 from .._summary import Summary, add_to_total
@@ -51,10 +51,12 @@ def _replace_by_text(graph: fx.Graph, text: str) -> None:
 
 
 class PlanningPass(CustomGraphPass):
-    def __init__(self, module: fx.GraphModule, options: Options, *, is_training: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, options: Options, weights: tuple[int, ...], *, is_training: bool
+    ) -> None:
         self._module, self._options, self._is_training = module, options, is_training
         self._objects: list[Any] = []
-        self._weights = weights_to_freeze(options)
+        self._weights = weights
 
     def __call__(self, graph: fx.Graph) -> None:
         if graph.owning_module is not self._module:  # a body, which is planned with the graph that calls it

@@ -1,13 +1,11 @@
 """Finding and running the C++ compiler."""
 
-import contextlib
 import functools
 import hashlib
 import os
 import platform
 import shlex
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -17,27 +15,19 @@ from dvm_fusion._extension import flags
 from .._version import __version__
 
 _HEADER_FOLDERS = (flags.HEADERS, Path(__file__).parent)
-_running: dict[int, int] = {}  # each compiler's process group, and the process that started it
 
 
 class CannotCompile(RuntimeError):
     pass
 
 
-def _let_the_model_come_first(group: int) -> None:
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, group, 19)
-        # Linux may share the cores among sessions first, and then among their processes.
-        Path(f"/proc/{group}/autogroup").write_text("19")
-
-
 class Compiler(NamedTuple):
     command: tuple[str, ...]
     fingerprint: str  # of all besides the source that decides what comes out
 
-    def build(self, source: Path, library: Path, *, is_waited_for: bool = False) -> None:
+    def build(self, source: Path, library: Path) -> None:
         includes = [f"-I{folder}" for folder in _HEADER_FOLDERS]
-        process = subprocess.Popen(
+        done = subprocess.run(
             [*self.command, *includes, str(source), "-o", str(library)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -46,26 +36,11 @@ class Compiler(NamedTuple):
             errors="replace",
             # What a killed compiler leaves is ours to remove.
             env=os.environ | {"TMPDIR": str(library.parent)},
-            start_new_session=True,
         )
-        _running[process.pid] = os.getpid()
-        try:
-            if not is_waited_for:
-                _let_the_model_come_first(process.pid)
-            messages = process.communicate()[0]
-        finally:
-            del _running[process.pid]
-        if process.returncode:
+        if done.returncode:
             raise CannotCompile(
-                f"{self.command[0]} failed with status {process.returncode}: {messages[-2000:]}"
+                f"{self.command[0]} failed with status {done.returncode}: {done.stdout[-2000:]}"
             )
-
-
-def stop_compilers() -> None:
-    for group, parent in list(_running.items()):
-        if parent == os.getpid():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(group, signal.SIGKILL)
 
 
 def find_compiler(isa: str) -> Compiler:

@@ -7,8 +7,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from dvm_fusion._extension import vm
 
 from .._checks import Launch, with_copied_outputs
@@ -107,7 +105,7 @@ class NpuInductorAutoTuneKernel(NpuInductorKernel):
 
         The arguments that a launch writes are copied first, so `args` stay as they are.
         """
-        setting = f"{torch.get_num_threads()}-threads"
+        setting = f"{vm.pool_threads()}-threads"
         result = self._stored(setting)
         if result is None:
             try:

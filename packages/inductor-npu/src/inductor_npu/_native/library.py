@@ -13,7 +13,6 @@ from pathlib import Path
 
 from .._cache import Cache
 from .._spec import KernelSpec
-from .background import is_waited_for_at_exit
 from .codegen import Generated, generate
 from .compiler import CannotCompile, find_compiler
 
@@ -57,7 +56,7 @@ def _private_cache(problem: str) -> Cache:
 
 
 def _usable_cache() -> Cache:
-    cache = Cache(give_up=is_waited_for_at_exit)
+    cache = Cache()
     try:
         cache.prepare()
     except OSError as problem:
@@ -69,10 +68,9 @@ def load_library(spec: KernelSpec) -> Library:
     """From the cache, or else by compiling it."""
     compiler, generated = find_compiler(spec.options.isa), generate(spec)
     key = hashlib.sha256(f"{compiler.fingerprint}\n{generated.source}".encode()).hexdigest()[:40]
-    build = functools.partial(compiler.build, is_waited_for=spec.options.tier == "native")
     try:
         cache = _usable_cache()
-        with cache.library(key, generated.source, build) as path:
+        with cache.library(key, generated.source, compiler.build) as path:
             exports = _loaded.get(path) or _loaded.setdefault(path, Exports(path))
     except OSError as error:
         raise CannotCompile(f"a library could not be built or loaded: {error}") from error

@@ -86,8 +86,12 @@ PyObject* translating_errors(PyObject* name, Body body) {
   } catch (const Error& error) {
     PyErr_Format(error.type == Error::kTypeError ? PyExc_TypeError : PyExc_ValueError, "%V: %s", name, "dvm",
                  error.message.c_str());
+  } catch (const OutOfMemory& error) {
+    PyErr_Format(PyExc_MemoryError, "%V: %s", name, "dvm", error.message.c_str());
   } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
+    PyErr_Format(PyExc_MemoryError, "%V: the system has no memory left for a kernel to work in", name, "dvm");
+  } catch (const Interrupted&) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
   } catch (const PythonError&) {
   }
   return nullptr;

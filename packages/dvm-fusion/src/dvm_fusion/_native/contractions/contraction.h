@@ -74,13 +74,12 @@ inline thread_local Scratch microkernel_scratch;
 // `work` takes a thread's queue, and so many floats of scratch memory.
 template <class Work>
 void run_tasks(const Execution& execution, int64_t threads, int64_t tasks, int64_t floats, Work work) {
-  std::atomic<bool> has_memory{true};
-  const bool ran = share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
+  share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
     auto* const scratch = reinterpret_cast<float*>(microkernel_scratch.reserve(4.0 * floats));
-    scratch ? work(queue, scratch) : has_memory.store(false);
+    if (!scratch) throw std::bad_alloc();
+    work(queue, scratch);
     microkernel_scratch.trim();
   });
-  if (!ran || !has_memory) throw std::bad_alloc();
 }
 
 }  // namespace dvm

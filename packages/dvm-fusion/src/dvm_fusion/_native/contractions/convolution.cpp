@@ -34,11 +34,11 @@ std::vector<char> make_contiguous(Images& filters) {
   return copy;
 }
 
-// Windows of one tap that need no padding are the pixels of a smaller image.
+// Windows of one tap are the pixels of a smaller image, unless some lie in the padding before or after it.
 std::optional<int64_t> plain_pixel_stride(Images in, const Windows& windows) {
   int axis = 2;
   for (const Slide& slide : {windows.down, windows.along}) {
-    if (slide.taps != 1 || slide.padding) return std::nullopt;
+    if (slide.taps != 1 || slide.padding || slide.reach(slide.places) > in.sizes[axis]) return std::nullopt;
     in.sizes[axis] = slide.places, in.strides[axis++] *= slide.step;
   }
   return in.pixel_stride();

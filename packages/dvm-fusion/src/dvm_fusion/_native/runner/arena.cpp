@@ -18,7 +18,10 @@ std::vector<std::shared_ptr<Arena>> idle;  // the one used last, and so likelies
 
 Arena::Arena(int64_t bytes) : capacity(bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
+  if (memory == MAP_FAILED)
+    throw OutOfMemory{"the system refused " + std::to_string(bytes) +
+                      " bytes for the arena, which holds a graph's intermediate values. Use smaller inputs, or lower "
+                      "the option 'arena_mb'"};
   base = static_cast<char*>(memory);
 }
 

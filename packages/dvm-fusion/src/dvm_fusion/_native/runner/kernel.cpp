@@ -54,7 +54,7 @@ struct HostStream : Stream {
       const Kernel& kernel = *self.library.kernel;
       const TilingData& choice = self.library.tiling;
       Execution execution = on_torch_threads();
-      if (choice.threads == 1) execution.parallel_for = nullptr;
+      if (choice.threads == 1) execution.parallel = nullptr;
       execution.always_parallel = choice.threads == 2;
       execution.sweeps = sweeps;
       run(kernel, tiling_for(kernel.program, self.cache, sizes, self.arguments.layouts.data(), choice.tile), tensors,

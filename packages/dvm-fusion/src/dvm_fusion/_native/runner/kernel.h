@@ -1,7 +1,6 @@
 // A loop kernel in the VM, and one launch of it.
 #pragma once
 
-#include <limits>
 #include <optional>
 
 #include "bridge/torch.h"
@@ -25,11 +24,7 @@ struct Kernel {
   std::shared_ptr<const Library> library{};  // if set, a plan launches this instead
   int64_t profiler_switches = 0;             // how many of them this kernel's library has been told of
 
-  // Once its launches have taken this long and been this many, a plan leaves them to Python.
-  double seconds_until_diverted = std::numeric_limits<double>::infinity();
-  int64_t launches_until_diverted = 0;
-  bool is_timed() const { return seconds_until_diverted != std::numeric_limits<double>::infinity(); }
-  bool is_diverted() const { return seconds_until_diverted <= 0 && launches_until_diverted <= 0; }
+  bool is_diverted = false;  // a plan leaves its launches to Python
 };
 
 // Compiled code for a kernel. See vm/library.h.

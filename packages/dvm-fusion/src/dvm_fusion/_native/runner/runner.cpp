@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <optional>
 
 #include "contractions/fused.h"
@@ -56,8 +55,10 @@ struct Call {
 
   // Up to the next step that needs torch.
   void run_stretch(const std::vector<Step>& steps) {
-    for (needs_torch = false; !needs_torch && position < steps.size(); position += !(needs_torch && is_in_team))
+    for (needs_torch = false; !needs_torch && position < steps.size(); position += !(needs_torch && is_in_team)) {
+      checked(PyErr_CheckSignals());  // as Python does between two of eager's ops
       std::visit(*this, steps[position]);
+    }
   }
 
   // A stretch gets a team if it went parallel often enough in the last call.
@@ -171,15 +172,8 @@ struct Call {
   }
 
   void launch_alone(const LaunchKernel& step, Context::Tilings& tilings) {
-    Kernel& kernel = *step.kernel;
-    if (kernel.is_diverted()) return divert(step);
-    in_the_name_of(kernel.name.get(), [&] {
-      if (!kernel.is_timed()) return launch_natively(step, tilings);
-      const auto start = std::chrono::steady_clock::now();
-      launch_natively(step, tilings);
-      kernel.seconds_until_diverted -= std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      --kernel.launches_until_diverted;
-    });
+    if (step.kernel->is_diverted) return divert(step);
+    in_the_name_of(step.kernel->name.get(), [&] { launch_natively(step, tilings); });
   }
 
   void operator()(const LaunchKernel& step) { launch_alone(step, context.steps[position].kernel); }
@@ -198,7 +192,7 @@ struct Call {
     Positions operands;
     for (size_t k = 0; k < tilings.size(); ++k) {
       const LaunchKernel& each = step.launches[k];
-      if (each.kernel->is_diverted()) {
+      if (each.kernel->is_diverted) {
         divert(each);
         continue;
       }
@@ -207,19 +201,13 @@ struct Call {
     }
     std::optional<ProfilerRange> range;
     if (profiled && !stack.empty()) range.emplace(kernels[0]->name.get(), tensors(operands).get());
-    const auto start = std::chrono::steady_clock::now();
     const std::vector<Failure> failures = launch(stack);
-    const double rate =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / work_of(stack);
     borrowed_copies.clear(), borrowed_libraries.clear();
-    for (size_t k = 0; k < stack.size(); ++k) {
-      raise_any(*kernels[k], failures[k]);
-      kernels[k]->seconds_until_diverted -= rate * stack[k].tiling->work, --kernels[k]->launches_until_diverted;
-    }
+    for (size_t k = 0; k < stack.size(); ++k) raise_any(*kernels[k], failures[k]);
   }
 
-  // A prologue, an epilogue or a mod. It is launched alone unless the contraction splits it, and while it is being
-  // timed.
+  // A prologue, an epilogue or a mod. It is launched alone unless the contraction splits it, and while it is
+  // diverted.
   struct Neighbour {
     Call& call;
     const std::optional<LaunchKernel>& step;
@@ -227,7 +215,7 @@ struct Call {
     std::optional<Fused> fused{};
 
     Fused* offer() {
-      if (!step || step->kernel->is_timed()) return nullptr;
+      if (!step || step->kernel->is_diverted) return nullptr;
       return &fused.emplace(call.make_ready(*step, tilings));
     }
 

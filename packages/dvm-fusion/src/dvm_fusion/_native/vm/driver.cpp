@@ -19,11 +19,10 @@ void run_tasks(Launch& launch, int64_t tasks, double work) {
   const Execution& execution = launch.execution;
   const double worthwhile = launch.program.is_serial() ? 1 : execution.always_parallel ? tasks : work / kWorkPerThread;
   const int64_t threads = threads_for(execution, worthwhile);
-  const bool ran = share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
+  share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
     Worker worker(launch);
     for (int64_t task; worker.healthy() && queue.take(task);) worker.run_task(task);
   });
-  if (!ran) launch.fail({Fault::kOutOfMemory});
 }
 
 void merge_chunks(const Launch& launch, const Section& sweep) {
@@ -91,7 +90,7 @@ std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& e
     ends.push_back(tasks);
   }
   const int64_t threads = threads_for(execution, work_of(stack) / kWorkPerThread);
-  const bool ran = share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
+  share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
     std::optional<Worker> worker;
     for (int64_t task, first = 0, end = 0; queue.take(task);) {
       if (task < first || task >= end) {
@@ -103,7 +102,7 @@ std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& e
     }
   });
   std::vector<Failure> failures;
-  for (Launch& launch : launches) failures.push_back(ran ? finish(launch) : Failure{Fault::kOutOfMemory});
+  for (Launch& launch : launches) failures.push_back(finish(launch));
   return failures;
 }
 

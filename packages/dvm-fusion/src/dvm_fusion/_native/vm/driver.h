@@ -6,13 +6,13 @@
 
 namespace dvm {
 
-// The signature of torch_parallel_for.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
-                                void* context);
+// Calls `body` for member 0 on this thread, and for each other member on a thread of its own, if there is one for it.
+using ParallelBody = void (*)(int64_t member, void* context);
+using Parallel = void (*)(int64_t members, ParallelBody body, void* context);
 
 // How to run a tiling. None of it bears on the result.
 struct Execution {
-  ParallelFor parallel_for;  // null: on the calling thread alone
+  Parallel parallel;  // null: on the calling thread alone
   int64_t (*threads)() = nullptr;
   bool always_parallel = false;
   const CompiledSweep* sweeps = nullptr;

@@ -18,6 +18,13 @@ struct Error {
   std::string message;
 };
 
+struct OutOfMemory {
+  std::string message;
+};
+
+// Thrown out of a launch that the user has stopped.
+struct Interrupted {};
+
 // Where a register or an access lives: once per launch, once per parallel point, or once per element.
 enum class Scope : int8_t { kUniform, kRow, kSweep };
 

@@ -6,11 +6,16 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+#include <utility>
 
 #include "vm/driver.h"
 #include "vm/scratch.h"
 
 namespace dvm {
+
+// Asked between the tasks of a launch, by the thread that started it. May be null.
+inline bool (*is_interrupted)() = nullptr;
 
 class Shares {
  public:
@@ -23,9 +28,11 @@ class Shares {
   // One thread's way through the shares.
   class Queue {
    public:
-    Queue(Shares& all, int64_t own) : all_(all), share_(own), end_(all.start(own + 1)), left_(all.count_) {}
+    Queue(Shares& all, int64_t own)
+        : all_(all), share_(own), end_(all.start(own + 1)), left_(all.count_), polls_(!own && is_interrupted) {}
 
     bool take(int64_t& task) {
+      if (polls_ && std::exchange(has_begun_, true) && is_interrupted()) all_.cancel();
       while (left_ && (task = all_.shares_[share_].next.fetch_add(1, std::memory_order_relaxed)) >= end_)
         --left_, share_ = (share_ + 1) % all_.count_, end_ = all_.start(share_ + 1);
       return left_;
@@ -36,40 +43,58 @@ class Shares {
    private:
     Shares& all_;
     int64_t share_, end_, left_;
+    const bool polls_;
+    bool has_begun_ = false;
   };
 
+  bool is_cancelled() const { return is_cancelled_; }
+
  private:
+  void cancel() {
+    is_cancelled_ = true;
+    for (int64_t s = 0; s < count_; ++s) shares_[s].next.store(tasks_, std::memory_order_relaxed);
+  }
+
   int64_t start(int64_t share) const { return tasks_ / count_ * share + std::min(share, tasks_ % count_); }
 
   const int64_t tasks_, count_;
+  bool is_cancelled_ = false;
   struct alignas(kCacheLine) {
     std::atomic<int64_t> next;
   } shares_[kMost];
 };
 
 inline int64_t threads_for(const Execution& execution, double worthwhile) {
-  if (worthwhile < 2 || !execution.parallel_for) return 1;
+  if (worthwhile < 2 || !execution.parallel) return 1;
   return int64_t(std::min({double(execution.threads()), worthwhile, double(Shares::kMost)}));
 }
 
 inline thread_local int64_t parallel_launches = 0;  // that this thread has made
 
-// Each thread calls `work` with its queue. False if the threads could not be started.
+// Each thread calls `work` with its queue. What one of them throws is thrown here, once all have ended.
 template <class Work>
-bool share_out(const Execution& execution, int64_t threads, int64_t tasks, Work work) {
-  if (!tasks) return true;
+void share_out(const Execution& execution, int64_t threads, int64_t tasks, Work work) {
+  if (!tasks) return;
   threads = std::min(threads, tasks);
   parallel_launches += threads > 1;
   struct Context {
     Shares shares;
     Work& work;
+    std::atomic<bool> has_failed{false};
+    std::exception_ptr error{};
   } context{{tasks, threads}, work};
-  const auto start = [](int64_t own, int64_t, void* erased) {
+  const auto start = [](int64_t own, void* erased) {
     Context& all = *static_cast<Context*>(erased);
-    Shares::Queue queue(all.shares, own);
-    all.work(queue);
+    try {
+      Shares::Queue queue(all.shares, own);
+      all.work(queue);
+    } catch (...) {
+      if (!all.has_failed.exchange(true)) all.error = std::current_exception();
+    }
   };
-  return threads == 1 ? (start(0, 1, &context), true) : !execution.parallel_for(0, threads, 1, start, &context);
+  threads == 1 ? start(0, &context) : execution.parallel(threads, start, &context);
+  if (context.shares.is_cancelled()) throw Interrupted{};
+  if (context.error) std::rethrow_exception(context.error);
 }
 
 }  // namespace dvm

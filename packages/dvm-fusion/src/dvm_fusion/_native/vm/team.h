@@ -1,13 +1,15 @@
-// Threads that stay together for many launches, inside one parallel region of torch's.
+// Threads that stay together for many launches, inside one parallel region.
 //
 // The calling thread leads: it prepares each launch, and offers the others their shares. It never waits for one
-// that has not begun, since a queue goes through all the shares anyway.
+// that has not begun, since each thread's queue goes through all the shares anyway.
 #pragma once
 
 #include <strings.h>
 
+#include <chrono>
+#include <condition_variable>
 #include <cstdlib>
-#include <thread>
+#include <mutex>
 
 #include "vm/callers.h"
 #include "vm/shares.h"
@@ -16,7 +18,7 @@ namespace dvm {
 
 class Team {
  public:
-  // `lead` must not throw.
+  // `lead` runs on the calling thread, and must not throw.
   template <class Lead>
   static void run(const Execution& pool, Lead lead) {
     const int64_t size = threads_for(pool, Shares::kMost);
@@ -24,15 +26,12 @@ class Team {
     struct Context {
       Team team;
       Lead& lead;
-      std::thread::id leader = std::this_thread::get_id();
     } context{Team(size), lead};
-    const auto start = [](int64_t member, int64_t, void* erased) {
+    const auto start = [](int64_t member, void* erased) {
       Context& all = *static_cast<Context*>(erased);
-      if (std::this_thread::get_id() != all.leader) return all.team.follow(member);
-      if (!all.team.is_over_) all.team.led_by(all.lead);
+      member ? all.team.follow(member) : all.team.led_by(all.lead);
     };
-    pool.parallel_for(0, size, 1, start, &context);
-    if (!context.team.is_over_) lead();  // the threads could not be started
+    pool.parallel(size, start, &context);
   }
 
   // The team that this thread leads, or else the pool.
@@ -52,58 +51,83 @@ class Team {
     led_ = this;
     lead();
     led_ = nullptr, is_over_ = true;
+    wake_sleepers();
   }
 
-  // Some milliseconds, since to yield is to lose the core for as long, even to a nice process.
-  static int spins_before_yielding() {
+  // Long enough to bridge the gap between two launches. Any longer would only use up a core that others may need.
+  static std::chrono::microseconds longest_spin() {
     const char* policy = std::getenv("OMP_WAIT_POLICY");
-    return policy && !strcasecmp(policy, "passive") ? 0 : 200000;
+    return std::chrono::microseconds(policy && !strcasecmp(policy, "passive") ? 0 : 300);
   }
 
+  // Spins for a while, and then sleeps. Whoever makes `ready` true calls `wake_sleepers`.
   template <class Ready>
-  static void wait_until(Ready ready) {
-    static const int most_spins = spins_before_yielding();
-    for (int spins = 0; !ready(); spins += spins < most_spins) {
-      if (spins == most_spins) std::this_thread::yield();
+  void wait_until(Ready ready) {
+    if (ready()) return;
+    static const auto spin = longest_spin();
+    for (const auto end = std::chrono::steady_clock::now() + spin; std::chrono::steady_clock::now() < end;) {
+      for (int turn = 0; turn < 32; ++turn) {
+        if (ready()) return;
 #if defined(__x86_64__)
-      __builtin_ia32_pause();
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
 #endif
+      }
     }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    changed_.wait(lock, ready);
+    --sleepers_;
+  }
+
+  // The two fences ensure that either the sleeper sees the change, or this thread sees the sleeper.
+  void wake_sleepers() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (!sleepers_.load(std::memory_order_relaxed)) return;
+    mutex_.lock(), mutex_.unlock();  // a sleeper holds it from its last check until it is asleep
+    changed_.notify_all();
   }
 
   static bool change(std::atomic<State>& state, State from, State to) {
     return state.load(std::memory_order_acquire) == from && state.compare_exchange_strong(from, to);
   }
 
-  static int32_t launch(int64_t, int64_t shares, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
+  static void launch(int64_t shares, ParallelBody body, void* context) {
     Team& team = *led_;
     team.body_ = body, team.context_ = context;
     for (int64_t member = 1; member < shares; ++member)
       team.members_[member].state.store(kOffered, std::memory_order_release);
-    body(0, 1, context);
+    team.wake_sleepers();
+    body(0, context);
     for (int64_t member = 1; member < shares; ++member) {
       std::atomic<State>& state = team.members_[member].state;
-      if (!change(state, kOffered, kIdle)) wait_until([&] { return state.load(std::memory_order_acquire) == kIdle; });
+      if (!change(state, kOffered, kIdle))
+        team.wait_until([&] { return state.load(std::memory_order_acquire) == kIdle; });
     }
-    return 0;
   }
 
-  // It leaves early if another caller needs its core.
+  // A follower leaves early if another caller needs its core.
   void follow(int64_t member) {
     std::atomic<State>& state = members_[member].state;
     for (bool leaves = false;;) {
       wait_until(
           [&] { return change(state, kOffered, kBusy) || (leaves = is_over_ || member >= Callers::share_of(size_)); });
       if (leaves) return;
-      body_(member, member + 1, context_);
+      body_(member, context_);
       state.store(kIdle, std::memory_order_release);
+      wake_sleepers();
     }
   }
 
   static inline thread_local Team* led_ = nullptr;
   const int64_t size_;
   std::atomic<bool> is_over_{false};
-  void (*body_)(int64_t, int64_t, void*) = nullptr;
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  ParallelBody body_ = nullptr;
   void* context_ = nullptr;
   struct alignas(kCacheLine) {
     std::atomic<State> state;

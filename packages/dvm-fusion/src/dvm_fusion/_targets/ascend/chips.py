@@ -55,6 +55,7 @@ class Chip:
     name: str
     has_int64: bool
     limits_matmul_rows: bool
+    approximates_gelu: bool  # eager uses the tanh formula by default, whatever `approximate` says
 
     def check_dtype(self, dtype: torch.dtype) -> None:
         if dtype not in (*METHODS, *HALVES) or (dtype == torch.int64 and not self.has_int64):
@@ -100,9 +101,14 @@ class Chip:
 
 def chip_for(soc_version: int) -> Chip:
     if 220 <= soc_version < 240 or 250 <= soc_version < 260:
-        return Chip("A2" if soc_version < 240 else "A3", has_int64=True, limits_matmul_rows=True)
+        return Chip(
+            "A2" if soc_version < 240 else "A3",
+            has_int64=True,
+            limits_matmul_rows=True,
+            approximates_gelu=True,
+        )
     if 260 <= soc_version < 270:
-        return Chip("A5", has_int64=False, limits_matmul_rows=False)
+        return Chip("A5", has_int64=False, limits_matmul_rows=False, approximates_gelu=False)
     raise Unsupported(f"DVM runs on the A2, A3 and A5 chips, and this one has SoC version {soc_version}")
 
 

@@ -15,6 +15,8 @@ from .chips import fits_a_scalar
 from .levels import is_loaded
 from .stages import Place, Schedule, Stage
 
+Loader = Callable[[], Callable[..., Any]]
+
 
 def _viewed(x: torch.Tensor, shape: Sequence[int], index: Sequence[Any]) -> torch.Tensor:
     strides, offset = [0] * len(shape), x.storage_offset()
@@ -46,9 +48,17 @@ def _made(node: Node, shape: Sequence[int], index: Sequence[Any], *operands: tor
 class AscendProgram:
     """Takes the graph's inputs and then the values of its symbols, and returns a tuple of its new tensors."""
 
-    def __init__(self, graph: Graph, on_host: Callable[[], Callable[..., Any]]) -> None:
-        """`on_host` gives the same program for CPU tensors. DVM gets no empty tensor or wide integer."""
+    def __init__(self, graph: Graph, on_host: Loader, unfused: Loader | None = None) -> None:
+        """`on_host` gives the same program for CPU tensors, since DVM gets no empty tensor or wide integer.
+
+        `unfused` gives the graph's ops as calls of ATen. Some of torch_npu's kernels return other dtypes or
+        shapes than tracing predicts, and DVM would read such a tensor without a check.
+        """
         self.graph, self.on_host, self._device = graph, on_host, torch.device(graph.device)
+        self._unfused = unfused
+        used = {*ir.in_order(output.node for output in graph.outputs)}
+        updated = {output.into for output in graph.outputs}
+        self._operands = [(at, x) for at, x in enumerate(graph.inputs) if x in used or at in updated]
         chip, nodes = runtime.current_chip(), graph.nodes()
         for node in ir.in_order(output.node for output in graph.outputs):
             chip.check(node)
@@ -90,16 +100,20 @@ class AscendProgram:
                 "kernels at each launch. Pass dynamic=False to torch.compile, or dyn_shape=False to @kernel"
             )
         sizes, scalars, views, places, layouts = self._numbers(args[len(graph.inputs) :])
-        if 0 in sizes or not all(map(fits_a_scalar, scalars)):
-            return self._run_on_host(args)
         numbers = dict(zip((*self._sizes, *self._scalars), (*sizes, *scalars), strict=True))
         view_of, place_of = (
             dict(zip(self._nodes, views, strict=True)),
             dict(zip(self._places, places, strict=True)),
         )
+        for position, node in self._operands:
+            x, (shape, _) = args[position], view_of[node]
+            if x is None or (x.dtype, x.shape, x.device) != (node.dtype, shape, self._device):
+                return self._run_unfused(args, position, ir.type_text(node.dtype, shape))
+        if 0 in sizes or not all(map(fits_a_scalar, scalars)):
+            return self._run_on_host(args)
         buffers: dict[int, torch.Tensor] = dict(enumerate(args[: len(graph.inputs)]))
         tensors: dict[Node, torch.Tensor] = {
-            node: runtime.in_plain_format(x) for node, x in zip(graph.inputs, args, strict=False)
+            node: runtime.in_plain_format(args[position]) for position, node in self._operands
         }
 
         def buffer(number: int) -> torch.Tensor:
@@ -143,6 +157,15 @@ class AscendProgram:
             self._kernels[stage](loads, stores, numbers)
         else:
             stores[0].copy_(loads[0])
+
+    def _run_unfused(self, args: Sequence[Any], position: int, expected: str) -> tuple[torch.Tensor, ...]:
+        if self._unfused is None:
+            x = args[position]
+            given = None if x is None else f"{ir.type_text(x.dtype, x.shape)} on {x.device}"
+            raise ValueError(
+                f"a kernel was built for {expected} on {self._device}, but its tensor is {given}"
+            )
+        return tuple(self._unfused()(*args)[: len(self._schedule.results)])
 
     def _run_on_host(self, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         copies = [arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args]

@@ -11,7 +11,7 @@ import torch
 
 from ..._ir.plan import Call, DeviceLaunch, Plan
 from ..._ir.reference import memory_of
-from ..._torch import OpOverload, storage_identity, tree_map
+from ..._torch import OpOverload, named_arguments, storage_identity, tree_leaves, tree_map
 from . import runtime
 
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -30,6 +30,13 @@ def why_not_captured(plan: Plan) -> str:
         target = getattr(step, "target", None)
         if not isinstance(target, OpOverload) or _NEEDS_VALUES & set(target.tags):
             return f"it calls {getattr(target, '__name__', target)}, which may wait for the device"
+        if target.namespace == "npu" and "fusion_attention" in target.__name__:
+            assert isinstance(step, Call)
+            if "_v3" not in target.__name__:
+                return "torch_npu cannot capture this chip's attention"
+            # Its seed would be on the device, where a backward that is not captured cannot read it.
+            if named_arguments(target, step.args, step.kwargs)["keep_prob"] < 1:
+                return "it has attention with dropout"
     return ""
 
 
@@ -38,7 +45,9 @@ def _over(memory: torch.Tensor, like: torch.Tensor, offset: Any) -> torch.Tensor
 
 
 class _Capture:
-    def __init__(self, run: Callable[..., Any], inputs: Sequence[torch.Tensor], moving: set[int]) -> None:
+    def __init__(
+        self, run: Callable[..., Any], inputs: Sequence[torch.Tensor], moving: set[int], device: torch.device
+    ) -> None:
         """The `moving` inputs are copied into place for each replay. The others are read where they are."""
         with torch.inference_mode(False), torch.no_grad():  # so that an update is counted
             spans = {at: memory_of(inputs[at]).clone() for at in moving}
@@ -47,9 +56,16 @@ class _Capture:
             }
         given = [self._copies.get(at, x) for at, x in enumerate(inputs)]
         self._inputs = {storage_identity(x): (at, x.storage_offset()) for at, x in enumerate(given)}
-        self._graph = runtime.npu().NPUGraph()
-        with runtime.npu().graph(self._graph, capture_error_mode="thread_local"):
-            self._outputs = run(*given)
+        npu = runtime.npu()
+        self._graph, stream = npu.NPUGraph(), runtime.capture_stream(device)
+        own = npu.current_stream()
+        try:
+            with npu.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._outputs = run(*given)
+        finally:
+            npu.set_stream(own)  # torch_npu does not go back to it if the capture fails to begin or to end
+        if any(torch.is_tensor(x) and x.numel() and x.device != device for x in tree_leaves(self._outputs)):
+            raise RuntimeError("a result is not on the device, where no replay would compute it again")
         self._updated = [at for at, copy in self._copies.items() if copy._version]
         self._held = given  # a storage's identity is its own only while it lives
 
@@ -65,6 +81,8 @@ class _Capture:
             """The next replay overwrites the captured results, so the caller gets copies that alias alike."""
             if not isinstance(output, torch.Tensor):
                 return output
+            if not output.numel():
+                return torch.empty_like(output)
             if (storage := storage_identity(output)) in self._inputs:
                 at, offset = self._inputs[storage]
                 return _over(
@@ -83,29 +101,46 @@ class Replaying:
     """Stands in for a plan's runner. The first call builds the kernels, and the second captures them."""
 
     def __init__(self, runner: Any, plan: Plan) -> None:
-        self._runner, self._refusal = runner, why_not_captured(plan)
+        self._runner, self._is_refused = runner, False
+        self._devices = {
+            torch.device(s.graph.device) for s in plan.all_steps() if isinstance(s, DeviceLaunch)
+        }
         self._lock = threading.Lock()
         self._capture: _Capture | None = None
         self._addresses: list[int] | None = None
         self._moving: set[int] = set()
-        if self._refusal:
-            warnings.warn(f"this graph runs without torch.npu.graph, since {self._refusal}", stacklevel=1)
+        if reason := why_not_captured(plan) or "it uses several devices" * (len(self._devices) > 1):
+            self._refuse(reason)
+
+    def _refuse(self, reason: str) -> None:
+        self._is_refused = True
+        warnings.warn(f"this graph runs without torch.npu.graph, since {reason}", stacklevel=1)
 
     def run(self, *inputs: Any) -> Any:
-        if self._refusal or runtime.npu().is_current_stream_capturing():
+        if self._is_refused or runtime.npu().is_current_stream_capturing():
             return self._runner.run(*inputs)
-        with self._lock, torch.no_grad():
-            before, self._addresses = self._addresses, [x.data_ptr() for x in inputs]
-            if before is None:
-                return self._runner.run(*inputs)
-            moved = {at for at, address in enumerate(self._addresses) if address != before[at]}
-            if not all(runtime.is_plain(inputs[at]) for at in moved | self._moving):
-                self._capture = None
-                return self._runner.run(*inputs)
-            if self._capture is None or not moved <= self._moving:
-                self._moving |= moved
-                self._capture = _Capture(self._runner.run, inputs, self._moving)
-            return self._capture(inputs)
+        (device,) = self._devices
+        # Attention's backward gets its seed on the CPU from a forward that was not captured.
+        if not all(torch.is_tensor(x) and x.device == device for x in inputs):
+            return self._runner.run(*inputs)
+        with self._lock, torch.no_grad(), runtime.npu().device(device):
+            capture = self._capture_for(inputs, device)
+            return capture(inputs) if capture else self._runner.run(*inputs)
+
+    def _capture_for(self, inputs: Sequence[torch.Tensor], device: torch.device) -> _Capture | None:
+        before, self._addresses = self._addresses, [x.data_ptr() for x in inputs]
+        if before is None:
+            return None
+        moved = {at for at, address in enumerate(self._addresses) if address != before[at]}
+        if not all(runtime.is_plain(inputs[at]) for at in moved | self._moving):
+            self._capture = None
+        elif self._capture is None or not moved <= self._moving:
+            self._capture, self._moving = None, self._moving | moved
+            try:
+                self._capture = _Capture(self._runner.run, inputs, self._moving, device)
+            except RuntimeError as error:  # a capture only records, so the call can still be made without one
+                self._refuse(f"the capture failed: {error}")
+        return self._capture
 
     def __call__(self, inputs: list[Any]) -> Any:
         given = inputs[:]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._ir.tensor import Unsupported
 from .chips import Chip, chip_for
 from .levels import has_views
 from .stages import Part, Stage
@@ -41,6 +42,20 @@ def dvm_module() -> Any:
 @functools.cache
 def current_chip() -> Chip:
     return chip_for(_torch_npu()._C._npu_get_soc_version())
+
+
+def approximates_gelu() -> bool:
+    """Whether eager computes every GELU by the tanh formula."""
+    try:
+        return current_chip().approximates_gelu and not npu().are_compatible_impl_enabled()
+    except Unsupported:  # nothing is fused on this chip
+        return False
+
+
+@functools.cache
+def capture_stream(device: torch.device) -> Any:
+    """torch_npu's default one is on whichever device was current at the first capture."""
+    return npu().Stream(device)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Corrections to torch's tracing, wherever the graph that it makes would not give eager's answer."""

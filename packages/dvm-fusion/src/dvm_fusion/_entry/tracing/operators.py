@@ -1,0 +1,61 @@
+"""Keeping operators whole that tracing would replace by formulas with other results.
+
+While it traces, torch swaps some operators for Python functions before any backend sees them. Those for
+linear and cubic interpolation give NaN beside an infinity and round uint8 otherwise, the one for
+`multilabel_margin_loss` passes on a NaN that eager skips, and the one for dropout copies a tensor that eager
+returns as it is.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._torch import replacing_python_kernels, suggest_memory_format, upsample_output_size
+
+aten = torch.ops.aten
+_INTERPOLATIONS = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"
+
+
+def _interpolate(
+    op: Any, x: torch.Tensor, size: Any, align_corners: bool, scales: Sequence[float] | None
+) -> Any:
+    """As the C++ function does it, but without making constants of symbolic sizes."""
+    return op(x, upsample_output_size(x.shape, size, scales), align_corners, *(scales or ()))
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+    return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
+
+
+def _interpolation_gradient(
+    grad: torch.Tensor, _: Any, input_size: Sequence[int], *rest: Any
+) -> torch.Tensor:
+    order = suggest_memory_format(grad) if grad.dim() > 3 else torch.contiguous_format
+    return torch.empty(input_size, dtype=grad.dtype, device=grad.device, memory_format=order)
+
+
+def _loss_gradient(_: torch.Tensor, scores: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return scores.new_empty(scores.shape)
+
+
+def operators_as_in_eager() -> contextlib.AbstractContextManager[None]:
+    """Trace inside it, and run any pass inside it that works out shapes again."""
+    formulas: dict[Any, Callable[..., Any] | None] = {
+        aten.dropout.default: _dropout,
+        aten.multi_margin_loss.default: None,
+        aten.multilabel_margin_loss_forward.default: None,
+    }
+    # Tracing never met these gradients before, and so has no shape functions for them that take symbolic
+    # sizes.
+    shapes: dict[Any, Callable[..., Any]] = {
+        aten.multi_margin_loss_backward.default: _loss_gradient,
+        aten.multilabel_margin_loss_backward.default: _loss_gradient,
+    }
+    for name in _INTERPOLATIONS:
+        op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
+        formulas |= {op.vec: functools.partial(_interpolate, op.default), op.default: None}
+        shapes[backward.default] = _interpolation_gradient
+    return replacing_python_kernels(formulas, shapes)
