@@ -18,8 +18,8 @@ demo: native
 	$(RUN) python examples/demo.py --model "$$MODEL"
 
 # `make bench ONLY="peers cold"` measures those parts alone.
-bench: $(HATCH) .envs/llama/bin/llama-bench
-	PATH="$$PATH:$(CURDIR)/.envs/llama/bin" $(HATCH) run bench:report $(if $(ONLY),--only $(ONLY))
+bench: $(HATCH)
+	$(HATCH) run bench:report $(if $(ONLY),--only $(ONLY))
 
 dist: $(HATCH)
 	rm -rf dist
@@ -37,8 +37,9 @@ test-tools: native
 
 test-programs: native
 	$(RUN) python -m tests.harness.fuzz --count 5000
-	$(RUN) python -m tests.harness.fuzz --unfused --only dvm --count 500
-	$(RUN) python -m tests.harness.fuzz --unfused --only auto --count 500 --seed 100000
+	$(RUN) python -m tests.harness.fuzz --kind unfused --only dvm --count 500
+	$(RUN) python -m tests.harness.fuzz --kind unfused --only vm --count 500 --seed 100000
+	$(RUN) python -m tests.harness.fuzz --kind contractions --count 2000
 
 test-models: native
 	$(RUN) python -m tests.harness.sweep
@@ -78,14 +79,14 @@ lint-workflows: $(ACTIONLINT)
 	$(ACTIONLINT)
 
 native: $(HATCH)
+	@test -d $(VENV) || echo "Setting up $(VENV): installing PyTorch and the test tools, and compiling the C++ core." \
+		"This takes about 3 minutes on two cores, plus the downloads, and happens once."
 	$(RUN) native
 
 $(HATCH):
+	@echo "Installing hatch into .tools, which takes about half a minute."
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet hatch==1.18.2
 
 .envs/actionlint/bin/actionlint:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/actionlint --channel conda-forge actionlint
-
-.envs/llama/bin/llama-bench:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/llama --channel conda-forge 'llama.cpp=*=cpu*'

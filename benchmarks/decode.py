@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """One token of SmolLM2-135M: both backends beside llama.cpp, and beside just reading the weights' bytes.
 
-Batch 1, a static cache, 32 tokens after a prompt of 16, which is not timed. In int8 each linear layer has a
+Batch 1, a static cache, 32 tokens after a prompt of 256, which is not timed. In int8 each linear layer has a
 scale for each row, and llama.cpp has Q8_0. Stock Inductor, which needs minutes to compile, runs in float32.
 """
 
@@ -15,12 +15,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import llama_cpp
+import llama_peer
 import torch
 import transformers as hf
 from timing import EAGER, STOCK, compiled, seconds, settle, speedup
 
-MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 32
+MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 32
 OURS = ("dvm", "inductor_npu")
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05, "int8": 1e-4}
 
@@ -50,7 +50,10 @@ def decoder(model, contender, ids):
     def step(token, cache):
         return model(token, past_key_values=cache).logits[0, -1]
 
-    fn, prompted = step if contender == EAGER else compiled(step, contender), hf.StaticCache(model.config, 48)
+    fn, prompted = (
+        step if contender == EAGER else compiled(step, contender),
+        hf.StaticCache(model.config, PROMPT + TOKENS),
+    )
     model(ids[:, :PROMPT], past_key_values=prompted)
     tokens = [token.clone() for token in ids[:, PROMPT:].split(1, 1)]
 
@@ -76,11 +79,11 @@ def race(wide, ids, dtype, rounds, folder):
     for name in OURS:
         if not (error := (runs[name]()[0] - exact).norm() / exact.norm()) <= TOLERANCES[dtype]:
             sys.exit(f"{name} has a relative error of {error:.2g}")
-    llama_cpp.write(wide, dtype, path := f"{folder}/model.gguf")
+    llama_peer.write(wide, dtype, path := f"{folder}/model.gguf")
     memory = torch.ones(size // 4)
     timers = {name: lambda run=run: run()[1] for name, run in runs.items()}
     timers["two callers"] = lambda: from_two_threads(runs["dvm"])
-    timers["llama.cpp"] = lambda: llama_cpp.seconds_per_token(path, PROMPT, TOKENS)
+    timers["llama.cpp"] = lambda: llama_peer.seconds_per_token(path, PROMPT, TOKENS, torch.get_num_threads())
     timers["limit"] = lambda: seconds(memory.sum, (), 8)
     times = {name: [] for name in timers}
     for turn in range(rounds + 1):
@@ -98,7 +101,7 @@ def main():
     parser.add_argument("--json", type=Path, help="write the times here too")
     options, rows = parser.parse_args(), {}
     wide = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    prompt = hf.AutoTokenizer.from_pretrained(MODEL)("The tide came in at noon. " * 4, return_tensors="pt")
+    prompt = hf.AutoTokenizer.from_pretrained(MODEL)("The tide came in at noon. " * 64, return_tensors="pt")
     ids = wide.generate(prompt.input_ids[:, :PROMPT], min_new_tokens=TOKENS, max_new_tokens=TOKENS)
     for dtype in options.dtypes:
         with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
-from tables import BACKENDS, DEFAULT_TIER, OURS, PLACES, draw_chart
+from tables import BACKENDS, OURS, PLACES, draw_chart
 from timing import COPY
 
 HERE = Path(__file__).parent
@@ -27,7 +27,7 @@ RUNS = {
     "peak": ["peak.py"],
     "cold": ["speed.py", "cold", *BACKENDS],
     "small": ["speed.py", "kernels", *OURS, "--size", "small"],
-    "medium": ["speed.py", "kernels", *OURS, DEFAULT_TIER],
+    "medium": ["speed.py", "kernels", *OURS],
     "large": ["speed.py", "kernels", *OURS, COPY, "--size", "large", "--rounds", "9"],
     "huge-pages": ["speed.py", "kernels", *OURS, "--size", "large", "--rounds", "9"],
     "bfloat16": ["speed.py", "kernels", *OURS, "--dtype", "bfloat16"],

@@ -4,7 +4,7 @@ import statistics
 
 from timing import COPY, EAGER, STOCK, speedup
 
-NATIVE, DEFAULT_TIER = "inductor_npu:native", "inductor_npu:auto"
+NATIVE = "inductor_npu:native"
 OURS = {"dvm": "`dvm`", NATIVE: "`inductor_npu`"}
 PEERS = {
     EAGER: "eager",
@@ -134,11 +134,6 @@ def regions_table(rows):
     return table(["", "First call, seconds", "Later calls, milliseconds"], lines)
 
 
-def tier_sentence(medium):
-    ratio = mean_speedup(medium, DEFAULT_TIER, NATIVE)
-    return f"Once warm, the default tier runs the medium kernels at {ratio} times the native tier's speed."
-
-
 def allocation_table(huge_pages, large):
     rivals = (huge_pages, STOCK, "Inductor with huge pages"), (large, COPY, "a copy")
     return ratio_table(
@@ -171,7 +166,6 @@ PLACES = {
     "cold": (cold_table, ["cold"]),
     "dvm": (lambda *runs: kernel_table("dvm", *runs), KERNEL_RUNS),
     "inductor_npu": (lambda *runs: kernel_table(NATIVE, *runs), KERNEL_RUNS),
-    "tier": (tier_sentence, ["medium"]),
     "large": (allocation_table, ["huge-pages", "large"]),
     **{
         n: (lambda rows: ratio_table(against_both(rows)), [n]) for n in ("chains", "layouts", "moves", "flex")

@@ -36,6 +36,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a pretrained model's name or folder (default: a seeded GPT-2)")
     name = parser.parse_args().model or None
+    print(
+        "Loading the model, compiling it and timing it. For the default one, that takes about 15 seconds.",
+        flush=True,
+    )
     model = load(name).requires_grad_(False)
     ids = torch.randint(model.config.vocab_size, (2, 64))
 

@@ -34,10 +34,13 @@ def prefill(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, hf.StaticCache
 
 
 def own_file(*settings: str) -> Path:
-    """It is a pickle, so it stays in a folder of the user's own. Other versions get another file."""
+    """It is a pickle, so it stays in a folder of the user's own.
+
+    A saved function checks the versions and the number of threads, so each combination gets a file.
+    """
     folder = Path.home() / ".cache" / "dvm-fusion-serve"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    versions = sys.version, torch.__version__, hf.__version__, dvm_fusion.__version__
+    versions = sys.version, torch.__version__, hf.__version__, dvm_fusion.__version__, torch.get_num_threads()
     return (
         folder / hashlib.sha256(repr((settings, versions, Path(__file__).read_text())).encode()).hexdigest()
     )
