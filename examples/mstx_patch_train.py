@@ -14,15 +14,22 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+FAULTS = ["loader", "save", "rank", "evaluation", "stall", "memory", "module", "hook", "hang"]
 BATCH = 8
 # Stands in for a real model's arithmetic, so that the job looks the same on any machine.
 FORWARD_SECONDS = 0.04
 
 
+class SlowReLU(nn.Module):
+    def forward(self, inputs):
+        time.sleep(0.06)
+        return inputs.relu()
+
+
 class Model(nn.Module):
-    def __init__(self, seconds):
+    def __init__(self, seconds, activation):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.layers = nn.Sequential(nn.Linear(16, 32), activation, nn.Linear(32, 1))
         self.seconds = seconds
 
     def forward(self, inputs):
@@ -41,6 +48,14 @@ def slow_collate(samples):
     return default_collate(samples)
 
 
+def log_activations(module, inputs, output):
+    time.sleep(0.003)
+
+
+def upload_metrics():
+    time.sleep(20)
+
+
 @torch.no_grad()
 def evaluate(model, loader):
     model.eval()
@@ -52,7 +67,7 @@ def evaluate(model, loader):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slow", choices=["loader", "save", "rank", "evaluation", "stall", "memory"])
+    parser.add_argument("--slow", choices=FAULTS)
     slow = parser.parse_args().slow
     distributed = "RANK" in os.environ
     if distributed:
@@ -62,7 +77,8 @@ def main():
     torch.manual_seed(rank)
     data = TensorDataset(torch.randn(10 * BATCH, 16), torch.randn(10 * BATCH, 1))
     loader = DataLoader(data, batch_size=BATCH, collate_fn=slow_collate if slow == "loader" else None)
-    model = Model(FORWARD_SECONDS * (2 if slow == "rank" and rank == 1 else 1))
+    activation = SlowReLU() if slow == "module" else nn.ReLU()
+    model = Model(FORWARD_SECONDS * (2 if slow == "rank" and rank == 1 else 1), activation)
     if distributed:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -78,6 +94,10 @@ def main():
                 time.sleep(0.8)
             if slow == "memory":
                 kept.append(torch.ones(10_000_000))
+            if slow == "hook":
+                activation.register_forward_hook(log_activations)
+            if slow == "hang" and (epoch, index) == (1, 0) and rank == int(distributed):
+                upload_metrics()
         if slow == "evaluation":
             evaluate(model, DataLoader(data, batch_size=BATCH // 4))
         if rank == 0:

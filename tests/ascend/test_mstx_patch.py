@@ -1,13 +1,21 @@
-"""mstx-patch with the real torch_npu's MSTX, profiler and allocator."""
+"""mstx-patch with the real torch_npu's MSTX, profiler, events and allocator."""
 
+import contextlib
+import ctypes
 import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch_npu
+from torch.nn import functional
 
 import mstx_patch
+from tests.harness.ascend import cann, stubbed
 from tests.harness.processes import run_python
-from tests.mstx_patch.support import summary
+from tests.mstx_patch.support import cli, summary, wait_until
 
 START = """
 import json, sys, torch, torch_npu, mstx_patch
@@ -82,3 +90,108 @@ def test_the_devices_memory_is_read_at_each_step(tmp_path):
     assert device["last_step_mb"] == pytest.approx(torch.npu.memory_allocated() / 1e6, abs=0.1)
     assert device["last_step_mb"] - before / 1e6 >= 8 * 20
     assert "device" in [verdict.get("memory") for verdict in result["verdicts"]]
+
+
+def keep_busy(seconds):
+    """The simulated device has so much more work in its queue. The host goes on at once."""
+    stream = ctypes.c_void_p(torch.npu.current_stream().npu_stream)
+    ctypes.CDLL("libascendcl.so").simulated_work(stream, ctypes.c_double(seconds))
+
+
+class Timed(torch.nn.Linear):
+    def __init__(self, launching, working):
+        super().__init__(2, 2, device="npu")
+        self.launching, self.working = launching, working
+
+    def forward(self, inputs):
+        time.sleep(self.launching)
+        keep_busy(self.working)
+        outputs = super().forward(inputs)
+        outputs.register_hook(lambda _: keep_busy(2 * self.working))
+        return outputs
+
+
+@pytest.mark.every_chip
+@pytest.mark.parametrize(("launching", "working", "bound"), [(0, 0.05, "device"), (0.05, 0.001, "host")])
+def test_device_times_come_from_events_that_nothing_waits_for(events, tmp_path, launching, working, bound):
+    model, inputs = Timed(launching, working), torch.ones(2, 2, device="npu")
+    optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+    with mstx_patch.apply_mstx_patch(tmp_path):
+        for _ in range(8):
+            model(inputs).sum().backward()
+            optimizer.step()
+        assert "wait for an event" not in events()
+        (end := torch.npu.Event()).record()
+        end.synchronize()
+    assert ("wait for an event" in events()) == (bound == "device")
+    result = summary(tmp_path)
+    assert result["device"]["bound"] == bound
+    assert [verdict["kind"] for verdict in result["verdicts"]] == ["host_bound"] * (bound == "host")
+    if bound == "device":
+        times = result["device"]["phases"]
+        assert [round(times[name]["device_ms"]) for name in ("forward", "backward")] == [50, 100]
+
+
+class Attention(torch.nn.Linear):
+    def forward(self, inputs):
+        heads = super().forward(inputs).view(2, 8, 2, 16).transpose(1, 2)
+        attended = functional.scaled_dot_product_attention(heads, heads, heads)
+        return (attended @ heads.mT).sum()
+
+
+def test_torch_npus_own_operators_have_the_flops_of_the_cpus(tmp_path):
+    def count(device):
+        model = Attention(32, 32, device=device, dtype=torch.bfloat16)
+        inputs = torch.ones(2, 8, 32, device=device, dtype=torch.bfloat16)
+        optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+        with mstx_patch.apply_mstx_patch(tmp_path / device):
+            for _ in range(3):
+                model(inputs).backward()
+                optimizer.step()
+        return summary(tmp_path / device)["throughput"]["flops_per_step"]
+
+    with stubbed.real_kernels() if cann.is_simulated() else contextlib.nullcontext():
+        assert count("npu") == count("cpu") > 0
+
+
+def test_the_padding_of_a_mask_on_the_device(tmp_path):
+    class Text(torch.nn.Linear):
+        def forward(self, input_ids, attention_mask):
+            return input_ids
+
+    model, ids = Text(1, 1, device="npu"), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]]).npu()
+    with mstx_patch.apply_mstx_patch(tmp_path):
+        for _ in range(3):
+            model(ids, ids)
+            torch.npu.synchronize()
+    assert summary(tmp_path)["throughput"]["padding_share"] == 0.25
+
+
+def test_a_profile_on_demand_is_torch_npus(tmp_path):
+    model, inputs = torch.nn.Linear(2, 2, device="npu"), torch.ones(2, 2, device="npu")
+    optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+
+    def step():
+        model(inputs).sum().backward()
+        optimizer.step()
+
+    with mstx_patch.apply_mstx_patch(tmp_path), ThreadPoolExecutor(1) as pool:
+        wait_until(lambda: step() or cli("summary", tmp_path).status == 0)
+        command = pool.submit(cli, "profile", tmp_path, "--steps", 2)
+        wait_until(lambda: step() or command.done())
+    assert command.result().status == 0 and "MindStudio Insight" in command.result().out
+    (file,) = tmp_path.glob("profiles/*/rank0/**/torch.op_range")
+    assert file.read_bytes().count(b"optimizer") == 2
+
+
+def test_a_signal_handlers_exception_gets_through_torch_npus_mstx(monkeypatch):
+    def times_out(number, frame):
+        raise TimeoutError
+
+    monkeypatch.setattr(torch_npu._C._mstx, "_mark_on_host", lambda *_: signal.raise_signal(signal.SIGALRM))
+    previous = signal.signal(signal.SIGALRM, times_out)
+    try:
+        with mstx_patch.apply_mstx_patch(None), pytest.raises(TimeoutError):
+            mstx_patch.mark("instant")
+    finally:
+        signal.signal(signal.SIGALRM, previous)

@@ -37,3 +37,12 @@ def faults(caplog):
 @pytest.fixture
 def trace(tmp_path):
     return tmp_path / "trace"
+
+
+@pytest.fixture
+def one_thread():
+    """On a busy machine, an operator with several threads may wait some milliseconds for one of them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

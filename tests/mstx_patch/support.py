@@ -1,6 +1,7 @@
 """Small jobs, and reading what they recorded without the package's own reader."""
 
 import contextlib
+import inspect
 import io
 import json
 import os
@@ -123,3 +124,19 @@ def in_fork(action):
             os._exit(status)
     assert os.waitpid(pid, 0)[1] == 0
     return pid
+
+
+def place_of(function, text="sleep"):
+    """The file and the number of the function's first line that has the text."""
+    lines, first = inspect.getsourcelines(function)
+    return inspect.getsourcefile(function), first + next(at for at, line in enumerate(lines) if text in line)
+
+
+def place(line):
+    """The same of a line in a summary."""
+    return line["file"], line["line"]
+
+
+def printed(*arguments):
+    """A command's output, without its line breaks and the spaces that align its tables."""
+    return " ".join(cli(*arguments).out.split())

@@ -44,7 +44,7 @@ def test_nested_time_goes_to_the_inner_range_but_evaluation_keeps_all_of_its_own
         "no phase": 195,
     }
     text = cli("summary", trace).out
-    assert "49% of the time is in no phase" in text and "No bottleneck" not in text
+    assert "49% of the time is in no phase" in text and "Nothing stands out" not in text
 
 
 ORDER = ["compile", "save_checkpoint", "gc", "all_reduce", "dataloader", "forward", "optimizer"]

@@ -15,12 +15,12 @@ READING = "docs/mstx-patch-reading.md"
 
 
 def test_the_quick_start_prints_what_the_readme_shows(tmp_path):
-    def words(text):  # Collections may or may not come, and rows of a like size may change places.
-        return Counter(wording(re.sub(r"(?m)^ *gc .*", "", text)).split())
+    def words(text):  # Rows of a like size may change places, and small ones come and go.
+        return Counter(wording(re.sub(r"\S*examples/|[(),]", "", text)).split())
 
     (shown,) = code_blocks(README, "text")
     printed = run_commands(README, tmp_path).stdout
-    assert words(shown) == words(printed[printed.index("1 rank") : printed.index("Wrote")])
+    assert not words(shown) - words(printed[printed.index("1 rank") : printed.index("Wrote")])
     assert (tmp_path / "trace" / "merged.json").exists()
 
 

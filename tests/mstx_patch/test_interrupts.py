@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from torch._dynamo.mutation_guard import GenerationTracker
 
 from mstx_patch import _session, annotate, apply_mstx_patch, mark
 from mstx_patch._observe import collector, steps
@@ -237,6 +238,8 @@ def test_as_something_that_we_follow_is_freed(trace, terminated, freed):
         last = [alive.pop(freed), Terminating()]
         reference = weakref.ref(last[0])
         del model
+        # Once Dynamo has run, a callback of its own would swallow the exception, as it does without us.
+        GenerationTracker.generation_values.clear()
         with terminated:
             del last
             go_on()

@@ -42,10 +42,8 @@ def test_a_trace_reads_the_same_wherever_its_blocks_end(trace, monkeypatch, bloc
 
 def test_a_stored_version_1_summary_is_still_a_baseline():
     done = cli("compare", "--json", "--threshold", "0", FIXTURES / "summary-v1.json", FIXTURES / "trace-v1")
-    assert (done.status, json.loads(done.out)) == (
-        0,
-        json.loads((FIXTURES / "comparison-v1.json").read_text()),
-    )
+    stored = json.loads((FIXTURES / "comparison-v1.json").read_text())
+    assert (done.status, json.loads(done.out)) == (0, stored | {"changes": []})
 
 
 def test_a_stored_version_1_merge_is_still_known_for_one(trace):

@@ -90,7 +90,7 @@ def test_work_on_another_thread_holds_nothing_up(trace):
     result = summary(trace)
     assert result["verdicts"] == []
     assert result["phases"]["dataloader (background)"]["max_ms"] == 100
-    assert "No bottleneck found" in cli("summary", trace).out
+    assert "Nothing stands out." in cli("summary", trace).out
 
 
 def test_a_job_without_steps_can_still_wait_on_input(trace):

@@ -20,7 +20,8 @@ FUNCTIONS = {
 COMMANDS = {
     "": "--version",
     "run": "-o/--output-dir=mstx_trace --forward --steps= --signal= --paused --sync --max-mb=256 -m JOB",
-    "summary": "TRACES --json --html=",
+    "summary": "TRACES --json --html= --peak-tflops=",
+    "profile": "TRACES --steps=3 --rank= --timeout=300.0",
     "watch": "TRACES --interval=1.0",
     "merge": "TRACES -o/--output=",
     "compare": "BASELINE CANDIDATE --threshold=10.0 --phase= --json",

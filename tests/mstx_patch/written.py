@@ -59,7 +59,19 @@ def memory(events, megabytes):
     return [span("memory", end, 0, ph="C", args=size) for end, size in zip(ends, sizes, strict=True)]
 
 
-def write(directory, events, *, rank=0, world_size=1, run="run", started=0, offset_ms=0, pid=1, **header):
+def write(
+    directory,
+    events,
+    *,
+    rank=0,
+    world_size=1,
+    run="run",
+    started=0,
+    offset_ms=0,
+    pid=1,
+    status=None,
+    **header,
+):
     header = {
         "format": "mstx-patch-trace",
         "version": 1,
@@ -74,7 +86,7 @@ def write(directory, events, *, rank=0, world_size=1, run="run", started=0, offs
         "forked": False,
         "sync": False,
     } | header
-    status = {"device": "cpu", "dropped": 0, "open": [], "closed": True}
+    status = {"device": "cpu", "dropped": 0, "open": [], "closed": True} | (status or {})
     first, last = (
         {"ph": "M", "name": name, "pid": pid, "tid": 1, "args": args}
         for name, args in [("mstx_patch", header), ("mstx_patch_status", status)]
@@ -89,3 +101,48 @@ def write_ranks(directory, *ranks):
     for rank, events in enumerate(ranks):
         write(directory, events, rank=rank, world_size=len(ranks), run=f"run{rank}")
     return directory
+
+
+def reading(name, start, duration=0, **args):
+    return span(f"mstx_patch_{name}", start, duration, "mstx_patch.reading", ph="M", args=args)
+
+
+def sample(
+    start, line, function="main", path=None, *, weights=0.5, file="train.py", checksum=None, within=None
+):
+    """`path` is that of a module in the model Net. Each module's class is its name with a capital."""
+    module = None
+    if path is not None:
+        classes = [
+            "Net",
+            *("Layer" if name.isdecimal() else name.title() for name in path.split(".") if name),
+        ]
+        module = {"model": "Net", "path": path, "classes": classes, "weights": weights, "stock": False}
+    place = {"file": file, "line": line, "function": function, "within": within, "checksum": checksum}
+    return reading("sample", start, 1, **place, module=module)
+
+
+def steps_of(events):
+    """The start and the length of each step."""
+    return [(event["ts"] / 1e3, event["dur"] / 1e3) for event in events if event["name"] == "step"]
+
+
+def cores(events, *, waited=0.0, others_ran=0.0, threads=1, cores="0x3", **more):
+    """A reading for each step. Times are shares of it, or functions of the step's index."""
+
+    def part(share, index, length):
+        return 1e3 * length * (share(index) if callable(share) else share)
+
+    return [
+        reading(
+            "cores",
+            start,
+            length,
+            threads=threads,
+            cores=cores,
+            waited=part(waited, index, length),
+            others_ran=part(others_ran, index, length),
+            **more,
+        )
+        for index, (start, length) in enumerate(steps_of(events))
+    ]

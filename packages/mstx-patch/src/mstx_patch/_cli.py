@@ -22,6 +22,8 @@ from ._present.merge import merge
 from ._present.page import check_destination, write_page
 from ._present.text import comparison_text, summary_text
 from ._present.watch import watch
+from ._profile import profile
+from ._requests import MAX_STEPS
 
 DEFAULT_THRESHOLD_PERCENT = 10.0
 EXIT_SLOWER = 1
@@ -96,6 +98,20 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="also write a page with charts; default: DIR/summary.html",
     )
+    add(
+        "--peak-tflops",
+        type=_teraflops,
+        metavar="TFLOPS",
+        help="the peak of one rank's hardware, to give FLOP/s as a share of it",
+    )
+
+    add = command(
+        "profile", _profile, "make a running job record torch's profiler for a few steps"
+    ).add_argument
+    add("traces", type=Path, metavar="DIR", help="the job's folder of traces")
+    add("--steps", type=_steps, default=3, metavar="N", help="default: %(default)s")
+    add("--rank", type=int, action="append", default=[], metavar="R", help="only this rank; default: all")
+    add("--timeout", type=_seconds, default=300.0, metavar="SECONDS", help="default: %(default)g")
 
     add = command("watch", _watch, "show a running job live, until it ends").add_argument
     add("traces", type=Path, metavar="DIR", help="the job's folder of traces, which need not exist yet")
@@ -147,6 +163,20 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds up to 3600, such as 2 or 0.5")
 
 
+def _teraflops(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-6 <= float(text) < 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of TFLOP/s, such as 313 or 0.4")
+
+
+def _steps(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 < int(text) <= MAX_STEPS:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of steps from 1 to {MAX_STEPS}")
+
+
 def _run(arguments: argparse.Namespace) -> int:
     job = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
     if not job:
@@ -186,7 +216,7 @@ def _summary(arguments: argparse.Namespace) -> int:
     if output is not None:
         check_destination(output)
     recording = Recording(traces)
-    summary = summarize(recording)
+    summary = summarize(recording, arguments.peak_tflops and arguments.peak_tflops * 1e12)
     if output is not None:
         write_page(recording, summary, output)
     print(json.dumps(summary, indent=2) if arguments.json else summary_text(summary))
@@ -201,6 +231,14 @@ def _beside(traces: Path, name: str) -> Path:
 
 def _watch(arguments: argparse.Namespace) -> int:
     watch(arguments.traces, arguments.interval)
+    return 0
+
+
+def _profile(arguments: argparse.Namespace) -> int:
+    try:
+        profile(arguments.traces, arguments.steps, arguments.rank, arguments.timeout)
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 

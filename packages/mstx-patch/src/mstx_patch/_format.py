@@ -2,17 +2,22 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 TRACE_FORMAT = "mstx-patch-trace"
 MERGED_FORMAT = "mstx-patch-merged"
 TRACE_VERSION = 1
 
-# Metadata events.
+# Metadata events. All of their names begin with the header's.
 HEADER = "mstx_patch"
 STATUS = "mstx_patch_status"
 SAMPLE = "mstx_patch_sample"
 MODEL_CALL = "mstx_patch_model"
+BATCH = "mstx_patch_batch"
+PADDING = "mstx_patch_padding"
+CORES = "mstx_patch_cores"
+DEVICE_STEP = "mstx_patch_device"
+EXAMINED = "mstx_patch_examined"
 
 # Counter events.
 MEMORY = "memory"
@@ -40,6 +45,32 @@ COMPILE = "compile"
 GENERATE = "generate"
 GRADIENT_SYNC = "gradient_sync"
 PAUSED = "paused"
+
+
+class Line(NamedTuple):
+    file: str
+    line: int
+    function: str
+    # The library function that the line had led to, or the node of the backward pass that it had made.
+    within: str | None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}" + f", within {self.within}" * bool(self.within)
+
+
+class Module(NamedTuple):
+    model: str
+    # As in `named_modules`, so it is empty for the model itself.
+    path: str
+    # Of the model, and of each module along the path.
+    classes: tuple[str, ...]
+    # Its part of the model's weights.
+    weights: float
+    # Whether its class is one of torch's own.
+    stock: bool
+
+    def __str__(self) -> str:
+        return f"{self.model}.{self.path} ({self.classes[-1]})" if self.path else self.model
 
 
 def encode(event: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal as signals
+import sys
 import threading
 import warnings
 from types import FrameType
@@ -11,6 +12,7 @@ from typing import Literal
 from torch import nn
 
 from ._faults import contained
+from ._inspect.inspector import Inspector
 from ._observe.hooks import Hooks
 from ._observe.imports import ImportWatcher
 from ._observe.intercept import Patches
@@ -35,7 +37,7 @@ class _Session:
         self._device_in_use = False
         recorder.sinks = Sinks()
         recorder.sinks.attached = (DeviceWait(),) if options.sync else ()
-        self._steps = Steps(options)
+        self._steps = Steps(options, Inspector(options, self.job))
         self.hooks = Hooks(self._steps, self.job, self._patches, imports)
         self.hooks.install()
         if options.signal is not None:
@@ -73,6 +75,7 @@ class _Session:
 
     def before_fork(self) -> None:
         self._device_in_use = accelerator_in_use() is not None
+        self._steps.inspector.before_fork()
 
     def after_fork_in_child(self) -> None:
         if self._device_in_use:
@@ -85,6 +88,8 @@ class _Session:
         self._start_writer(forked=True, lazy=True)
 
     def close(self) -> None:
+        # Python sets `last_value` before it exits for an exception that nothing has caught.
+        self.job.raised |= hasattr(sys, "last_value")
         self._patches.undo()
         with contained("finish the open ranges"):
             self.hooks.evaluation.finish()
@@ -110,9 +115,10 @@ class Applied:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         with _lock:
-            if self._session is _session:
+            if _session is not None and self._session is _session:
+                _session.job.raised = kind is not None
                 remove_mstx_patch()
 
 

@@ -5,6 +5,10 @@ import math
 from pathlib import Path
 from typing import Any
 
+from .._format import BACKWARD, DATALOADER, FORWARD, LOAD, OPTIMIZER, SAVE, STEP
+from .changes import what_grew
+from .hotspots import Hotspot
+from .phases import milliseconds
 from .reader import InputError, blaming, check_version, read_header, read_text
 from .recording import Recording
 from .summary import SUMMARY_FORMAT, SUMMARY_VERSION, Summary, summarize
@@ -16,6 +20,8 @@ Comparison = dict[str, Any]
 
 # The mean notices what the median cannot: a checkpoint or a stall in every hundredth step.
 _STEP_MEASURES = {"step p50": "p50_ms", "step mean": "mean_ms"}
+_REDEFINED = {DATALOADER, FORWARD, OPTIMIZER, SAVE, LOAD}
+FLOPS_RATIO = 1.05
 
 
 class _Figures:
@@ -31,6 +37,24 @@ class _Figures:
             self.by_calls = summary.get("steps_end_with") == "call"
             self.steps = {name: _time(steps[field]) for name, field in _STEP_MEASURES.items() if steps}
             self.phases = {name: _time(phase["p50_ms"]) for name, phase in summary["phases"].items()}
+            # Summaries of the first release have no breakdown.
+            self.is_from_first_release = "breakdown" not in summary
+            self.has_code = "code" in summary
+            self.step = [Hotspot.load(row) for row in summary["code"]["step"]] if self.has_code else []
+            self.ranges = _step(summary)
+            flops = (summary.get("throughput") or {}).get("flops_per_step")
+            self.flops = flops and _time(flops)
+
+
+def _step(summary: Summary) -> list[Hotspot]:
+    """The phases of a usual step, from a summary that has no samples."""
+    phases = summary["phases"]
+    steps = phases.get(STEP, {}).get("count")
+    return [
+        Hotspot(name, None, None, None, _time(each["p50_ms"]) * 1e3 * _time(each["count"]) / _time(steps), 0)
+        for name, each in phases.items()
+        if steps and name in (DATALOADER, FORWARD, BACKWARD, OPTIMIZER)
+    ]
 
 
 def _time(value: object) -> float:
@@ -90,11 +114,35 @@ def compare(baseline: Path, candidate: Path, threshold_percent: float, gated: li
     for side, other in ((before, after), (after, before)):
         if only := [name for name in side.phases if name not in other.phases]:
             notes.append(f"Only in {side.path}: {', '.join(only[:10])}{', ...' * (len(only) > 10)}.")
+    if any(side.is_from_first_release for side in (before, after)) and (
+        changed := _REDEFINED.intersection(gated)
+    ):
+        notes.append(
+            f"The first release timed other work as {', '.join(sorted(changed))}: record the baseline again."
+        )
+    slower = any(each["slower"] for each in rows)
+    if slower and before.flops and after.flops and after.flops > FLOPS_RATIO * before.flops:
+        notes.append(
+            f"A step has {after.flops / before.flops:.2f} times the FLOPs: the model or batch has grown."
+        )
+    old, new = before.step, after.step
+    if not (before.has_code and after.has_code):
+        # Only the ranges are known on both sides.
+        old, new = before.ranges, after.ranges
     return {
         "format": COMPARISON_FORMAT,
         "version": COMPARISON_VERSION,
-        "slower": any(each["slower"] for each in rows),
+        "slower": slower,
         "threshold_percent": threshold_percent,
         "measures": rows,
+        "changes": [
+            each.evidence()
+            | {
+                "baseline_ms": milliseconds(each.before),
+                "candidate_ms": milliseconds(each.after),
+                "message": f"{each}.",
+            }
+            for each in (what_grew(old, new) if slower else [])
+        ],
         "notes": notes,
     }

@@ -24,8 +24,8 @@ from .._format import (
     PAUSED,
     PHASE,
     SAVE,
+    Line,
 )
-from .events import Line
 from .intervals import BATCH, Intervals, Times, between
 from .timeline import Timeline
 
@@ -71,7 +71,7 @@ class Owners:
             (NO_PHASE, timeline.intervals(PHASE, CLOSURE)),
             *phase(OPTIMIZER),
             *phase(GENERATE),
-            *phase(EVALUATION),
+            *(phase(EVALUATION) if timeline.by_calls else []),
         ]
         self.names = list(dict.fromkeys([NO_PHASE, *(name for name, ranges in layers if len(ranges))]))
         self._layers = [(self.names.index(name), ranges) for name, ranges in layers if len(ranges)]
@@ -139,9 +139,17 @@ class Owners:
         busiest = max((ranges.starts for _, ranges in self._layers), key=len, default=stretches.starts)
         return np.unique(np.clip([start, *busiest[:: BATCH // 4], end], start, end))
 
+    def total(self, stretches: Intervals) -> dict[str, float]:
+        """Each owner's time in all of some disjoint stretches, of which there may be millions."""
+        found = {name: 0.0 for name in self.names if name != PAUSED}
+        for at in range(0, len(stretches), BATCH):
+            for name, times in self.spent(stretches[at : at + BATCH]).items():
+                found[name] += float(times.sum())
+        return found
+
     @cached_property
     def totals(self) -> dict[str, float]:
-        return {name: float(times[0]) for name, times in self.spent(self.whole).items()}
+        return self.total(self.whole)
 
     def lines(self, stretches: Intervals) -> Counter[Line]:
         """For the lines that were seen in no phase during the stretches, each one's part of the samples."""
@@ -151,8 +159,8 @@ class Owners:
             return Counter()
         # One line of the user's may have been seen within several functions: the likeliest stands for all.
         alike: dict[tuple[str, int], list[tuple[float, Line]]] = defaultdict(list)
-        for line, weight in zip(
-            self._timeline.lines, np.bincount(numbers[wanted], weights[wanted]), strict=False
+        for (line, _, _), weight in zip(
+            self._timeline.spots, np.bincount(numbers[wanted], weights[wanted]), strict=False
         ):
             if weight:
                 alike[line[:2]].append((float(weight / total), line))

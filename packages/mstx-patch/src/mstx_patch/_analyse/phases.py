@@ -23,12 +23,15 @@ from .._format import (
     SAVE,
     STEP,
 )
+from .events import OPEN
 from .intervals import Times, percentile
 from .owners import user_name
 from .recording import Recording
 from .timeline import Timeline
 
 _IN_EVALUATION = {name: f"{name} ({EVALUATION})" for name in (DATALOADER, FORWARD)}
+ROLLOUT = "rollout"
+_IN_ROLLOUT = f"{FORWARD} ({ROLLOUT})"
 _ORDER = (
     STEP,
     DATALOADER,
@@ -38,6 +41,8 @@ _ORDER = (
     GENERATE,
     EVALUATION,
     *_IN_EVALUATION.values(),
+    ROLLOUT,
+    _IN_ROLLOUT,
     COMPILE,
     SAVE,
     LOAD,
@@ -60,7 +65,7 @@ def _durations(timeline: Timeline, trains: bool) -> Iterator[tuple[_Row, Times]]
     first, last = timeline.extent
     for key, ranges in timeline.ranges.items():
         category, name = key[:2]
-        if category == CONTROL or (category, name) == (PHASE, CLOSURE):
+        if category == CONTROL or (category, name) == (PHASE, CLOSURE) or key.detail == OPEN:
             continue
         if (category, name) == (PHASE, GC):
             if trains:
@@ -68,9 +73,15 @@ def _durations(timeline: Timeline, trains: bool) -> Iterator[tuple[_Row, Times]]
         elif not (trains and timeline.holds_up_training(key)):
             yield _Row(category, name, background=True), ranges.durations
         elif category == PHASE and name in _IN_EVALUATION:
-            training, evaluation = timeline.split(ranges)
+            training, others = timeline.split(ranges)
+            rolling = timeline.rollouts.contain(others.starts)
             yield _Row(PHASE, name), training.durations
-            yield _Row(PHASE, _IN_EVALUATION[name]), evaluation.durations
+            yield _Row(PHASE, _IN_EVALUATION[name]), others.durations[~rolling]
+            yield _Row(PHASE, _IN_ROLLOUT), others.durations[rolling]
+        elif (category, name) == (PHASE, EVALUATION):
+            rolling = timeline.rollouts.contain(ranges.starts)
+            yield _Row(PHASE, EVALUATION), ranges.durations[~rolling]
+            yield _Row(PHASE, ROLLOUT), ranges.durations[rolling]
         elif (category, name) == (PHASE, OPTIMIZER):
             yield _Row(PHASE, OPTIMIZER), timeline.own_time(ranges)
         else:

@@ -1,5 +1,7 @@
 """Which files of a folder make up its latest run."""
 
+import os
+import socket
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +40,22 @@ class Process:
     def started_at(self) -> float:
         """On the clock of its events."""
         return (self.started_unix_ns - self.unix_offset_ns) / 1e3
+
+    @property
+    def is_local(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def may_be_alive(self) -> bool:
+        """One on another host may be, for all that we know. One that was killed cannot close its trace."""
+        if not self.is_local:
+            return True
+        try:
+            os.kill(self.pid, 0)
+        except (OverflowError, ProcessLookupError):
+            return False
+        except PermissionError:
+            pass
+        return True
 
 
 @dataclass

@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .._format import MEMORY, PEAK_MEMORY
-from .events import Line
+from .._format import BACKWARD, EVALUATION, FORWARD, GENERATE, MEMORY, PEAK_MEMORY, Line
+from .device import device_summary, pooled
+from .headline import headline
+from .hotspots import by_line, grouped, merged, samples_in, time_in
 from .intervals import Times, percentile
-from .owners import NO_PHASE, user_name
+from .owners import DERIVED_FORWARD, NO_PHASE, user_name
 from .phases import milliseconds, phase_table
 from .recording import Recording, name_ranks
+from .throughput import throughput
 from .timeline import Timeline
+from .tree import module_tree
 from .verdicts import judge
 
 SUMMARY_FORMAT = "mstx-patch-summary"
@@ -23,16 +27,24 @@ LARGE_US_PER_STEP = 1_000
 LARGE_US = 100_000
 MAX_LINES = 5
 MAX_RECOMPILES = 1000
+MAX_HOT_LINES = 20
+MAX_HOTSPOTS = 500
+SMALLEST_MODULE_SHARE = 0.002
+_MODULE_PHASES = {
+    "forward_ms": (FORWARD, DERIVED_FORWARD, GENERATE),
+    "backward_ms": (BACKWARD,),
+    "evaluation_ms": (EVALUATION,),
+}
 
 Summary = dict[str, Any]
 
 
-def summarize(recording: Recording) -> Summary:
+def summarize(recording: Recording, peak_flops: float | None = None) -> Summary:
     ranks = recording.ranks.values()
     devices = sorted({timeline.status.device for timeline in ranks if timeline.status.device})
     synced = all(timeline.process.sync for timeline in ranks)
     marks = sum((timeline.marks for timeline in recording.timelines), Counter())
-    return {
+    summary = {
         "format": SUMMARY_FORMAT,
         "version": SUMMARY_VERSION,
         "clock": "device" if synced and set(devices) - {"cpu"} else "host",
@@ -43,6 +55,9 @@ def summarize(recording: Recording) -> Summary:
         "steady_steps": _step_times(np.concatenate([timeline.steady_steps.durations for timeline in ranks])),
         "breakdown": _breakdown(recording),
         "phases": phase_table(recording),
+        "code": _code(recording),
+        "throughput": throughput(recording, peak_flops),
+        "device": device_summary(pooled([*recording.devices.values()])) if recording.devices else None,
         "generation": _generation(recording),
         "memory": {place: _memory(recording, place) for place in ("host", "device")},
         "recompiles": _recompiles(recording),
@@ -51,6 +66,7 @@ def summarize(recording: Recording) -> Summary:
         "verdicts": judge(recording),
         "notes": recording.run.notes + _notes(recording),
     }
+    return summary | {"headline": headline(recording, summary)}
 
 
 def _step_times(times: Times) -> dict[str, float] | None:
@@ -95,6 +111,41 @@ def _breakdown(recording: Recording) -> dict[str, Any]:
         ],
         "before_ms": milliseconds(max(0, *before)) if before else None,
         "after_ms": milliseconds(max(0, *after)) if after else None,
+    }
+
+
+def _code(recording: Recording) -> dict[str, Any]:
+    rows = recording.all_hotspots
+    whole = time_in(rows)
+    modules = [
+        {
+            "name": branch.name,
+            "label": branch.label,
+            "class": branch.kind,
+            "depth": depth,
+            "share": time_in(branch.rows) / whole,
+            "total_ms": milliseconds(time_in(branch.rows)),
+            **{
+                field: milliseconds(time_in(row for row in branch.rows if row.phase in phases))
+                for field, phases in _MODULE_PHASES.items()
+            },
+        }
+        for model in module_tree(rows)
+        for depth, branch in model.walk()
+        if time_in(branch.rows) >= SMALLEST_MODULE_SHARE * whole
+    ]
+    lines = [
+        line._asdict() | {"phases": list(grouped(own, lambda row: row.phase)), "share": time_in(own) / whole}
+        for line, own in list(by_line(rows).items())[:MAX_HOT_LINES]
+    ]
+    # What is left out of the list still belongs to its phase's time.
+    step, rest = recording.mean_step[:MAX_HOTSPOTS], recording.mean_step[MAX_HOTSPOTS:]
+    step += merged(row._replace(module=None, line=None, checksum=None) for row in rest)
+    return {
+        "samples": samples_in(rows),
+        "modules": modules,
+        "lines": lines,
+        "step": [row.stored() for row in step],
     }
 
 

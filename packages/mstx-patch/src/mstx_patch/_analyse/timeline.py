@@ -1,6 +1,7 @@
 """One process's ranges, sorted into steps, training and evaluation. Times are in microseconds."""
 
 import math
+import time
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -26,15 +27,21 @@ from .._format import (
     SAVE,
     STEP,
 )
-from .events import CALL, Events, Key
-from .intervals import BATCH, NOTHING, Intervals, Times, between
+from .events import CALL, INFERRED, Events, Key
+from .intervals import BATCH, NOTHING, Intervals, Mask, Times, between
 from .reader import blaming, read_events, read_tail
 from .runs import Process
+
+# A range is named in the status once it has been open for this long, and the file may be this far behind.
+LONG_OPEN_US = 1_000_000
+FLUSH_US = 1_500_000
+ENVIRONMENT_US = 100_000
+FEWEST_ROLLOUTS = 8
 
 
 class Timeline:
     def __init__(self, process: Process, tail_bytes: int | None = None) -> None:
-        """With `tail_bytes`, only about so much of the end of the trace is read."""
+        """With `tail_bytes`, only about so much of the end of the trace is read, as it is now."""
         self.process = process
         self.cut = process.rotated
         events, files = Events(), [path for _, path in sorted(process.files.items())]
@@ -54,11 +61,17 @@ class Timeline:
             self.readings = {key: each.in_order() for key, each in events.readings.items()}
             self.generations = events.generations.in_order()
             self.samples = events.samples.in_order()
+            self.batches = {key: each.in_order() for key, each in events.batches.items()}
+            self.padding, self.epochs = events.padding.in_order(), events.epochs.in_order()
+            self.device_marks = events.device_marks.in_order()
+            examined = Intervals(*events.examined.in_order())
         self.marks, self.status, self.compiles = events.marks, events.status, events.compiles
-        self.lines = list(events.lines)
+        self.spots, self.cores = list(events.spots), events.cores
         self._model_calls = {
             key.tid: self.ranges.pop(key) for key in list(self.ranges) if key[:2] == (READING, MODEL_CALL)
         }
+        self.last_seen = self._last_seen(live=tail_bytes is not None)
+        self._add_open_ranges()
 
         # Calls from before the job had an optimizer were a first evaluation, and no steps.
         self.by_calls = bool(numbers) and all(key.detail == CALL for key in numbers)
@@ -79,6 +92,33 @@ class Timeline:
             self.steps[self._warm_up :],
             self.step_numbers[self._warm_up :],
         )
+        # Nor do the steps count that we slowed ourselves, unless they are all that there is.
+        if len(examined) and (usual := examined.cover(self.steady_steps) < 1).any():
+            self.steady_steps, self.steady_numbers = self.steady_steps[usual], self.steady_numbers[usual]
+        self.examined = examined
+
+    def _last_seen(self, *, live: bool) -> float:
+        """The last moment at which the process is known to have been there."""
+        process, status = self.process, self.status
+        moments = [float(each.ends.max()) for each in (*self.ranges.values(), *self._model_calls.values())]
+        moments += [*self.samples[0][-1:], *(start + LONG_OPEN_US for _, start in status.open_ranges)]
+        if status.closed_at is not None:
+            moments.append(status.closed_at)
+        elif live and status.recording and not status.closed and process.is_local and process.may_be_alive():
+            # A process that is stuck with the GIL held writes nothing at all.
+            moments.append((time.time_ns() - process.unix_offset_ns) / 1e3 - FLUSH_US)
+        return float(max(moments, default=process.started_at))
+
+    def _add_open_ranges(self) -> None:
+        for key, start in () if self.status.closed else self.status.open_ranges:
+            so_far = between(start, self.last_seen)
+            # Whether a model's call would have been a `forward` range is not known until it ends.
+            if key[:2] == (PHASE, FORWARD):
+                self._model_calls[key.tid] = Intervals.union(
+                    [self._model_calls.get(key.tid, NOTHING), so_far]
+                )
+            else:
+                self.ranges.setdefault(key, so_far)
 
     @cached_property
     def training_tid(self) -> int:
@@ -109,8 +149,8 @@ class Timeline:
         return Intervals.union(ranges for _, ranges in self.each(category, *names))
 
     @cached_property
-    def evaluations(self) -> Intervals:
-        """A job that does nothing else has none."""
+    def asides(self) -> Intervals:
+        """Evaluations and rollouts. A job that does nothing else has none."""
         if self.by_calls:
             return NOTHING
         ended = self.intervals(PHASE, EVALUATION)
@@ -122,20 +162,62 @@ class Timeline:
         )
         return Intervals.union([ended, between(start, self.extent[1])])
 
+    @cached_property
+    def _are_rollouts(self) -> Mask:
+        """Which asides gather data for reinforcement learning. They look like evaluation with no loader."""
+        asides = self.asides
+        announced = Intervals.union(
+            each for key, each in self.each(PHASE, EVALUATION) if key.detail not in (INFERRED, CALL)
+        )
+        loading = self.intervals(PHASE, DATALOADER)
+        found: Mask = (announced.cover(asides) == 0) & (loading.cover(asides) == 0)
+        if not found.any():
+            return found
+        some = asides[found]
+        in_model = self.calls.cover(some).sum()
+        in_environment = some.durations.sum() - in_model >= max(in_model, ENVIRONMENT_US)
+        in_most_steps = len(some) >= max(len(self.steps) / 2, FEWEST_ROLLOUTS)
+        # An evaluation may come before the first update too, but its batches are no smaller than training's.
+        feeds_first = len(self.steps) > 0 and some.starts[0] < self.steps.ends[0] and len(some) > 1
+        inside, outside = [], []
+        for moments, samples, _ in self.batches.values():
+            inside.append(samples[some.contain(moments)])
+            outside.append(samples[~asides.contain(moments)])
+        usual = [
+            np.median(each) if len(each := np.concatenate([[], *side])) else np.nan
+            for side in (inside, outside)
+        ]
+        return found & bool(in_environment or in_most_steps or (feeds_first and usual[0] < usual[1]))
+
+    @cached_property
+    def evaluations(self) -> Intervals:
+        return self.asides[~self._are_rollouts]
+
+    @cached_property
+    def rollouts(self) -> Intervals:
+        return self.asides[self._are_rollouts]
+
     def split(self, ranges: Intervals) -> tuple[Intervals, Intervals]:
-        """Into those of training and those of evaluation."""
-        evaluating = self.evaluations.contain(ranges.starts)
+        """Into those of training and the others."""
+        evaluating = self.asides.contain(ranges.starts)
         if not evaluating.any():
             return ranges, NOTHING
         return ranges[~evaluating], ranges[evaluating]
 
     @cached_property
     def extent(self) -> tuple[float, float]:
-        """From the first range to the last. Collections count only if nothing else happened."""
+        """From the first range to the last, or to the last sign of life of a job that has gone quiet since.
+
+        Collections count only if nothing else happened.
+        """
         work = [each for key, each in self.ranges.items() if key[:2] not in ((PHASE, GC), (CONTROL, PAUSED))]
         work = work or list(self.ranges.values())
-        start = min((float(ranges.starts[0]) for ranges in work), default=0.0)
-        return start, max((float(ranges.ends.max()) for ranges in work), default=0.0)
+        if not (work := [*work, *(each for each in self._model_calls.values() if not self.status.closed)]):
+            return 0.0, 0.0
+        start = min(float(ranges.starts[0]) for ranges in work)
+        end = max(float(ranges.ends.max()) for ranges in work)
+        quiet = not self.status.closed and self.status.recording and self.last_seen - end >= LONG_OPEN_US
+        return start, self.last_seen if quiet else end
 
     @cached_property
     def steady_start(self) -> float:
@@ -155,6 +237,61 @@ class Timeline:
     def model_calls(self) -> Intervals:
         """Those of training that are no `forward` range."""
         return self._model_calls.get(self.training_tid, NOTHING)
+
+    @property
+    def calls(self) -> Intervals:
+        """All of the training thread's calls of a model."""
+        own = (each for key, each in self.each(PHASE, FORWARD) if key.tid == self.training_tid)
+        return Intervals.union([self.model_calls, *own])
+
+    @cached_property
+    def calls_by_model(self) -> dict[str, Intervals]:
+        """A call's batch is noted just before it starts. A call that is under way may have no range yet."""
+        calls, models = (
+            self.calls,
+            sorted({key.model for key in self.batches if key.tid == self.training_tid}),
+        )
+        noted, owners = np.full(len(calls) + 1, -math.inf), np.full(len(calls) + 1, -1, np.int32)
+        for key, (moments, _, _) in self.batches.items():
+            if key.tid == self.training_tid:
+                places = np.searchsorted(calls.starts, moments)
+                later = moments > noted[places]
+                noted[places[later]], owners[places[later]] = moments[later], models.index(key.model)
+        return {model: calls[owners[:-1] == index] for index, model in enumerate(models)}
+
+    def input_sizes(self, stretches: Intervals) -> Times:
+        """For each stretch, the elements of the batches that it gave to models in training."""
+        total = np.zeros(len(stretches))
+        for moments, _, sizes in self.batches.values():
+            sums = np.append(0, np.cumsum(sizes * ~self.asides.contain(moments), dtype=float))
+            total += sums[np.searchsorted(moments, stretches.ends)]
+            total -= sums[np.searchsorted(moments, stretches.starts)]
+        return total
+
+    @cached_property
+    def step_sizes(self) -> Times:
+        """Of the steady steps. They are 0 where no call of a model was seen."""
+        return self.input_sizes(self.steady_steps)
+
+    def steady_stretches(self, first: int = 0, stop: int | None = None) -> Intervals:
+        """The steady steps between these places, with those that follow one another joined."""
+        steps, numbers = self.steady_steps[first:stop], self.steady_numbers[first:stop]
+        if not len(steps):
+            return NOTHING
+        breaks = np.flatnonzero(np.diff(numbers) != 1)
+        starts, ends = steps.starts[np.append(0, breaks + 1)], steps[np.append(breaks, len(steps) - 1)].ends
+        return Intervals(starts, ends - starts)
+
+    def waited_for_a_core(self, stretches: Intervals) -> Times:
+        """For each stretch, an estimate: within one reading, the wait is taken to be spread evenly."""
+        if not self.cores:
+            return np.zeros(len(stretches))
+        moments = [
+            each for reading in self.cores for each in (reading.start, reading.start + reading.duration)
+        ]
+        sums = np.cumsum([each for reading in self.cores for each in (0, reading.waited)])
+        waited: Times = np.interp(stretches.ends, moments, sums) - np.interp(stretches.starts, moments, sums)
+        return waited
 
     @cached_property
     def measured_forwards(self) -> Intervals:
@@ -190,12 +327,12 @@ class Timeline:
         """Of optimizers' calls, without the closures that they ran."""
         return updates.durations - self.intervals(PHASE, CLOSURE).cover(updates)
 
-    def step_times(self, *, waits: bool) -> Times:
+    def step_times(self, *, waits: bool, rollouts: bool = False) -> Times:
         """The steady steps, without what some of them are expected to do. `waits` keeps their collectives.
 
         Ranks that train together take equally long over a step. A slow one stands out by never waiting.
         """
-        excused = [self.intervals(PHASE, SAVE, LOAD, COMPILE), self.evaluations]
+        excused = [self.intervals(PHASE, SAVE, LOAD, COMPILE), self.evaluations if rollouts else self.asides]
         if not waits:
             excused.append(self.intervals(COLLECTIVE))
         steps = self.steady_steps

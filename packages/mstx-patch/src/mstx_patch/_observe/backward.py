@@ -39,21 +39,25 @@ class Backward:
             self._steps.begin()
         if self._evaluation.pending:
             self._evaluation.training(backward=True)
-        if self._distributed and recorder.on and args and (root := _hookable_root(args[0])) is not None:
-            self._running[local.thread] = _GradientSync(root)
+        roots = _hookable_roots(args[0]) if args else []
+        self._steps.inspector.nodes.backward_begins(roots)
+        if self._distributed and recorder.on and roots:
+            self._running[local.thread] = _GradientSync(roots[0])
         return True
 
     def _cleanup(self) -> None:
         if sync := self._running.pop(local.thread, None):
             sync.finish()
+        if torch._C._current_graph_task_id() == -1:
+            self._steps.inspector.nodes.backward_ended()
 
 
-def _hookable_root(outputs: Any) -> Any:
+def _hookable_roots(outputs: Any) -> list[Any]:
     # Compiled autograd would trace a hook into its graph.
     if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
-        return None
-    output = outputs[0] if isinstance(outputs, list | tuple) and outputs else outputs
-    return output.grad_fn if isinstance(output, torch.Tensor) else None
+        return []
+    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+    return [root for each in outputs if isinstance(each, torch.Tensor) and (root := each.grad_fn) is not None]
 
 
 class _GradientSync:
@@ -64,7 +68,7 @@ class _GradientSync:
     """
 
     def __init__(self, root: Any) -> None:
-        self._computed_at: int | None = None
+        self._thread = local.thread
         self._hook = root.register_prehook(self._queue)
 
     @never_compiled
@@ -75,15 +79,14 @@ class _GradientSync:
     @never_compiled
     def _computed(self) -> None:
         _wait_for_device()
-        self._computed_at = now()
+        self._thread.syncing_since = now()
 
     def finish(self) -> None:
+        since, self._thread.syncing_since = self._thread.syncing_since, None
         self._hook.remove()
-        if self._computed_at is not None:
+        if since is not None:
             _wait_for_device()
-            recorder.emit(
-                _GRADIENT_SYNC_HEAD, local.thread.track, self._computed_at, now() - self._computed_at
-            )
+            recorder.emit(_GRADIENT_SYNC_HEAD, self._thread.track, since, now() - since)
 
 
 def _wait_for_device() -> None:

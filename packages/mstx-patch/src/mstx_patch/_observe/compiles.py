@@ -16,9 +16,12 @@ _EVERYTHING = -1
 
 
 class Compiles:
-    def __init__(self, patches: Patches, starting: Callable[[], object]) -> None:
+    def __init__(
+        self, patches: Patches, starting: Callable[[], object], resuming: Callable[[], object]
+    ) -> None:
+        """`starting` is called before each frame is compiled, and `resuming` before a backward graph is."""
         self._patches = patches
-        self._starting = starting
+        self._starting, self._resuming = starting, resuming
         # Dynamo compiles one frame at a time.
         self._frame: tuple[Label, dict[str, Any]] | None = None
         self._late = span_of(Label(COMPILE, DEFAULT_DOMAIN, PHASE))
@@ -56,6 +59,7 @@ class Compiles:
 
     def _late_start(self, *_: object) -> None:
         if not local.thread.inside & COMPILES:
+            self._resuming()
             self._late.__enter__()
 
     def _late_end(self, *_: object) -> None:

@@ -62,8 +62,9 @@ class _Identity:
 
 
 class Evaluation:
-    def __init__(self) -> None:
-        # Whether training has anything to tell us. While it has not, it makes no call to this class.
+    def __init__(self, confirmed: Callable[[], object]) -> None:
+        self._confirmed = confirmed
+        # Whether an evaluation may be under way. Only then must training's passes call `training`.
         self.pending = True
         self.has_trained = False
         self._thread = local.thread
@@ -165,6 +166,7 @@ class Evaluation:
     def _confirm(self) -> None:
         if not self._sure:
             self._sure = True
+            self._confirmed()
             memory.look_closely()
             for start, end in self._calls_in_doubt if recorder.on else ():
                 recorder.emit(_FORWARD.head, self._thread.track, start, end - start)

@@ -3,7 +3,7 @@
 import functools
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, dataloader
 
 from .._faults import contained
 from .._format import COLLECTIVE, EVALUATION, LOAD, SAVE
+from .._inspect.names import family
 from .._record.dynamo import never_compiled, transparent
 from .._record.job import Job
 from .._record.memory import memory
@@ -41,7 +42,7 @@ class Hooks:
         self._job = job
         self._patches = patches
         self._imports = imports
-        self.evaluation = Evaluation()
+        self.evaluation = Evaluation(steps.inspector.unusual_step)
         self._generations = Generations(steps)
         self.models = Models(steps, self.evaluation, self._generations, job)
         self._backward = Backward(steps, self.evaluation)
@@ -60,6 +61,7 @@ class Hooks:
             "collectives": self._hook_collectives,
             "the garbage collector": self._hook_collector,
             "profilers": self._hook_profilers,
+            "the tools that the job may want for itself": self._hook_shared_tools,
         }.items():
             with contained(f"attach to {part}"):
                 install()
@@ -91,7 +93,7 @@ class Hooks:
             with contained(f"attach to a subclass of {base.__name__}"):
                 action(kind)
 
-        for kind in _family(base):
+        for kind in family(base):
             act(kind)
         self._patches.replace(base, "__init_subclass__", classmethod(__init_subclass__))
 
@@ -123,6 +125,7 @@ class Hooks:
     def _hook_inference(self) -> None:
         def evaluating(_args: Args, _keywords: Keywords) -> None:
             self.evaluation.finish()
+            self._steps.inspector.unusual_step()
             self.models.search()
             memory.look_closely()
 
@@ -134,7 +137,7 @@ class Hooks:
         self._for_each_subclass(torch.nn.Module, observe_generate)
 
     def _hook_compiles(self) -> None:
-        compiles = Compiles(self._patches, self.models.compile_starting)
+        compiles = Compiles(self._patches, self.models.compile_starting, self._steps.inspector.compile_begins)
         self._imports.when_imported("torch._dynamo.convert_frame", compiles.attach)
         self._imports.when_imported("torch._dynamo.callback", compiles.attach_to_callbacks)
 
@@ -154,7 +157,7 @@ class Hooks:
             observe(type(args[0]))
             self._steps.count_updates()
 
-        for optimizer in _family(torch.optim.Optimizer):
+        for optimizer in family(torch.optim.Optimizer):
             observe(optimizer)
             self.models.optimizers_unseen |= marked(optimizer.step)
         self._patches.observe(torch.optim.Optimizer, "_patch_step_function", Probe(after=set_up))
@@ -184,9 +187,15 @@ class Hooks:
 
     def _hook_profilers(self) -> None:
         sinks = recorder.sinks
+
+        def stopping(*_: object) -> None:
+            sinks.profiler.end_all()
+            sinks.profiler.is_prepared = False
+
         self._patches.observe(
-            torch.autograd.profiler.profile, "__exit__", Probe(before=lambda *_: sinks.profiler.end_all())
+            torch.autograd.profiler.profile, "_prepare_trace", Probe(before=self._preparing)
         )
+        self._patches.observe(torch.autograd.profiler.profile, "__exit__", Probe(before=stopping))
         if torch.backends.cuda.is_built():
             sinks.attached += (Nvtx(),)
 
@@ -197,6 +206,18 @@ class Hooks:
         self._imports.when_imported("torch_npu.profiler._add_mstx_patch", self._silence_torch_npu)
         self._imports.when_imported("torch_npu.profiler.profiler_interface", self._follow_npu_profiler)
 
+    def _preparing(self, *_: object) -> None:
+        self._steps.inspector.yield_profiler()
+        recorder.sinks.profiler.is_prepared = True
+
+    def _hook_shared_tools(self) -> None:
+        inspector, observe = self._steps.inspector, self._patches.observe
+        for mode in (torch.autograd.detect_anomaly, torch.autograd.set_detect_anomaly):
+            observe(mode, "__init__", Probe(before=inspector.yield_anomaly_mode))
+        observe(
+            torch.profiler.ExecutionTraceObserver, "register_callback", Probe(before=inspector.yield_observer)
+        )
+
     def _follow_npu_profiler(self, interface: Any) -> None:
         sinks = recorder.sinks
 
@@ -205,10 +226,12 @@ class Hooks:
 
         def stopping(*_: object) -> None:
             sinks.profiler.end_all()
-            sinks.profiler.on_npu = False
+            sinks.profiler.on_npu = sinks.profiler.is_prepared = False
 
         # The patch may be applied while it runs.
         sinks.profiler.on_npu = bool(interface.ProfPathCreator().is_prof_inited)
+        sinks.profiler.is_prepared |= sinks.profiler.on_npu
+        self._patches.observe(interface._ProfInterface, "init_trace", Probe(before=self._preparing))
         self._patches.observe(interface._ProfInterface, "start_trace", Probe(after=started))
         self._patches.observe(interface._ProfInterface, "stop_trace", Probe(before=stopping))
 
@@ -217,9 +240,3 @@ class Hooks:
         one global of its module, so that is where its `dataloader` and `save_checkpoint` give way to ours."""
         mute = SimpleNamespace(range_start=lambda *_, **__: 0, range_end=lambda *_, **__: None)
         self._patches.replace(patch, "torch_npu", SimpleNamespace(npu=SimpleNamespace(mstx=mute)))
-
-
-def _family(base: type[object]) -> Iterator[Any]:
-    yield base
-    for subclass in base.__subclasses__():
-        yield from _family(subclass)

@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._faults import contained, report
 from .._format import DEFAULT_DOMAIN, PHASE
+from .._record.device import device_clock
 from .._record.dynamo import never_compiled, transparent
 from .._record.memory import memory
 from .._record.recorder import Label, local, recorder
@@ -43,7 +44,7 @@ _serial = itertools.count()
 
 @dataclass(slots=True)
 class Probe:
-    """What to do around a call. Mostly data, because in a real step this code runs with cold caches."""
+    """What to do around a call. The usual case needs no callback, which keeps a step's cost low."""
 
     span: Span | None = None
     # Sets of bits. A call is not observed beneath another that has, or hides, its group.
@@ -57,8 +58,9 @@ class Probe:
     cleanup: Callable[[], object] | None = None
     # Gets the arguments and the result of a call that returned. Any answer but None replaces the result.
     after: Callable[[Args, Any], Any] | None = None
-    # The calls that need no `before` or `cleanup` while training is in its routine: True for all, or the id
-    # of their only argument. Each function that a step does not call saves it some microseconds.
+    # Which calls may skip `before` and `cleanup` on the thread in `recorder.routine`: True for all of them,
+    # or the id of an object, for the calls that have it as their only argument. A step runs our code with
+    # cold caches, so each function that is skipped saves it some microseconds.
     routine: int | bool = False
 
 
@@ -73,6 +75,15 @@ def _tell(callback: Callable[..., Any], *args: Any) -> Any:
     except Exception as error:
         report(f"run {callback.__qualname__}", error)
         return None
+
+
+@never_compiled
+def _take_readings() -> None:
+    """At either end of a phase, in the steps that get them."""
+    if device_clock.timing:
+        device_clock.mark()
+    if memory.wanted:
+        memory.read_peak()
 
 
 def is_callback(frame: FrameType) -> bool:
@@ -107,8 +118,8 @@ class Observed:
                 answer = _tell(probe.before, arguments, kwargs)
                 span = probe.span if answer is None or answer is True else answer or None
             if span is not None:
-                if not routine and memory.wanted:
-                    memory.read_peak()
+                if not routine and (memory.wanted or device_clock.timing):
+                    _take_readings()
                 span.__enter__()
             result = self.function(*arguments, **kwargs)
             if probe.result is not None:
@@ -118,8 +129,8 @@ class Observed:
             try:
                 if not routine and probe.cleanup is not None:
                     _tell(probe.cleanup)
-                if not routine and span is not None and memory.wanted:
-                    memory.read_peak()
+                if not routine and span is not None and (memory.wanted or device_clock.timing):
+                    _take_readings()
             finally:
                 if span is not None:
                     span.__exit__(None, None, None)

@@ -23,8 +23,14 @@ def _probe(before: Callable[[Args, Keywords], Block], **more: Any) -> Probe:
 
 
 @functools.lru_cache(maxsize=64)
-def _span(dataset: str | None) -> Span:
-    return span_of(Label(DATALOADER, DEFAULT_DOMAIN, PHASE, {"dataset": dataset} if dataset else None))
+def _span(dataset: str | None, new_workers: int | None = None) -> Span:
+    """Only the range that starts an epoch has `new_workers`."""
+    args = {
+        name: value
+        for name, value in (("dataset", dataset), ("new_workers", new_workers))
+        if value is not None
+    }
+    return span_of(Label(DATALOADER, DEFAULT_DOMAIN, PHASE, args))
 
 
 class Loading:
@@ -41,24 +47,27 @@ class Loading:
     def _starting(self, args: Args, _: Keywords) -> Block:
         self.fetch.routine = False  # The new iterator may get the id of the last.
         self._on_start()
-        return self._reading(getattr(args[0], "dataset", None), starting=True)
+        loader = args[0]
+        # A loader keeps its iterator if its workers are persistent.
+        workers = getattr(loader, "num_workers", 0) if getattr(loader, "_iterator", None) is None else 0
+        return self._reading(getattr(loader, "dataset", None), new_workers=workers)
 
     def _fetching(self, args: Args, _: Keywords) -> Block:
-        block = self._reading(getattr(args[0], "_dataset", None), starting=False)
+        block = self._reading(getattr(args[0], "_dataset", None))
         if isinstance(block, Span):  # It feeds training.
             self.fetch.span, self.fetch.routine = block, id(args[0])
         return block
 
-    def _reading(self, dataset: Any, *, starting: bool) -> Block:
+    def _reading(self, dataset: Any, new_workers: int | None = None) -> Block:
         if not self._steps.begun:
             self._steps.begin()
         whole = dataset
         while type(whole) is Subset:
             whole = whole.dataset
-        span = _span(None if whole is None else type(whole).__name__)
+        span = _span(None if whole is None else type(whole).__name__, new_workers)
         if self._steps.by_calls or local.thread.inside & EVALUATIONS:
             return span
-        return self._evaluation.reading(dataset, span, starting=starting)
+        return self._evaluation.reading(dataset, span, starting=new_workers is not None)
 
     def _time_iterator(self, args: Args, iterator: Any) -> Iterator[Any] | None:
         """See to it that whatever a loader's `__iter__` gives is timed too."""
@@ -69,7 +78,7 @@ class Loading:
                 self._patches.observe(kind, "__next__", self.fetch)
         elif kind.__module__ in ("builtins", "itertools") and isinstance(iterator, Iterator):
             dataset = getattr(args[0], "dataset", None)
-            probe = _probe(lambda *_: self._reading(dataset, starting=False))
+            probe = _probe(lambda *_: self._reading(dataset))
             return _batches(iterator, Observed(next, probe).call)
         return None
 

@@ -17,6 +17,7 @@ from .._record.job import Job
 from .._record.recorder import Label, local, recorder
 from .._record.span import Span, span_of
 from . import slots
+from .batches import Batches
 from .evaluation import Evaluation
 from .generation import Generations
 from .groups import EVALUATIONS, FORWARDS
@@ -57,6 +58,7 @@ class _Model:
         self.trained: bool | None = None
         self.probe = Probe(_UNMEASURED, FORWARDS, before=self._before, after=self._after)
         self._models = models
+        self._batches = Batches(module, models.names.of_called(module))
         self._has_returned = False
         self._may_have_optimizer = models.optimizers_unseen
         self._steps, self._evaluation = models.steps, models.evaluation
@@ -64,10 +66,16 @@ class _Model:
     def measure(self, measured: bool) -> None:
         self.probe.span = _FORWARD if measured else _UNMEASURED
 
-    def _before(self, _args: Args, _keywords: Keywords) -> Block | None:
+    def _before(self, args: Args, keywords: Keywords) -> Block | None:
         module: Any = self.reference()
-        if recorder.routine is not None and module.training and is_grad_enabled():
-            return None
+        usual = recorder.routine is not None and module.training and is_grad_enabled()
+        block = None if usual else self._classify(module)
+        if recorder.on:
+            self._batches.note(args, keywords)
+        return block
+
+    def _classify(self, module: nn.Module) -> Block | None:
+        """Gives the span for this call, or None for the probe's own."""
         if not self._steps.begun:
             self._steps.begin()
         if self._may_have_optimizer and self._steps.by_calls and is_grad_enabled():
@@ -101,6 +109,7 @@ class _Model:
 class Models:
     def __init__(self, steps: Steps, evaluation: Evaluation, generations: Generations, job: Job) -> None:
         self.steps = steps
+        self.names = steps.inspector.names
         self.evaluation = evaluation
         # Set if some optimizer was made before the patch was applied, and so was not seen.
         self.optimizers_unseen = False
@@ -169,6 +178,7 @@ class Models:
             slots.attach(args[0], model.probe)
 
     def compile_starting(self) -> None:
+        self.steps.inspector.compile_begins()
         self._end_search()
         if not self._has_scanned:
             self._scan()
@@ -266,6 +276,8 @@ class Models:
         """No search can run beside compiled code, so watch the modules that it might have found."""
         self._has_scanned = True
         for root in _roots():
+            if _has_weights(root):
+                self.names.of(root)
             self._watch_siblings(root)
             self._watch_if_harmless(root)
 

@@ -6,11 +6,13 @@ from time import perf_counter_ns as now
 from torch.autograd import profiler
 
 from .._format import CONTROL, DEFAULT_DOMAIN, PAUSED, PHASE, STEP, event_head, event_track, step_tid
+from .._inspect.inspection import Turn
+from .._inspect.inspector import Inspector
 from .._options import Options
+from .._record.device import device_clock
 from .._record.memory import memory
-from .._record.recorder import ThreadState, local, recorder
+from .._record.recorder import ThreadState, recorder
 from .._record.sinks import Profiler, Started
-from .sampler import Sampler
 
 _UPDATE_HEAD = event_head("X", STEP, PHASE) + b',"args":{"step":%d}'
 _CALL_HEAD = event_head("X", STEP, PHASE) + b',"args":{"step":%d,"call":true}'
@@ -23,7 +25,8 @@ class Steps:
     Until the job has an optimizer, calls of its model take the place of updates.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, inspector: Inspector) -> None:
+        self.inspector = inspector
         self.by_calls = True
         self.begun = False
         self._head = _CALL_HEAD
@@ -37,7 +40,6 @@ class Steps:
         # None while the step is not being recorded from its start to its end.
         self._start: int | None = None
         self._started: Started = []
-        self._sampler: Sampler | None = None
         self._update()
 
     def begin(self) -> None:
@@ -45,24 +47,25 @@ class Steps:
         if self.begun:
             return
         self.begun = True
-        if self._sampler is None and self._options.directory is not None:
-            self._sampler = Sampler()
-            self._sampler.start()
         memory.look_closely()
-        self._open(now())
+        self._open(start := now())
+        self.inspector.start(Turn(start, self._index, recorder.on, not self.by_calls))
 
     def count_updates(self) -> None:
         """The job has an optimizer. Calls that were taken for steps do not shift the numbers of its own."""
         if not self.by_calls:
             return
         self.by_calls, self._head = False, _UPDATE_HEAD
+        self.inspector.start_again()
         if self._index:
             self._end_in_tools()
             self._index, self._start, self.begun = 0, None, False
             self._update()
+        elif self.begun:
+            self.inspector.start(Turn(now(), 0, recorder.on, trains=True))
 
     def end(self, routine: ThreadState | None = None) -> None:
-        """`routine` is the thread, if it has nothing under way that the next step must attend to."""
+        """`routine` is this thread if the next step needs nothing but its ranges. See `Recorder.routine`."""
         recorder.routine = routine
         start, end = self._start, now()
         if self._started:
@@ -76,8 +79,8 @@ class Steps:
             if profiler._is_profiler_enabled or recorder.sinks.profiler.on_npu:
                 # Only an instant: as a range it would cut across the profiler's own, and corrupt their tree.
                 recorder.sinks.profiler.mark(STEP, None, DEFAULT_DOMAIN)
-        if routine is None and self._sampler is not None:
-            self._sampler.thread = local.thread
+        if routine is None:
+            self.inspector.follow_this_thread()
         self._index += 1
         if self._index in self._edges:
             self._update()
@@ -85,6 +88,8 @@ class Steps:
             self._start = end
         else:
             self._open(end)
+        if end >= self.inspector.due:
+            self.inspector.between_steps(Turn(end, self._index, recorder.on, not self.by_calls))
 
     def toggle(self) -> None:
         self._switched_on = not self._switched_on
@@ -99,16 +104,16 @@ class Steps:
 
     def close(self) -> None:
         """The step under way ends in the tools that were told of it. The file gets whole steps only."""
+        self.inspector.close()
         self._switched_on, recorder.routine = False, None
         self._update()
         self._end_in_tools()
-        if self._sampler is not None:
-            self._sampler.stop()
 
     def forget_parent(self) -> None:
         self._track = event_track(step_tid(os.getpid()))
         self.begun, self._start, self._started, self._paused_at = False, None, [], None
-        self._sampler = recorder.routine = None
+        recorder.routine = device_clock.timing = None
+        self.inspector.forget_parent()
 
     def _end_in_tools(self) -> None:
         started, self._started = self._started, []

@@ -19,7 +19,7 @@ def escape(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _svg(label: str, height: int, marks: list[str]) -> str:
+def svg(label: str, height: int, marks: list[str]) -> str:
     return (
         f'<svg role="img" aria-label="{escape(label)}" viewBox="0 0 {WIDTH} {height}">{"".join(marks)}</svg>'
     )
@@ -83,7 +83,7 @@ def step_times(label: str, groups: list[Group], top: float, colours: Colours) ->
         if group.first != group.last:
             tip = f"{_title(group)}: the longest took {group.longest_ms:.3f} ms"
             marks.append(_box(left, plot.y(group.longest_ms) - 1, width, 2, "currentColor", tip))
-    return _svg(label, _HEIGHT, marks)
+    return svg(label, _HEIGHT, marks)
 
 
 def side_by_side(ranks: dict[int, dict[str, float]], colours: Colours) -> str:
@@ -99,7 +99,7 @@ def side_by_side(ranks: dict[int, dict[str, float]], colours: Colours) -> str:
                 marks.append(_box(left, y, width, _ROW - 5, colour, f"rank {rank}: {name} {time:.3f} ms"))
                 left += width
         marks.append(_text(left + 6, y + 14, f"{sum(times.values()):.1f} ms", "start"))
-    return _svg("Ranks side by side", len(ranks) * _ROW, marks)
+    return svg("Ranks side by side", len(ranks) * _ROW, marks)
 
 
 def memory(place: str, ranks: dict[str, list[Group]], colours: Colours) -> str:
@@ -115,4 +115,4 @@ def memory(place: str, ranks: dict[str, list[Group]], colours: Colours) -> str:
         for (x, y), each in zip(points, own, strict=True):
             tip = f"{name}, {_title(each)}: {each.megabytes[place]:.1f} MB"
             marks.append(_box(x - 1.5, y - 1.5, 3, 3, colours[name], tip))
-    return _svg(f"{place.capitalize()} memory", _HEIGHT, marks)
+    return svg(f"{place.capitalize()} memory", _HEIGHT, marks)

@@ -1,14 +1,21 @@
 """A summary's tables and sentences, the same for a terminal and for a page."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._analyse.events import Line
+from .._analyse.headline import much_in_no_phase
 from .._analyse.owners import NO_PHASE
-from .._analyse.summary import LARGE_SHARE, Summary
-from .._format import COMPILE, FORWARD
+from .._analyse.summary import Summary
+from .._format import FORWARD, Line
 
 MAX_RECOMPILES_SHOWN = 10
+MAX_LINES_SHOWN = 8
+_BOUNDS = {
+    "device": ", so the device is the bound",
+    "host": ", so the host is the bound",
+    "both": ", so each waits for the other in turn",
+}
+SMALLEST_SHARE_SHOWN = 0.02
 
 
 class Table(NamedTuple):
@@ -29,7 +36,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def headline(summary: Summary) -> str:
+def title(summary: Summary) -> str:
     ranks = summary["ranks"]
     steps, seconds = max(rank["steps"] for rank in ranks), max(rank["recorded_ms"] for rank in ranks) / 1e3
     return f"{_count(len(ranks), 'rank')}, {_count(steps, 'step')}, {seconds:.2f} s recorded"
@@ -65,6 +72,42 @@ def breakdown_table(summary: Summary) -> Table:
     return Table(["where the time went", "share", "seconds", *(f"{place} peak MB" for place in memory)], rows)
 
 
+def module_table(summary: Summary) -> Table:
+    """Each row is indented by two spaces for each module above it."""
+    whole, modules = summary["breakdown"]["total_ms"], summary["code"]["modules"]
+    phases = [
+        name for name in ("forward", "backward", "evaluation") if any(each[f"{name}_ms"] for each in modules)
+    ]
+    rows = [
+        [
+            "  " * each["depth"] + each["label"] + f" ({each['class']})" * (each["class"] != each["label"]),
+            f"{each['share']:.0%}",
+            *(f"{each[f'{name}_ms'] / whole:.0%}" for name in phases),
+        ]
+        for each in modules
+        if each["share"] >= SMALLEST_SHARE_SHOWN
+    ]
+    return Table(["time by module", "share", *phases], rows)
+
+
+def _line(fields: dict[str, Any]) -> Line:
+    return Line(*(fields[name] for name in Line._fields))
+
+
+def hottest_lines(summary: Summary) -> tuple[str, list[str]] | None:
+    code = summary["code"]
+    lines = [
+        f"{line['share']:4.0%}  {_line(line)} ({', '.join(line['phases'][:3])})"
+        for line in code["lines"][:MAX_LINES_SHOWN]
+        if line["share"] >= SMALLEST_SHARE_SHOWN
+    ]
+    return (
+        (f"The hottest lines, from {_count(code['samples'], 'sample')} of the stack:", lines)
+        if lines
+        else None
+    )
+
+
 def tables(summary: Summary) -> list[Table]:
     """Those after the breakdown."""
     phases = [
@@ -89,7 +132,12 @@ def tables(summary: Summary) -> list[Table]:
         )
         if (times := generation.get(key))
     ]
+    device = [
+        [name, figure(each["device_ms"]), figure(each["host_ms"])]
+        for name, each in (summary["device"] or {"phases": {}})["phases"].items()
+    ]
     found = [
+        Table(["a step on the device", "device ms", "host ms"], device),
         Table(["phase", "count", "share", "p50 ms", "p99 ms", "max ms"], phases),
         Table(["generate", "p50 ms", "p99 ms"], tokens),
         Table(["rank", "steps", "step p50 ms", "own work p50 ms"], ranks if len(ranks) > 1 else []),
@@ -112,8 +160,41 @@ def recompiles(summary: Summary) -> list[str]:
     return lines + [f"... and {_count(more, 'more recompile')}: see --json"] * (more > 0)
 
 
+def _flops(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 5)
+    return f"{float(f'{count / 1000**power:.3g}'):g} {['', *'kMGTP'][power]}FLOP"
+
+
+def _throughput(summary: Summary) -> list[str]:
+    figures, found = summary["throughput"], []
+    rates = [
+        f"{rate:,.{0 if rate >= 100 else 2}f} {name}"
+        for name in ("samples", "tokens")
+        if (rate := figures[f"{name}_per_second"])
+    ]
+    if rates:
+        found.append(f"{' and '.join(rates)} a second{', over all ranks' * (len(summary['ranks']) > 1)}.")
+    if figures["padding_share"] is not None:
+        found.append(f"{figures['padding_share']:.0%} of the tokens are padding.")
+    partial = figures["flops_leave_out_compiled_kernels"]
+    if figures["flops_per_second"]:
+        peak = figures["peak_flops_per_second"]
+        found.append(
+            f"A step has {'at least ' * partial}{_flops(figures['flops_per_step'])}"
+            f"{' on each rank' * (len(summary['ranks']) > 1)}, "
+            f"and the job does {_flops(figures['flops_per_second'])}/s"
+            + (f": {figures['share_of_peak']:.1%} of the peak of {_flops(peak)}/s." if peak else ".")
+            + " Kernels that a compiler generated are not counted." * partial
+        )
+    elif figures["peak_flops_per_second"]:
+        found.append(
+            "The share of the peak is not known: no step with a matmul or a convolution was counted."
+        )
+    return found
+
+
 def remarks(summary: Summary) -> list[str]:
-    found = []
+    found = _throughput(summary)
     if generation := summary["generation"]:
         found.append(
             f"{_count(generation['tokens'], 'token')} in {_count(generation['count'], 'call')} of generate: "
@@ -147,6 +228,12 @@ def _clock(summary: Summary) -> str:
         return "Times are the device's: the host waited for it at both ends of each range."
     if summary["devices"] == ["cpu"]:
         return "Times are the host's. The model is on the CPU, so they cover all of its work."
+    if device := summary["device"]:
+        bound = _BOUNDS.get(device["bound"], "")
+        return (
+            f"In {_count(device['steps'], 'step')} that were timed on the device, it was behind the host for "
+            f"{device['busy_share']:.0%} of the time{bound}. The other tables have the host's times."
+        )
     return (
         "Times are the host's. A device works through a queue, so its time shows in whichever phase "
         "next waits for it. Record with --sync for the device's times."
@@ -156,14 +243,10 @@ def _clock(summary: Summary) -> str:
 def unowned(summary: Summary) -> tuple[str, list[str]] | None:
     """If much of the time is in no phase: a sentence, and the lines where it went."""
     breakdown = summary["breakdown"]
-    if not breakdown["much_in_no_phase"]:
+    if not much_in_no_phase(summary):
         return None
     share = breakdown["owners"][NO_PHASE]["share"]
-    lines = [
-        f"{line['share']:4.0%}  {Line(*(line[field] for field in Line._fields))}"
-        for line in breakdown["lines"]
-        if line["share"] >= 0.01
-    ]
+    lines = [f"{line['share']:4.0%}  {_line(line)}" for line in breakdown["lines"] if line["share"] >= 0.01]
     sequel = (
         "Samples of the stack put it at:"
         if lines
@@ -172,17 +255,22 @@ def unowned(summary: Summary) -> tuple[str, list[str]] | None:
     return f"{share:.0%} of the time is in no phase. {sequel}", lines
 
 
-def verdicts(summary: Summary) -> list[str]:
-    if summary["verdicts"] or unowned(summary):
-        return [verdict["message"] for verdict in summary["verdicts"]]
+def findings(summary: Summary) -> list[str]:
+    """The verdicts, and then what else stands out."""
+    return [verdict["message"] for verdict in summary["verdicts"]] + list(summary["headline"]["stands_out"])
+
+
+def conclusion(summary: Summary) -> str | None:
+    """For a summary that has no finding."""
+    if findings(summary) or unowned(summary):
+        return None
+    if summary["headline"]["all_clear"]:
+        return "Nothing stands out."
     if summary["steady_steps"]:
-        clean = ["No bottleneck found in input, checkpoints, evaluation, compiles, stalls, ranks or memory."]
-        if (share := summary["breakdown"]["owners"].get(COMPILE, {"share": 0})["share"]) >= LARGE_SHARE:
-            clean.append(f"Compiling took {share:.0%} of the time, but no function keeps being recompiled.")
-        return clean
+        return "Nothing stands out so far, but the job is running, has failed, or lacks a rank's trace."
     if any(rank["steps"] for rank in summary["ranks"]):
-        return ["No verdict: the trace has no step after the first."]
-    return [
+        return "No verdict: the trace has no step after the first."
+    return (
         "No verdict: the trace has no step. A step ends when an optimizer steps or, in a job that has none, "
         "when a model is called outside a compiled function."
-    ]
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._analyse.reader import Event, InputError, blaming, read_events, read_header
 from .._analyse.runs import Run
-from .._format import HEADER, MERGED_FORMAT, MODEL_CALL, SAMPLE, STATUS, TRACE_VERSION, encode, metadata
+from .._format import HEADER, MERGED_FORMAT, TRACE_VERSION, encode, metadata
 from .output import replacing
 
 
@@ -46,6 +46,6 @@ def _merged_events(run: Run) -> Iterator[Event]:
                 for event in events:
                     if event["ph"] != "M":
                         event["ts"] = round(event["ts"] + shift, 3)
-                    elif event["name"] in (HEADER, STATUS, SAMPLE, MODEL_CALL, "process_name"):
+                    elif event["name"].startswith(HEADER) or event["name"] == "process_name":
                         continue
                     yield event | {"pid": pid, "tid": tids[event["tid"]]}

@@ -12,6 +12,7 @@ from .._analyse.summary import Summary
 from .._format import BACKWARD, COMPILE, DATALOADER, EVALUATION, FORWARD, GRADIENT_SYNC, OPTIMIZER, SAVE
 from . import charts, content
 from .charts import Colours, escape
+from .flame import flame_graph
 from .output import replacing
 
 MAX_GROUPS = 200
@@ -38,13 +39,17 @@ _STYLE = """
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.4rem } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 h3 { font-size: 1rem; margin: .8rem 0 0 }
-.finding { border-left: 4px solid #d55e00; padding: .3rem .8rem; margin: .6rem 0; background: #8881 }
-.finding.none { border-color: #009e73 } pre { margin: .3rem 0; white-space: pre-wrap }
+.finding, .headline { padding: .3rem .8rem; margin: .6rem 0; background: #8881 }
+.finding { border-left: 4px solid #d55e00 }
+.headline { border-left: 4px solid #888; font-weight: 600 } .headline.clear { border-color: #009e73 }
+pre { margin: .3rem 0; white-space: pre-wrap }
 .scroll { overflow-x: auto } table { border-collapse: collapse; margin: .8rem 0 }
 th, td { padding: .15rem .7rem; text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
 th { border-bottom: 1px solid #888 } tr:nth-child(even) { background: #8881 }
-th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 9rem }
-svg { width: 100%; min-width: 36rem } svg text { font-size: 12px; fill: currentColor }
+th:first-child, td:first-child { text-align: left; white-space: pre-wrap; min-width: 9rem }
+div > svg { width: 100%; min-width: 36rem }
+svg .frame text { fill: #111; pointer-events: none }
+svg text { font-size: 12px; fill: currentColor }
 rect:hover { opacity: .7 }
 .grid { stroke: #8884 } polyline { fill: none; stroke-width: 1.5 }
 .legend span { margin-right: 1rem; display: inline-block }
@@ -63,23 +68,44 @@ def write_page(recording: Recording, summary: Summary, output: Path) -> None:
             '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
             '<meta name="viewport" content="width=device-width">\n'
-            f"<title>mstx-patch: {content.headline(summary)}</title>\n<style>{_STYLE}</style>\n"
+            f"<title>mstx-patch: {content.title(summary)}</title>\n<style>{_STYLE}</style>\n"
         )
         file.writelines(f"{part}\n" for part in _body(recording, summary))
 
 
 def _body(recording: Recording, summary: Summary) -> Iterator[str]:
-    yield f"<h1>{content.headline(summary)}</h1>"
+    yield f"<h1>{content.title(summary)}</h1>"
+    headline = summary["headline"]
+    sentences = " ".join(filter(None, [headline["message"], content.conclusion(summary)]))
+    yield f'<p class="headline{" clear" * headline["all_clear"]}">{escape(sentences)}</p>'
+    yield from (f'<p class="finding">{escape(message)}</p>' for message in content.findings(summary))
     if unowned := content.unowned(summary):
-        lines = "\n".join(map(escape, unowned[1]))
-        yield f'<div class="finding">{escape(unowned[0])}<pre>{lines}</pre></div>'
-    for message in content.verdicts(summary):
-        yield f'<p class="finding{" none" * (not summary["verdicts"])}">{escape(message)}</p>'
+        yield f'<div class="finding">{_listing(*unowned)}</div>'
     yield _table(content.breakdown_table(summary))
-    yield from _charts(recording, summary)
+    spare = itertools.cycle(_MORE_COLOURS)
+    colours = {name: _COLOURS.get(name) or next(spare) for name in summary["breakdown"]["owners"]}
+    yield from _code(recording, summary, colours)
+    yield from _charts(recording, summary, colours)
     yield "<h2>Ranges</h2>"
     yield from map(_table, content.tables(summary))
     yield from (f"<p>{escape(line)}</p>" for line in content.recompiles(summary) + content.remarks(summary))
+
+
+def _listing(sentence: str, lines: list[str]) -> str:
+    return escape(sentence) + "<pre>" + "\n".join(map(escape, lines)) + "</pre>"
+
+
+def _code(recording: Recording, summary: Summary, colours: Colours) -> Iterator[str]:
+    modules = content.module_table(summary)
+    if not (summary["code"]["samples"] or modules.rows):
+        return
+    yield "<h2>Time by module and line</h2>"
+    yield "<p>Each box is as wide as its share of the time, and lies beneath the one that it is part of.</p>"
+    yield _scrolling(flame_graph(recording.all_hotspots, colours))
+    if modules.rows:
+        yield _table(modules)
+    if lines := content.hottest_lines(summary):
+        yield f"<div>{_listing(*lines)}</div>"
 
 
 def _table(table: content.Table) -> str:
@@ -102,7 +128,7 @@ def _scrolling(chart: str) -> str:
     return f'<div class="scroll">{chart}</div>'
 
 
-def _charts(recording: Recording, summary: Summary) -> Iterator[str]:
+def _charts(recording: Recording, summary: Summary, colours: Colours) -> Iterator[str]:
     stepping = [rank for rank, timeline in recording.ranks.items() if len(timeline.steps)]
     if not stepping:
         return
@@ -110,8 +136,6 @@ def _charts(recording: Recording, summary: Summary) -> Iterator[str]:
     blamed = [each["ranks"][0] for each in summary["verdicts"] if each["ranks"][0] in stepping]
     drawn = sorted(list(dict.fromkeys(blamed + stepping))[:MAX_RANKS_ALONG_THE_RUN])
     runs = {rank: along_the_run(recording, rank, MAX_GROUPS) for rank in drawn}
-    spare = itertools.cycle(_MORE_COLOURS)
-    colours = {name: _COLOURS.get(name) or next(spare) for name in summary["breakdown"]["owners"]}
 
     yield "<h2>Step times along the run</h2>"
     yield "<p>Without the first step. Where a bar is the mean of several steps, a dash marks the longest.</p>"

@@ -8,7 +8,7 @@ from . import content
 from .content import Table, figure, printable
 
 MAX_ROWS = 40
-MAX_NAME_WIDTH = 48
+MAX_NAME_WIDTH = 60
 WIDTH = 100
 
 
@@ -39,17 +39,30 @@ def breakdown(summary: Summary) -> list[str]:
     return table(Table(heading, [[f"  {name}", *cells] for name, *cells in rows])) if rows else []
 
 
+def _listing(found: tuple[str, list[str]] | None, width: int = WIDTH) -> list[str]:
+    return _paragraphs([found[0]], width) + [f"  {printable(line)}" for line in found[1]] if found else []
+
+
+def modules(summary: Summary) -> list[str]:
+    heading, rows = content.module_table(summary)
+    return table(Table(heading, [[f"  {name}", *cells] for name, *cells in rows])) if rows else []
+
+
+def headline(summary: Summary, width: int = WIDTH) -> list[str]:
+    return _paragraphs([summary["headline"]["message"]], width)
+
+
 def findings(summary: Summary, width: int = WIDTH) -> list[str]:
-    lines = []
-    if unowned := content.unowned(summary):
-        lines = _paragraphs([unowned[0]], width) + [f"  {printable(line)}" for line in unowned[1]]
-    return lines + _paragraphs(content.verdicts(summary), width)
+    sentences = [*content.findings(summary), *filter(None, [content.conclusion(summary)])]
+    return _paragraphs(sentences, width) + _listing(content.unowned(summary), width)
 
 
 def summary_text(summary: Summary) -> str:
     parts = [
-        [content.headline(summary)],
+        [content.title(summary), *headline(summary)],
         breakdown(summary),
+        modules(summary),
+        _listing(content.hottest_lines(summary)),
         *map(table, content.tables(summary)),
         _paragraphs(content.recompiles(summary)),
         _paragraphs(content.remarks(summary)),
@@ -73,5 +86,6 @@ def comparison_text(comparison: Comparison) -> str:
     limit = f"{comparison['threshold_percent']:g}%"
     slower = ", ".join(row["measure"] for row in measures if row["slower"])
     result = f"Slower by more than {limit}: {slower}." if slower else f"No slowdown of more than {limit}."
+    changes = [each["message"] for each in comparison["changes"]]
     lines = table(Table(["measure", "baseline ms", "candidate ms", "change", ""], rows))
-    return "\n".join([*lines, "", *_paragraphs([*comparison["notes"], result])])
+    return "\n".join([*lines, "", *_paragraphs([*comparison["notes"], result, *changes])])

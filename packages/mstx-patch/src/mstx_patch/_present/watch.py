@@ -1,15 +1,13 @@
 """`mstx-patch watch`: the end of a running job's trace, redrawn as it grows."""
 
 import contextlib
-import os
 import shutil
-import socket
 import sys
 import time
 from pathlib import Path
 
 from .._analyse.recording import Recording
-from .._analyse.runs import NoTraceError, Process
+from .._analyse.runs import NoTraceError
 from .._analyse.series import along_the_run
 from .._analyse.summary import summarize
 from . import content, text
@@ -44,10 +42,7 @@ def _picture(path: Path, width: int) -> tuple[list[str], bool]:
     """The most pressing comes first, since a short terminal loses the end."""
     recording = Recording(path, TAIL_BYTES)
     summary, ranks = summarize(recording), recording.ranks
-    running = any(not each.status.closed and _may_be_alive(each.process) for each in ranks.values())
-    running |= len(ranks) < recording.run.world_size and not any(
-        each.status.closed for each in ranks.values()
-    )
+    running = recording.is_running()
     last = max((int(each.step_numbers[-1]) for each in ranks.values() if len(each.steps)), default=None)
     state = (
         "Running" if running else "Ended" if all(each.status.closed for each in ranks.values()) else "Stopped"
@@ -56,7 +51,7 @@ def _picture(path: Path, width: int) -> tuple[list[str], bool]:
     scope = (
         "The latest part" if any(each.cut for each in ranks.values()) else "So far" if running else "In all"
     )
-    lines = [f"{state}. {scope}: {content.headline(summary)}."]
+    lines = [f"{state}. {scope}: {content.title(summary)}."]
     if steps := summary["steady_steps"]:
         slowest = max(summary["ranks"], key=lambda rank: rank["own_work_p50_ms"] or 0)["rank"]
         times = [group.longest_ms for group in along_the_run(recording, slowest, max(width - 44, 8))]
@@ -66,8 +61,9 @@ def _picture(path: Path, width: int) -> tuple[list[str], bool]:
             lines.append(content.printable(f"rank {rank} is in {' > '.join(timeline.status.open)}"))
     lines = lines[:6]
     parts = [
-        text.findings(summary, width),
+        text.findings(summary, width) + text.headline(summary, width),
         text.breakdown(summary),
+        text.modules(summary),
         *map(text.table, content.tables(summary)),
     ]
     return [*lines, *(line for part in parts if part for line in ["", *part])], running
@@ -76,16 +72,3 @@ def _picture(path: Path, width: int) -> tuple[list[str], bool]:
 def _sparkline(times: list[float]) -> str:
     bars = _BARS if _BARS.encode(sys.stdout.encoding or "ascii", "ignore") else "_.-=*#"
     return "".join(bars[round(each / (max(times) or 1) * (len(bars) - 1))] for each in times)
-
-
-def _may_be_alive(process: Process) -> bool:
-    """A process on another host may be, for all that we know. One that was killed cannot close its trace."""
-    if process.host != socket.gethostname():
-        return True
-    try:
-        os.kill(process.pid, 0)
-    except (OverflowError, ProcessLookupError):
-        return False
-    except PermissionError:
-        pass
-    return True

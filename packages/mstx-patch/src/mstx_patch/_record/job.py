@@ -22,6 +22,11 @@ class Job:
         self.wants_forward = False
         self.is_evaluating: Callable[[], bool] = bool
         self.why_never_on: str | None = None
+        self.threads = 1
+        self.raised = False
+        # These two go into the status as they are.
+        self.flops: dict[str, Any] | None = None
+        self.profile: dict[str, Any] | None = None
 
     def file_prefix(self) -> str:
         return f"rank{self.rank}-{self.run}"

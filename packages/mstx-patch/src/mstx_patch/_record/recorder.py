@@ -13,7 +13,7 @@ from time import perf_counter_ns as now
 from typing import Any, NamedTuple
 
 from .._faults import report
-from .._format import event_head, event_track
+from .._format import COLLECTIVE, GRADIENT_SYNC, event_head, event_track
 from .dynamo import never_compiled
 from .sinks import Sinks, Started
 
@@ -37,15 +37,18 @@ class Label:
 
 
 class ThreadState:
-    __slots__ = ("__weakref__", "ident", "inside", "stack", "track")
+    __slots__ = ("__weakref__", "ident", "inside", "native_id", "stack", "syncing_since", "track")
 
     def __init__(self) -> None:
         self.ident = threading.get_ident()
-        self.track = event_track(threading.get_native_id())
+        self.native_id = threading.get_native_id()
+        self.track = event_track(self.native_id)
         # Each open span, with its label, start and tools. A list would reallocate each time it emptied.
         self.stack: deque[tuple[object, Label, int, Started | None]] = deque()
         # The groups of intercepted calls that the thread is inside, as bits.
         self.inside = 0
+        # Since when the backward pass that is under way has been waiting for the other ranks.
+        self.syncing_since: int | None = None
 
 
 class _Local(threading.local):
@@ -74,7 +77,9 @@ class Recorder:
 
     def __init__(self) -> None:
         self.on = False
-        # The training thread, from the end of a step after which nothing is under way, until something is.
+        # The training thread, while its steps need nothing but their ranges. Its probes then skip their
+        # callbacks. Whatever needs those, such as an evaluation or a reading of memory, sets this to None,
+        # and the end of a step sets it again.
         self.routine: ThreadState | None = None
         self.sinks = Sinks()
         # Four items an event: its head, its track, and its start and duration in nanoseconds.
@@ -126,10 +131,19 @@ class Recorder:
         self.emit(event_head("b", label.message, label.category, id2=pair), track, start, end - start)
         self.emit(event_head("e", label.message, label.category, id2=pair), track, end, 0)
 
-    def open_before(self, moment: int) -> list[str]:
-        """The names of the nested ranges that began before `moment` and are still open."""
-        stacks = [thread.stack.copy() for thread in all_threads()]
-        return [label.message for stack in stacks for _, label, start, _ in stack if start < moment]
+    def open_before(self, moment: int) -> list[dict[str, Any]]:
+        """The nested ranges that began before `moment` and are still open, each thread's outermost first."""
+        found = []
+        for thread in all_threads():
+            ranges = [(label.category, label.message, start) for _, label, start, _ in thread.stack.copy()]
+            if (since := thread.syncing_since) is not None:
+                ranges.append((COLLECTIVE, GRADIENT_SYNC, since))
+            found += [
+                {"cat": category, "name": name, "tid": thread.native_id, "ts": start / 1e3}
+                for category, name, start in ranges
+                if start < moment
+            ]
+        return found
 
     def finish_all(self) -> None:
         for thread in all_threads():

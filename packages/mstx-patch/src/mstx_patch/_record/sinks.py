@@ -87,6 +87,8 @@ class Profiler:
     def __init__(self) -> None:
         # torch_npu's profiler takes the same records as torch's, but does not set torch's flag.
         self.on_npu = False
+        # Either profiler is taken from the start of its warm-up, when it takes no records yet.
+        self.is_prepared = False
         self._handles = itertools.count()
         self._records: dict[int, Any] = {}
 
@@ -119,6 +121,11 @@ def accelerator_in_use() -> Any:
     return module if getattr(module, "is_initialized", bool)() else None
 
 
+def is_capturing(device: Any) -> bool:
+    """Whether a graph is being captured, which waiting for the device or asking about it would spoil."""
+    return bool(getattr(device, "is_current_stream_capturing", bool)())
+
+
 class DeviceWait:
     """Waits for the device at both ends of a range, so that the host's clock measures the device's work."""
 
@@ -137,8 +144,7 @@ class DeviceWait:
     @staticmethod
     def wait(stream: Any = None) -> None:
         device = accelerator_in_use()
-        # Waiting would spoil a graph that is being captured.
-        if device and not getattr(device, "is_current_stream_capturing", bool)():
+        if device and not is_capturing(device):
             (stream if hasattr(stream, "synchronize") else device.current_stream()).synchronize()
 
 

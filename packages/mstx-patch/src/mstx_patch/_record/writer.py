@@ -36,6 +36,7 @@ SEGMENTS_KEPT = 8
 MAX_SEGMENT_BYTES = 32_000_000
 # A range open for this long is named in the file, so that a job which hangs and is killed says where.
 LONG_OPEN_NS = 1_000_000_000
+MAX_OPEN_NAMED = 16
 CLOSE_TIMEOUT_SECONDS = 30
 
 _END = b"\n]\n"
@@ -148,17 +149,20 @@ class TraceWriter:
 
     def _status(self) -> dict[str, Any]:
         job = self._job
-        still_open = [EVALUATION] * job.is_evaluating() + recorder.open_before(
-            time.perf_counter_ns() - LONG_OPEN_NS
-        )
+        still_open = recorder.open_before(time.perf_counter_ns() - LONG_OPEN_NS)[:MAX_OPEN_NAMED]
         return {
             "device": job.device,
             "dropped": self._dropped,
-            "open": still_open[:16],
+            "open": [EVALUATION] * job.is_evaluating() + [each["name"] for each in still_open],
+            "open_ranges": still_open,
+            "recording": recorder.on,
             "closed": self._closed_at is not None,
             "closed_at": self._closed_at,
             "wants_forward": job.wants_forward,
             "never_on": job.why_never_on,
+            "raised": job.raised,
+            "flops": job.flops,
+            "profile": job.profile,
         }
 
     def _write(self, events: bytes, status: dict[str, Any]) -> None:

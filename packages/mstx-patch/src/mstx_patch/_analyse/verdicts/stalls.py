@@ -8,13 +8,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._format import BACKWARD, COLLECTIVE, COMPILE, DATALOADER, EVALUATION, GC, GENERATE, LOAD, PHASE, SAVE
-from ..events import Line
-from ..intervals import Times
+from ..._format import (
+    BACKWARD,
+    COLLECTIVE,
+    COMPILE,
+    DATALOADER,
+    EVALUATION,
+    GC,
+    GENERATE,
+    LOAD,
+    PHASE,
+    SAVE,
+    Line,
+)
+from ..hotspots import hottest_line
+from ..intervals import Intervals, Times
 from ..owners import DERIVED_FORWARD, NO_PHASE
 from ..phases import milliseconds
 from ..recording import Recording, name_numbers
 from ..timeline import Timeline
+from .shares import PERSISTENT_WORKERS, RESTARTS_SHARE, restarts_share
 from .verdict import Verdict, verdict, where
 
 # A step is held against the median of about this many around it.
@@ -25,10 +38,11 @@ STALL_DEVIATIONS = 6
 STALL_SHARE = 0.10
 # Microseconds and count: the shorter the stalls, the more it takes to tell them from a busy machine.
 STALL_SIZES = ((50_000, 10), (200_000, 2), (5_000_000, 1))
+OPENING_FALL = 0.8
 MAX_STEPS_EXAMINED = 1000
 
 _REMEDIES = {
-    DATALOADER: "Try more workers, more prefetching or persistent_workers, and look for slow samples.",
+    DATALOADER: "Try more workers or more prefetching, and look for slow samples.",
     GC: "Try gc.freeze() after set-up, or making fewer Python objects.",
     NO_PHASE: "Try doing that work less often, or on another thread.",
     BACKWARD: "Look for larger inputs in those steps, and for hooks that do not run in every step.",
@@ -44,18 +58,46 @@ class _Stalls(NamedTuple):
     share: float
 
 
+def allowance(sizes: Times, usual: float) -> Times:
+    """How many times as long as usual steps with inputs of these sizes may take. Attention is quadratic."""
+    return np.maximum(sizes / usual, 1) ** 2 if usual else np.ones(len(sizes))
+
+
+def _unusual_wait(timeline: Timeline, steps: Intervals) -> Times:
+    """The most that each step can have lost to other processes, beyond what they take from every step."""
+    if not timeline.cores:
+        return np.zeros(len(steps))
+    edges = np.array([timeline.cores[0].start, *(each.start + each.duration for each in timeline.cores)])
+    starts = edges[np.maximum(np.searchsorted(edges, steps.starts) - 1, 0)]
+    ends = edges[np.minimum(np.searchsorted(edges, steps.ends), len(edges) - 1)]
+    waited = timeline.waited_for_a_core(Intervals(starts, ends - starts))
+    usual_part = np.median(waited / np.maximum(ends - starts, 1))
+    unusual: Times = np.maximum(waited - usual_part * np.maximum(ends - starts - steps.durations, 0), 0)
+    return unusual
+
+
 def _find(timeline: Timeline, times: Times, places: NDArray[np.intp] | None = None) -> _Stalls | None:
     """`times` are those of the steady steps at `places`, or of all."""
     if len(times) < FEWEST_STEPS:
         return None
+    steps, sizes = timeline.steady_steps, timeline.step_sizes
+    if places is not None:
+        steps, sizes = steps[places], sizes[places]
+    waits = _unusual_wait(timeline, steps)
     lost, at = np.zeros(len(times)), 0
     for block in np.array_split(times, max(len(times) // NEIGHBOURS, 1)):
         if block.max() - block.min() >= STALL_SIZES[0][0]:
             middle = (len(block) - 1) // 2
             usual = np.sort(block)[middle]
             limit = max(STALL_PART_OF_STEP * usual, STALL_DEVIATIONS * np.sort(abs(block - usual))[middle])
-            lost[at : at + len(block)] = np.where(block - usual >= limit, block - usual, 0)
+            here = slice(at, at + len(block))
+            excess = block - usual * allowance(sizes[here], np.sort(sizes[here])[middle])
+            lost[here] = np.where(excess - waits[here] >= limit, excess, 0)
         at += len(block)
+    # Batches that are sorted by length, and caches that warm up, make a run begin slowly and gather pace.
+    opening = int(np.argmin(lost > 0))
+    if opening > 2 and times[opening - 1] < times[0] * OPENING_FALL:
+        lost[:opening] = 0
     whole = max(timeline.steady_steps.durations.sum(), 1)
     for size, count in STALL_SIZES:
         found = np.flatnonzero(lost >= size)
@@ -92,7 +134,7 @@ def _shared_stalls(recording: Recording) -> dict[int, _Stalls]:
 
 
 def _blame(recording: Recording, rank: int, stalls: _Stalls, *, shared: bool) -> tuple[str, Line | None]:
-    """The phase that is longer in the stalled steps than in others, and the line if it is in none."""
+    """The phase that is longer in the stalled steps than in others, and the line that has its time."""
     timeline, owners = recording.ranks[rank], recording.owners[rank]
     steps = timeline.steady_steps
     stalled = np.sort(stalls.places[np.argsort(-stalls.lost)[:MAX_STEPS_EXAMINED]])
@@ -106,19 +148,21 @@ def _blame(recording: Recording, rank: int, stalls: _Stalls, *, shared: bool) ->
         if (name in collectives) == shared and name not in (SAVE, LOAD, COMPILE, EVALUATION)
     }
     phase = max(extra, key=extra.__getitem__, default=NO_PHASE)
-    lines = owners.lines(steps[stalled]).most_common(1) if phase == NO_PHASE else []
-    return phase, lines[0][0] if lines else None
+    rows = [row for row in recording.hotspots(rank, steps[stalled]) if row.phase == phase]
+    return phase, None if shared else hottest_line(rows, 0 if phase == NO_PHASE else 0.5)
 
 
 def stalled_steps(recording: Recording) -> Iterator[Verdict]:
     own = {rank: stalls for rank, each in recording.ranks.items() if (stalls := _own_stalls(each))}
     shared = {} if own else _shared_stalls(recording)
-    causes: dict[tuple[str, Line | None], dict[int, _Stalls]] = defaultdict(dict)
+    causes: dict[str, dict[int, _Stalls]] = defaultdict(dict)
+    lines = {}
     for rank, stalls in (own or shared).items():
-        causes[_blame(recording, rank, stalls, shared=not own)][rank] = stalls
-    for (phase, line), ranks in causes.items():
+        phase, lines[rank] = _blame(recording, rank, stalls, shared=not own)
+        causes[phase][rank] = stalls
+    for phase, ranks in causes.items():
         rank = max(ranks, key=lambda each: ranks[each].share)
-        stalls = ranks[rank]
+        stalls, line = ranks[rank], lines[rank]
         shares = (
             dict.fromkeys(recording.ranks, stalls.share)
             if shared
@@ -127,9 +171,11 @@ def stalled_steps(recording: Recording) -> Iterator[Verdict]:
         numbers = recording.ranks[rank].steady_numbers[stalls.places]
         steps = [int(number) for number in numbers[:MAX_STEPS_EXAMINED]]
         periods = np.unique(np.diff(numbers))
-        period = int(periods[0]) if len(numbers) > 2 and len(periods) == 1 else None
+        period = int(periods[0]) if len(numbers) > 2 and len(periods) == 1 and periods[0] > 1 else None
         phase = "forward" if phase == DERIVED_FORWARD else phase
         remedy = _NETWORK_REMEDY if shared else _REMEDIES.get(phase, _OTHER_REMEDY)
+        if phase == DATALOADER and restarts_share(recording.ranks[rank], evaluating=False) >= RESTARTS_SHARE:
+            remedy = f"Its workers start anew in each epoch. {PERSISTENT_WORKERS}"
         message = (
             f"Stalled steps{where(shares, recording)}: {name_numbers('step', steps, len(numbers))}"
             f"{f' (one in every {period})' * bool(period)} lost {stalls.lost.mean() / 1e6:.2f} s"

@@ -1,0 +1,1 @@
+"""Looking closer than ranges do: samples of the stack, and measurements that only some steps get."""
