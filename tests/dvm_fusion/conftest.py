@@ -1,18 +1,11 @@
 import pytest
-import torch
 
 from dvm_fusion import _vm
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def backend():
-    return "dvm"
+def always_fresh(fresh_compiler):
+    pass
 
 
 @pytest.fixture(params=_vm.INSTRUCTION_SETS)

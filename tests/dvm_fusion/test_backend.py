@@ -7,11 +7,8 @@ import pytest
 import torch
 
 from dvm_fusion._options import Options
-from tests.harness.aliasing_suite import *  # noqa: F403
-from tests.harness.backend_suite import *  # noqa: F403
 from tests.harness.compilers import check
 from tests.harness.processes import run_python
-from tests.harness.tracing_suite import *  # noqa: F403
 
 
 def test_needs_no_import_no_compiler_and_no_inductor():

@@ -203,6 +203,11 @@ def threads(count):
         _vm.assume_cores(0)
 
 
+def with_threads(count, fn, *args):
+    with threads(count):
+        return fn(*copied(args))
+
+
 def check(backend, fn, *calls, kernels=None, aten=(), dynamic=None, options=None):
     """Compile `fn`, compare it with eager on each tuple of arguments, and check who did the work."""
     compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic, options=options)

@@ -11,12 +11,9 @@ from torch._inductor import config
 
 import inductor_npu
 from tests.harness import model_checks
-from tests.harness.aliasing_suite import *  # noqa: F403
-from tests.harness.backend_suite import *  # noqa: F403
 from tests.harness.compilers import assert_same_call, check, watch
 from tests.harness.models import MODELS, TRANSFORMERS, build_model, make_batch
 from tests.harness.processes import run_python
-from tests.harness.tracing_suite import *  # noqa: F403
 
 PROGRAMS = {
     "softmax": (lambda x, w: (x * w).softmax(-1), 1),
@@ -36,12 +33,12 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_program(backend, name, dynamic):
+def test_program(tier, name, dynamic):
     fn, kernels = PROGRAMS[name]
     calls = [(torch.randn(5, 7, 24), torch.randn(24)), (torch.randn(3, 40, 24), torch.randn(24))][
         : 1 + dynamic
     ]
-    check(backend, fn, *calls, kernels=None if dynamic else kernels, dynamic=dynamic)
+    check("inductor_npu", fn, *calls, kernels=None if dynamic else kernels, dynamic=dynamic)
 
 
 def test_merged_axes_become_strides_and_not_gathers(kernels):
@@ -82,25 +79,25 @@ def test_summary(caplog):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_model(backend, name):
-    model_checks.check_forward_and_backward(name, backend, model_checks.SIZES[:1])
+def test_model(tier, name):
+    model_checks.check_forward_and_backward(name, "inductor_npu", model_checks.SIZES[:1])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_model_at_several_sizes(backend, name):
-    model_checks.check_forward_and_backward(name, backend)
+def test_model_at_several_sizes(tier, name):
+    model_checks.check_forward_and_backward(name, "inductor_npu")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_training(backend, name):
-    model_checks.check_training(name, backend)
+def test_training(tier, name):
+    model_checks.check_training(name, "inductor_npu")
 
 
 @pytest.mark.slow
-def test_pretrained_model_generates_the_same_tokens(backend):
-    model_checks.generates_the_same_tokens(backend)
+def test_pretrained_model_generates_the_same_tokens(tier):
+    model_checks.generates_the_same_tokens("inductor_npu")
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)

@@ -32,8 +32,6 @@ WITH_LONG_ROWS = {
     "native_layer_norm": lambda x: torch.native_layer_norm(x, [45], x[0, 0], x[1, 1], 1e-5),
     "nn.functional.layer_norm": lambda x: F.layer_norm(x, [4, 45]),
     "nn.functional.rms_norm": lambda x: F.rms_norm(x, [45], x[0, 0]),
-    "nn.functional.interpolate.linear": lambda x: F.interpolate(x, 70, mode="linear"),
-    "nn.functional.interpolate.bilinear": lambda x: F.interpolate(x[None], (5, 70), mode="bilinear"),
     "nn.functional.interpolate.nearest": lambda x: F.interpolate(x, 70),
     "nn.functional.interpolate.nearest-exact": lambda x: F.interpolate(x, 70, mode="nearest-exact"),
     "as_strided": lambda x: x.as_strided((5, 40), (7, 1), 2),

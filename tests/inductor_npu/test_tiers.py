@@ -17,7 +17,7 @@ from inductor_npu import NpuInductorAutoTuneKernel, NpuInductorKernel
 from inductor_npu._native import expressions, library
 from inductor_npu._native.kernels import _CHOICES, Tiling
 from tests.harness.compilers import assert_same_bits, check, copied, tensors_in
-from tests.harness.contraction_suite import steps_of
+from tests.harness.contractions import steps_of
 from tests.harness.processes import run_python
 
 

@@ -7,7 +7,9 @@ import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from tests.harness.compilers import watch
-from tests.harness.contraction_suite import our_contractions, steps_of  # noqa: F401
+from tests.harness.contractions import steps_of
+
+pytestmark = pytest.mark.usefixtures("our_contractions")
 
 
 @torch.no_grad()

@@ -15,7 +15,9 @@ def train(folder, backend=None):
         model.compile(backend=backend)
     settings = {"max_steps": 3, "save_steps": 3, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
     data = [{"input_ids": row, "labels": row} for row in make_batch("gpt2", batch=24)["input_ids"]]
-    loss = hf.Trainer(model, hf.TrainingArguments(folder, **settings), train_dataset=data).train().training_loss
+    loss = (
+        hf.Trainer(model, hf.TrainingArguments(folder, **settings), train_dataset=data).train().training_loss
+    )
     return loss, load_file(folder / "checkpoint-3" / "model.safetensors")
 
 

@@ -1,4 +1,4 @@
-"""Programs that torch's own tracing gets wrong. A test module imports all, and defines `backend`."""
+"""Programs that torch's own tracing gets wrong."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .compilers import assert_same_call, check, copied, watch
+from tests.harness.compilers import assert_same_call, check, copied, watch
 
 # ---- Inputs that overlap
 

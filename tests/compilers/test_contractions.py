@@ -1,4 +1,4 @@
-"""Matmul, convolution and attention in compiled graphs. A test module imports all, and defines `backend`."""
+"""Matmul, convolution and attention in compiled graphs."""
 
 import math
 import random
@@ -7,49 +7,15 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from dvm_fusion._ir import contractions
+from tests.harness import opinfo
+from tests.harness.compilers import assert_same_bits, assert_same_call, copied, watch
+from tests.harness.contraction_programs import check_contraction_program, random_contraction_program
+from tests.harness.contractions import check_steps, randn, small_cnn, steps_of
+from tests.harness.operator_checks import check_extreme_values, check_samples
 
-from . import opinfo
-from .compilers import KERNEL_PREFIXES, assert_same_bits, assert_same_call, copied, watch
-from .contraction_programs import check_contraction_program, random_contraction_program
-from .operator_checks import check_extreme_values, check_samples
-
-
-@pytest.fixture(autouse=True)
-def our_contractions(monkeypatch):
-    """Also on a processor where the library would get some."""
-    monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
-
-
-def steps_of(fn, *args):
-    """What one call ran, by name. A kernel that ran on the blocks of a contraction is "inside"."""
-    with torch.autograd.profiler.profile(use_kineto=False) as profile:
-        fn(*args)
-    steps = Counter()
-    for event in profile.function_events:
-        if event.name.startswith("dvm::"):
-            steps[event.name.removeprefix("dvm::")] += 1
-        elif event.name.startswith(KERNEL_PREFIXES):
-            steps[
-                "inside" if event.cpu_parent and event.cpu_parent.name.startswith("dvm::") else "alone"
-            ] += 1
-    return steps
-
-
-def check_steps(backend, fn, *args, aten=(), options=None, dynamic=None, **expected):
-    compiled = torch.compile(fn, backend=backend, fullgraph=True, options=options, dynamic=dynamic)
-    # Under inductor_npu, the first call builds the kernels, and runs them alone.
-    for _ in range(2):
-        assert_same_call(compiled, fn, lambda: copied(args), zeros=False, roundings=8)
-    assert steps_of(compiled, *copied(args)) == Counter(expected)
-    assert watch(compiled, *copied(args)).aten == set(aten)
-    return compiled
-
-
-def randn(*shapes, dtype=torch.float32):
-    return [(torch.randn(shape) / 4).to(dtype) for shape in shapes]
+pytestmark = pytest.mark.usefixtures("our_contractions")
 
 
 @pytest.mark.parametrize("name", opinfo.CONTRACTIONS)
@@ -181,18 +147,6 @@ def test_batch_of_tiny_products_is_a_loop_kernel(backend, depth, columns):
 
 
 # ---- Convolution
-
-
-def small_cnn():
-    def block(inputs, outputs, size, **settings):
-        norm = nn.BatchNorm2d(outputs)
-        for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
-            nn.init.uniform_(tensor, 0.5, 1.5)
-        return nn.Conv2d(inputs, outputs, size, padding=size // 2, **settings), norm, nn.Hardswish()
-
-    layers = [*block(3, 24, 5, stride=2, bias=False), nn.MaxPool2d(3, 2, 1), *block(24, 48, 1)]
-    layers += [*block(48, 48, 3, groups=48), *block(48, 32, 3), nn.AvgPool2d(2, ceil_mode=True)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 16, 40)).eval().requires_grad_(False)
 
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])

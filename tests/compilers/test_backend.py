@@ -1,4 +1,4 @@
-"""What users expect of any torch.compile backend. A test module imports all, and defines `backend`."""
+"""What users expect of any torch.compile backend."""
 
 import collections
 import concurrent.futures
@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .compilers import assert_same_bits, assert_same_call, assert_same_values, check, watch
-from .edge_cases import CASES
-from .programs import SETTINGS, check_program, programs
+from tests.harness.compilers import assert_same_bits, assert_same_call, assert_same_values, check, watch
+from tests.harness.edge_cases import CASES
+from tests.harness.programs import SETTINGS, check_program, programs
 
 LEFT_TO_ATEN = {"overlapping_arguments": {"as_strided_scatter"}}
 

@@ -1,4 +1,4 @@
-"""Random numbers from inside the kernels, under any backend. Used as `backend_suite` is.
+"""Random numbers from inside the kernels, under any backend.
 
 The seeds are fixed. Each bound is one that a true random source passes but for once in a million times.
 """
@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch.special import ndtr
 from torch.utils.checkpoint import checkpoint
 
-from .compilers import assert_same_bits, watch
-from .ordered_suite import with_threads
+from tests.harness.compilers import assert_same_bits, watch, with_threads
 
 COUNT, SIGMAS = 1 << 20, 5
 

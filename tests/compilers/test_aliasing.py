@@ -1,9 +1,9 @@
-"""Updates in place, aliasing and strides, under any backend. Used as `backend_suite` is."""
+"""Updates in place, aliasing and strides, under any backend."""
 
 import pytest
 import torch
 
-from .compilers import assert_same_call, check, watch
+from tests.harness.compilers import assert_same_call, check, watch
 
 
 def update_in_place(x, y):

@@ -1,4 +1,4 @@
-"""What makes a backend fast, tested without a clock. A test module imports all, and defines `backend`."""
+"""What makes a backend fast, tested without a clock."""
 
 import functools
 import sys
@@ -9,10 +9,9 @@ import torch.nn.functional as F
 
 import dvm_fusion
 from dvm_fusion import _vm
-
-from .compilers import watch
-from .model_checks import assert_each_close
-from .models import build_model, make_batch
+from tests.harness.compilers import watch
+from tests.harness.model_checks import assert_each_close
+from tests.harness.models import build_model, make_batch
 
 
 def event_names(fn, *args):

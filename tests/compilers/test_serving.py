@@ -1,4 +1,4 @@
-"""Caches, quantized weights and generation. A test module imports all, and defines `backend`."""
+"""Caches, quantized weights and generation."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +10,11 @@ import transformers as hf
 
 import dvm_fusion
 from dvm_fusion._loader import LoadedPlan
+from tests.harness.compilers import assert_same_bits, assert_same_call, check, copied, threads, watch
+from tests.harness.contractions import check_steps, randn, steps_of
+from tests.harness.models import VOCABULARY, build_model
 
-from .compilers import assert_same_bits, assert_same_call, check, copied, threads, watch
-from .contraction_suite import check_steps, our_contractions, randn, steps_of  # noqa: F401
-from .models import VOCABULARY, build_model
+pytestmark = pytest.mark.usefixtures("our_contractions")
 
 # ---- Caches
 

@@ -1,10 +1,10 @@
-"""Huge tensors, long runs and forks, on any backend. A test module imports all, and defines `backend`."""
+"""Huge tensors, long runs and forks, on any backend."""
 
 import pytest
 import torch
 
-from .compilers import assert_same_bits, threads, watch
-from .processes import run_python
+from tests.harness.compilers import assert_same_bits, threads, watch
+from tests.harness.processes import run_python
 
 BEYOND_INT32 = 2**31 + 1000
 

@@ -1,4 +1,4 @@
-"""DVM_FUSION_CHECK on any backend. A test module imports all, and defines `backend`."""
+"""DVM_FUSION_CHECK on any backend."""
 
 import re
 import runpy
@@ -10,9 +10,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from dvm_fusion import AccuracyError
 from dvm_fusion._checking import checker
-
-from .compilers import watch
-from .processes import run_python
+from tests.harness.compilers import watch
+from tests.harness.processes import run_python
 
 # A fault that both compilers pick up, in this process or another.
 BREAK_TANH = """

@@ -1,4 +1,4 @@
-"""Each row of docs/features.md, against eager. A test module imports all, and defines `backend`."""
+"""Each row of docs/features.md, against eager."""
 
 import functools
 import re
@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from dvm_fusion._loader import LoadedPlan
-
-from .compilers import watch
-from .features import FEATURES, ON_RANKS
-from .model_checks import assert_each_close
-from .processes import REPOSITORY, run_python
+from tests.harness.compilers import watch
+from tests.harness.features import FEATURES, ON_RANKS
+from tests.harness.model_checks import assert_each_close
+from tests.harness.processes import REPOSITORY, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 

@@ -1,4 +1,4 @@
-"""Torch's ahead-of-time route. A test module imports all, and defines `backend`."""
+"""Torch's ahead-of-time route."""
 
 import io
 
@@ -9,10 +9,9 @@ import torch.nn.functional as F
 import dvm_fusion
 from dvm_fusion import _vm
 from dvm_fusion._ir import serialize
-
-from .compilers import assert_same_call, copied, watch
-from .models import build_model
-from .processes import run_python
+from tests.harness.compilers import assert_same_call, copied, watch
+from tests.harness.models import build_model
+from tests.harness.processes import run_python
 
 
 def saved(fn, backend, args, path, *, dynamic=None, **options):

@@ -1,4 +1,4 @@
-"""flex_attention on the attention step. A test module imports all, and defines `backend`."""
+"""flex_attention on the attention step."""
 
 import math
 
@@ -6,10 +6,17 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-from .compilers import assert_same_bits, assert_same_values, significant_strides, tensors_in, threads, watch
-from .contraction_suite import steps_of
-from .model_checks import assert_each_close
-from .models import build_model, make_batch
+from tests.harness.compilers import (
+    assert_same_bits,
+    assert_same_values,
+    significant_strides,
+    tensors_in,
+    threads,
+    watch,
+)
+from tests.harness.contractions import steps_of
+from tests.harness.model_checks import assert_each_close
+from tests.harness.models import build_model, make_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 

@@ -1,4 +1,4 @@
-"""Scans, scatters and stacked launches, under any backend. Used as `backend_suite` is."""
+"""Scans, scatters and stacked launches, under any backend."""
 
 import copy
 import functools
@@ -8,13 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .compilers import assert_same_bits, check, copied, threads, watch
-from .model_checks import assert_each_close
-
-
-def with_threads(count, fn, *args):
-    with threads(count):
-        return fn(*copied(args))
+from tests.harness.compilers import assert_same_bits, check, watch, with_threads
+from tests.harness.model_checks import assert_each_close
 
 
 def assert_eagers_bits(backend, fn, *args, kernels=None, dynamic=None):

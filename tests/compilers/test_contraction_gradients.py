@@ -1,12 +1,14 @@
-"""Contractions with a backward step of their own. A test module imports all, and defines `backend`."""
+"""Contractions with a backward step of their own."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from .compilers import assert_same_bits, significant_strides, watch
-from .contraction_suite import check_steps, our_contractions, randn  # noqa: F401
-from .model_checks import assert_each_close
+from tests.harness.compilers import assert_same_bits, significant_strides, watch
+from tests.harness.contractions import check_steps, randn
+from tests.harness.model_checks import assert_each_close
+
+pytestmark = pytest.mark.usefixtures("our_contractions")
 
 
 def backward_of(backend, fn, *args, dynamic=None):

@@ -1,4 +1,4 @@
-"""Weights, read in place or frozen. A test module imports all, and defines `backend`."""
+"""Weights, read in place or frozen."""
 
 import copy
 import gc
@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from dvm_fusion._targets.host.constants import Constants
+from tests.harness.compilers import threads, watch
+from tests.harness.contractions import small_cnn, steps_of
 
-from .compilers import threads, watch
-from .contraction_suite import our_contractions, small_cnn, steps_of  # noqa: F401
+pytestmark = pytest.mark.usefixtures("our_contractions")
 
 FROZEN = {"freezing": True}
 

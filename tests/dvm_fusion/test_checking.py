@@ -1,1 +1,0 @@
-from tests.harness.checking_suite import *  # noqa: F403

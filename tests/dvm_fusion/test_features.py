@@ -1,1 +1,0 @@
-from tests.harness.feature_suite import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.harness.flex_suite import *  # noqa: F403

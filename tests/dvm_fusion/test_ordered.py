@@ -1,1 +1,0 @@
-from tests.harness.ordered_suite import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.harness.random_suite import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.harness.saving_suite import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.harness.serving_suite import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.harness.endurance_suite import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.harness.speed_suite import *  # noqa: F403
