@@ -357,7 +357,7 @@ def test_fp8_complex_empty_and_wrapped_tensors_are_checked(checked):
     ).failures
 
 
-def test_compiled_code_still_runs_compiled_and_the_summary_says_what_that_hides(tmp_path):
+def test_compiled_code_still_runs_compiled(tmp_path):
     graphs = []
 
     def backend(graph, example_inputs):
@@ -378,7 +378,7 @@ def test_compiled_code_still_runs_compiled_and_the_summary_says_what_that_hides(
         and torch.equal(chosen, x.sin())
     )
     assert not run.failures and run.counts["pass"] >= 2
-    assert ("TORCH_COMPILE_DISABLE=1" in run.summary()) == COMPILES_UNDER_MODES
+    assert ("torch.compile.backend" in (run.folder / "calls.csv").read_text()) == COMPILES_UNDER_MODES
     assert "higher-order op" in run.summary()
 
 

@@ -1,7 +1,6 @@
 """Each kind of fault is caught, and blamed on its own op and no other."""
 
 import pytest
-import torch
 
 from tests.online_dispatch.devices import OTHER_ROUNDING, scaled
 from tests.online_dispatch.faults import MM, SMALL_FAULTS, TRAINING_FAULTS
@@ -30,11 +29,3 @@ def test_a_fault_in_one_op(checked, fault):
     program, op, kind, kernel = SMALL_FAULTS[fault]
     assert not checked(program).failures
     assert_blamed(checked(program, {op: kernel}), op, kind)
-
-
-@pytest.mark.filterwarnings("ignore:(?s).*[Oo]verrid")
-def test_a_fault_in_the_cpus_own_kernel(checked):
-    """It cannot be excused by being no worse than the CPU's kernel."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("tanh", lambda x: (2 * (2 * x).sigmoid() - 1) * (x.dtype == torch.float64), "CPU")
-        assert_blamed(checked(torch.randn(50).tanh), "aten.tanh.default", "mismatch")

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from online_dispatch import check
-from online_dispatch._intercept.compiled import COMPILES_UNDER_MODES
 from online_dispatch._store.reader import open_run
 from tests.harness.models import build_model
 from tests.harness.processes import run_python
@@ -145,34 +144,6 @@ def test_new_interpreters_are_checked_in_their_own_steps(tmp_path, method):
 def test_they_fall_back_too(tmp_path, method):
     done = run_job(tmp_path, "--fallback", "sin", "--no-check", method=method)
     assert done.returncode == 0 and done.stdout.count("sine 0.84") == 6, done.stderr
-
-
-def test_under_torch_compile_the_summary_says_how_much_is_unchecked(tmp_path, recwarn):
-    def fusing(graph, example_inputs):
-        return lambda *inputs: (torch.from_numpy(-inputs[-1].numpy()),)
-
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return x.neg().neg().neg()
-
-    x = torch.ones(3)
-    torch._dynamo.utils.counters.clear()
-    try:
-        with check(tmp_path, quiet=True) as run:
-            compiled = torch.compile(Model(), backend=fusing, fullgraph=True)
-            assert [compiled(x).sum().item() for _ in range(2)] == [-3, -3]
-        with check(tmp_path, quiet=True) as later:
-            compiled(x).sum()
-    finally:
-        torch._dynamo.reset()
-        torch._dynamo.utils.counters.clear()
-    if not COMPILES_UNDER_MODES:  # Then it all runs eagerly, and is checked.
-        assert len(steps_of(run, "neg")) == 6 and "100%" in run.summary() and "100%" in later.summary()
-        return
-    assert "graphs ran 2 times. Of their 6 ops, about 6 never reached the checker" in run.summary()
-    assert "TORCH_COMPILE_DISABLE=1" in run.summary() and "100%" not in run.summary()
-    assert "made 1 graph of 3 ops before this run" in later.summary()
-    assert not [warning for warning in recwarn if "global hooks" in str(warning.message)]
 
 
 def test_a_model_is_not_compiled_again_for_each_checked_step(tmp_path):

@@ -78,7 +78,7 @@ def test_a_call_and_its_parts(tmp_path):
     assert isinstance(call, Call)
     assert public_names(call) == words("""
         op inputs device module rank step phase index stack forward_stack source status kind reason outputs
-        worst dump layouts process replaced reaches
+        worst dump layouts process replaced reaches self_checked
     """)
     assert call.source._fields == ("file", "line", "function")
     assert public_names(call.worst) == words("""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import online_dispatch
 from online_dispatch._judge import verdict
-from online_dispatch._judge.screen import BLOCK
+from online_dispatch._judge.blocks import BLOCK
 from tests.online_dispatch.devices import OTHER_ROUNDING, aten, scaled
 from tests.online_dispatch.saved import saved_calls
 
@@ -58,7 +58,7 @@ WARNINGS = {
         lambda: torch.zeros(1, 2, dtype=half).index_put_(
             (torch.zeros(9000).long(),), torch.ones(9000, 2).half(), True
         ),
-        *("aten.index_put_.default", "precision", "CPU kernel does no better"),
+        *("aten.index_put_.default", "precision", "inexact by design"),
     ),
 }
 

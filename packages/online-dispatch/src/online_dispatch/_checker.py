@@ -3,6 +3,7 @@
 import copy
 import os
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from ._config import Config
 from ._console import say
+from ._graphs.graph import Graph, calls_of
 from ._intercept.fallback import Fallback
 from ._intercept.mode import CheckingMode
 from ._intercept.modules import results_of
@@ -119,17 +121,23 @@ class Checker(CheckingMode):
                     item for _, item in results_of(result) if is_ordinary(item) and not why_unreadable(item)
                 )
 
+    def _run_graph(self, graph: Graph, compiled: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        if self._is_checking:
+            self._skip_graph(graph, "ran in compiled code, which only check() compares with eager")
+        return compiled(*inputs)
+
+    def _skip_graph(self, graph: Graph, reason: str, detail: str = "") -> None:
+        """It counts as many calls as it has ops, so that the share of checked calls stays true."""
+        self._skip(graph.op, reason, detail)
+        self._summary.add_skip(graph.op, reason, calls=max(len(calls_of(graph.module)) - 1, 0))
+
     def _skip(self, op: str, reason: str, detail: str = "") -> None:
         self._summary.add_skip(op, reason, detail)
 
     def _settle_all(self) -> list[str]:
         """At the end of the run. Returns notes for the summary."""
         self._flow.sweep(is_last=True)
-        if self._compiled.unchecked:
-            self._summary.add_skip(
-                "torch.compile's graphs", "ran in compiled code", calls=self._compiled.unchecked
-            )
-        return [*(self._fallback.notes() if self._fallback else ()), *self._compiled.notes()]
+        return self._fallback.notes() if self._fallback else []
 
     def _unmatched(self) -> list[str]:
         fallback, seen = self._fallback, self._summary.ops

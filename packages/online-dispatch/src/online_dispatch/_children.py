@@ -16,8 +16,6 @@ from ._checker import rank_and_world_size
 from ._intercept.processes import ENDED, VARIABLE, Parent
 from ._intercept.selection import Selection
 from ._intercept.sites import Site
-from ._judge.expectation import Expectation
-from ._ops.evidence import Evidence, LiveCall
 from ._ops.facts import Op
 from ._run import Run, make_run
 from ._store.writer import new_process_folder
@@ -49,11 +47,10 @@ class _ChildRun(Run):
                 return None
         return super()._select(op, other_modes)
 
-    def _examine(self, evidence: Evidence, site: Site, live: LiveCall) -> Expectation | None:
+    def _have_files(self) -> None:
         self._rank = rank_and_world_size()[0]  # It may have joined a process group since the last call.
         if not self._was_opened:
             self._start_files(new_process_folder(self._out_dir, multiprocessing.current_process().name))
-        return super()._examine(evidence, site, live)
 
     def _close(self) -> None:
         if self._was_opened:

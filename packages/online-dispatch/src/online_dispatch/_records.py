@@ -12,6 +12,9 @@ SEVERITY = {PASS: 0, WARN: 1, FAIL: 2}
 NOTHING, FINITE_VALUES = "nothing", "finite values"
 # Reasons for a skip that leave nothing unchecked.
 TRACED = "ran on fake tensors, or while being traced"
+FILTERED = "is filtered out"
+COMPILED = "torch.compile."
+"""How the op of a compiled graph's call begins. The name of the backend follows."""
 NOT_COMPUTING = ("computes nothing", "returns uninitialised memory", TRACED)
 _NON_FINITE_KINDS = ("overflow", "nan", "inf", "non-finite")
 
@@ -85,6 +88,8 @@ class Call:
     """Whether the job went on with the CPU's result."""
     reaches: str | None = None
     """Where the NaN or inf that it made has got to, once that is known."""
+    self_checked: bool = False
+    """Whether its reference came from the very kernel under test, for want of another implementation."""
 
     @property
     def worst(self) -> Output:

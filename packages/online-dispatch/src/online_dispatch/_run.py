@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._checker import Checker, rank_and_world_size
+from ._checker import rank_and_world_size
 from ._config import load_config
 from ._console import counted
 from ._errors import InputError, OpFailedError
@@ -23,7 +23,8 @@ from ._judge.verdict import judge, summarise
 from ._ops.evidence import Evidence, LiveCall
 from ._ops.tensors import is_ordinary, why_unreadable
 from ._records import FAIL, NOTHING, PASS, Call, makes_non_finite
-from ._store.dumps import DumpFolder
+from ._run_graphs import GraphChecker
+from ._store.dumps import DumpFolder, ScriptWriter
 from ._store.reader import processes_of
 from ._store.writer import RunWriter, new_rank_folder
 from ._version import __version__
@@ -32,7 +33,7 @@ _Run = TypeVar("_Run", bound="Run")
 _RESULTS_OF_A_MODULE = 4
 
 
-class Run(Checker):
+class Run(GraphChecker):
     """A TorchDispatchMode that checks each op against the CPU. Only `check()` makes one."""
 
     def __init__(self, out_dir: Path, selection: Selection, options: dict[str, Any]) -> None:
@@ -82,8 +83,10 @@ class Run(Checker):
         return {"folder": str(self.folder), **self._selection.as_options(), **self._options}
 
     def _examine(self, evidence: Evidence, site: Site, live: LiveCall) -> Expectation | None:
+        self._have_files()
         call, expected = self._new_call(evidence, site), Expectation(evidence, self._config)
         self._settle(call, judge(expected))
+        call.self_checked = expected.is_self_checked
         if fallback := self._fallback:
             call.replaced = fallback.covers(evidence.op) or (fallback.on_failure and call.status == FAIL)
             if call.replaced and call.status == FAIL and makes_non_finite(call):
@@ -99,6 +102,16 @@ class Run(Checker):
         if status == FAIL and self._options["stop_on_failure"] and not call.replaced:
             self._stop(OpFailedError(call))
         return expected if call.replaced else None
+
+    def _record_graph(self, call: Call, is_final: bool, script: ScriptWriter | None) -> None:
+        self._have_files()
+        call.dump = script and self._dumps.save_script(call, script)
+        self._writer.write_call(call, is_final)
+        if call.status == FAIL and self._options["stop_on_failure"]:
+            self._stop(OpFailedError(call))
+
+    def _have_files(self) -> None:
+        """Before the first record. A run's own process has had them from the start."""
 
     def _origin_settled(self, call: Call, reaches: str | None) -> None:
         dump, kind = call.dump, call.kind

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, TypeVar
 
@@ -11,10 +11,11 @@ import torch
 from torch.utils import _python_dispatch as modes
 
 from .._console import first_line, say
+from .._graphs.graph import Graph
 from .._ops.evidence import Uncheckable
 from .._threads import surrounding_new_threads
 from . import processes
-from .compiled import CompiledWork
+from .compiled import EagerStance, catching_graphs
 from .fallback import Fallback
 from .modules import AFTER_MODULES, BEFORE_MODULES, without_hook_warning
 from .selection import Selection
@@ -50,6 +51,9 @@ class AttachedMode(modes.TorchDispatchMode):
     def _module_returned(self, result: Any) -> None:
         pass
 
+    def _run_graph(self, graph: Graph, compiled: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        return compiled(*inputs)
+
     def _step_ended(self) -> None:
         pass
 
@@ -79,7 +83,7 @@ class AttachedMode(modes.TorchDispatchMode):
         self._owner = (os.getpid(), threading.get_ident())
         self._locator = Locator()
         self._modes_beneath = modes._get_current_dispatch_mode_stack()
-        self._compiled = CompiledWork(lambda: self._is_checking)
+        self._stance = EagerStance()
         self._patches = contextlib.ExitStack()
         for patch in self._wanted_patches():
             self._patches.enter_context(patch)
@@ -92,7 +96,7 @@ class AttachedMode(modes.TorchDispatchMode):
         if self._fallback:
             yield self._fallback.kernels()
         if self._counts_steps:
-            yield from (self._steps.watching(), self._compiled.watching(), without_hook_warning())
+            yield from (self._steps.watching(), catching_graphs(self._run_graph), without_hook_warning())
         if self._counts_steps or (self._fallback and self._fallback.needs_mode):
             yield from (surrounding_new_threads(self._on_new_thread), _seeing_higher_order_ops(type(self)))
 
@@ -168,7 +172,7 @@ class AttachedMode(modes.TorchDispatchMode):
     def _move(self, *, onto_stack: bool) -> None:
         """Leave the mode stack, or take our old place in it, below the modes that were entered later."""
         if self._owner[1] == threading.get_ident():
-            self._compiled.expect_mode(onto_stack)
+            self._stance.expect_mode(onto_stack)
         stack = modes._get_current_dispatch_mode_stack()
         if (self in stack) == onto_stack:
             return

@@ -14,7 +14,7 @@ from .._judge.reference import find_reference
 from .._ops.evidence import Evidence, LiveCall, capture_inputs, capture_outputs
 from .._ops.facts import Op, describe, has_kernel
 from .._ops.names import is_named
-from .._records import TRACED
+from .._records import FILTERED, TRACED
 from .attachment import Aside, AttachedMode
 from .fallback import Fallback
 from .selection import Selection
@@ -150,19 +150,18 @@ class CheckingMode(AttachedMode):
     def _select(self, op: Op, other_modes: list[modes.TorchDispatchMode]) -> Site | None:
         """The call's site, if it is to be checked."""
         selection = self._selection
-        self._compiled.seen.calls += op.is_computing
         if op.skip_reason:
             reason = op.skip_reason
         elif other_modes and any(mode.is_infra_mode() for mode in other_modes):
             reason = TRACED
         elif not selection.has_op(op.name):
-            reason = "is filtered out"
+            reason = FILTERED
         elif find_reference(op) is None:
             reason = "is a custom op with no reference; see register_reference"
         elif selection.is_sampled() and selection.has_module((site := self._locator.locate()).module):
             return site
         else:
-            reason = "is filtered out"
+            reason = FILTERED
         self._locator.note_autograd_node()
         self._skip(op.name, reason)
         return None

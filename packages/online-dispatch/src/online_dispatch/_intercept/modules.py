@@ -10,6 +10,8 @@ from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from .compiled import OWN_WORK
+
 _FIRES_TWICE = r"Using `torch\.compile\(module\)` when there are global hooks"
 # The hooks are always the same functions under the same key. Otherwise torch.compile would compile the model
 # again each time that they come back.
@@ -31,7 +33,7 @@ class ModuleHook:
         self._hook = hook
 
     def _tell(self, *event: object) -> None:
-        for listener in self._listeners:
+        for listener in () if OWN_WORK.is_under_way else self._listeners:
             listener(*event)
 
     def switch(self, listener: _Listener, on: bool) -> None:

@@ -21,6 +21,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__))
 _HIDDEN = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<frozen runpy>")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+# torch.compile wraps a module, and keeps it in this attribute.
+_COMPILED = "_orig_mod"
 _OPTIMIZERS = os.path.join(os.path.dirname(torch.__file__), "optim", "")
 
 
@@ -51,10 +53,38 @@ class _History(threading.local):
         self.newest = torch.autograd._get_sequence_nr() - 1
 
 
+class ModuleNames:
+    """Each module's path: the outermost module's class, then the attributes down to it."""
+
+    def __init__(self) -> None:
+        # By id, as a module may define equality. The weak reference drops the entry with the module.
+        self._paths: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+
+    def of(self, identity: int) -> str | None:
+        entry = self._paths.get(identity)
+        return entry[1] if entry else None
+
+    def name(self, module: torch.nn.Module, parent: torch.nn.Module | None = None) -> str:
+        """For a module that this parent has called."""
+        if parent is not None and id(module) not in self._paths:
+            self._name_tree(parent, self.name(parent))  # It may have been added since.
+        if id(module) not in self._paths:
+            prefix = "" if parent is None else f"{self.name(parent)}."
+            self._name_tree(module, prefix + type(getattr(module, _COMPILED, module)).__name__)
+        return self._paths[id(module)][1]
+
+    def _name_tree(self, root: torch.nn.Module, prefix: str) -> None:
+        paths = self._paths
+        for path, module in root.named_modules(prefix=prefix):
+            key = id(module)
+            reference = weakref.ref(module, lambda _, key=key: paths.pop(key, None))  # type: ignore[misc]
+            paths[key] = (reference, path.replace(f".{_COMPILED}", ""))
+
+
 class Locator:
     def __init__(self) -> None:
         self._traces: dict[tuple[int, ...], _Trace] = {}
-        self._paths: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        self.names = ModuleNames()
         self._history = _History()
         self._forward_nodes = self._history.nodes
 
@@ -121,33 +151,16 @@ class Locator:
     def _module_path(self, depths: list[int]) -> str:
         """The outermost module's class, then the attributes down to the innermost: `GPT.blocks.0.mlp`."""
         # Depths count from `locate`, which is one frame up.
-        outermost = self._paths.get(id(sys._getframe(depths[0] + 1).f_locals.get("self")))
-        innermost = self._paths.get(id(sys._getframe(depths[-1] + 1).f_locals.get("self")))
+        outermost = self.names.of(id(sys._getframe(depths[0] + 1).f_locals.get("self")))
+        innermost = self.names.of(id(sys._getframe(depths[-1] + 1).f_locals.get("self")))
         if outermost and innermost:
-            return innermost[1]
-        parent = None
+            return innermost
+        parent, path = None, ""
         for depth in depths:
             module = sys._getframe(depth + 1).f_locals.get("self")
-            if not isinstance(module, torch.nn.Module):
-                continue
-            if parent is not None and self._known_path(module) is None:
-                self._name_tree(parent, self._known_path(parent) or "")  # It may have been added since.
-            if self._known_path(module) is None:
-                prefix = "" if parent is None else f"{self._known_path(parent)}."
-                self._name_tree(module, prefix + type(module).__name__)
-            parent = module
-        return self._known_path(parent) or ""
-
-    def _known_path(self, module: object) -> str | None:
-        entry = self._paths.get(id(module))
-        return entry[1] if entry else None
-
-    def _name_tree(self, root: torch.nn.Module, prefix: str) -> None:
-        # By id, as a module may define equality. The weak reference drops the entry with the module.
-        paths = self._paths
-        for path, module in root.named_modules(prefix=prefix):
-            key = id(module)
-            paths[key] = (weakref.ref(module, lambda _, key=key: paths.pop(key, None)), path)  # type: ignore[misc]
+            if isinstance(module, torch.nn.Module):
+                parent, path = module, self.names.name(module, parent)
+        return path
 
 
 def _origin(node: torch.autograd.graph.Node, nodes: tuple[list[int], list[Site]]) -> Site | None:

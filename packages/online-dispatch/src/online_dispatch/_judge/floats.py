@@ -8,19 +8,15 @@ import torch
 from .._ops.kinds import Family
 from .._ops.tensors import Array, as_tensor, flat_values, is_inexact, same_bytes
 from .._records import FAIL, PASS, WARN, Output, flag
+from .bias import look_for_bias, may_be_biased
 from .expectation import Expectation
+from .inexact import excused_error
 from .losses import NOTABLE_LOSS, look_for_loss
-from .metrics import Format, format_of, record_agreement, record_errors, statistics, worst_ratio
+from .metrics import Format, errors_of, format_of, record_agreement, record_errors, statistics, worst_ratio
 from .non_finite import compare_non_finite
 from .patterns import describe_error
 from .tolerance import Tolerance
 from .wording import example_of, share_of
-
-# A kernel may be this many times further off than PyTorch's CPU kernel is in the same dtype.
-_PEER_FACTOR = 4
-# Beyond this share of the result's norm, most kernels are wrong even if the CPU's is no better: that may be
-# the one under test.
-_GROSS_LOSS = 0.25
 
 
 def compare_floats(
@@ -56,27 +52,33 @@ def _compare_finite(
 ) -> None:
     error, magnitude = ours - best, np.abs(best)
     np.abs(error, error)
-    relative_error, loss = record_errors(output, error, magnitude, form)
+    errors = errors_of(error, magnitude, form)
+    loss = record_errors(output, errors)
     tolerance = Tolerance(expected.evidence, form)
     fixed = expected.fixed_tolerance(actual.dtype)
-    if not fixed and relative_error < tolerance.relative / 4:
-        output.ratio = relative_error / tolerance.relative
-        return
     if fixed:
         allowed = fixed.allowed(magnitude)
     else:
         allowed = tolerance.quick(magnitude, (output.reference.norm or 0.0) / math.sqrt(best.size))
     output.ratio = worst_ratio(error, allowed)
-    if output.ratio <= 1:
-        return
-    if not fixed:
+    is_plainly_right = output.ratio <= 1
+    if not (fixed or is_plainly_right):
         quick, reference = allowed, as_tensor(expected.reference[output.name])
         for terms in expected.sensitivity.estimates(output.name):
             allowed = tolerance.measured(quick, magnitude, terms, reference)
             if worst_ratio(error, allowed) <= 1:
                 break
         else:
-            allowed = _allow_what_the_cpu_loses(expected, output, actual, error, best, allowed, loss)
+            allowed = allowed + _from_rounded_operands(expected, output.name, best)
+            is_beyond = worst_ratio(error, allowed) > 1
+            if is_beyond and (more := excused_error(expected, output.name, actual, best, error)) is not None:
+                if worst_ratio(error, allowed + more) <= 1 and loss > 16 * form.eps:
+                    # The ratio stays that of an ordinary op, so that the size of the error shows.
+                    output.ratio = worst_ratio(error, allowed)
+                    reason = f"{output.dtype} leaves {_rounding_error(loss)}: this op is inexact by design"
+                    flag(output, WARN, "precision", reason)
+                    return
+                allowed = allowed + more
         output.ratio = worst_ratio(error, allowed)
     if output.ratio > 1:
         worst = int(np.nan_to_num(error / allowed).argmax())
@@ -86,37 +88,21 @@ def _compare_finite(
         pattern = describe_error(output, wrong, ours, best)
         reason = f"{share_of(wrong)} values are wrong{pattern}; {example}: off by {error[worst]:.2g} {bound}"
         flag(output, FAIL, "mismatch", reason)
-    elif loss > NOTABLE_LOSS:
+    elif loss > NOTABLE_LOSS and not is_plainly_right:
         reason = f"its terms cancel, and {output.dtype} leaves {_rounding_error(loss)}"
         flag(output, WARN, "cancellation", reason)
+    elif not fixed and may_be_biased(output, form):
+        look_for_bias(expected, output, ours, best, form)
 
 
-def _allow_what_the_cpu_loses(
-    expected: Expectation,
-    output: Output,
-    actual: torch.Tensor,
-    error: Array,
-    best: Array,
-    allowed: Array,
-    loss: float,
-) -> Array:
-    """Some ops are inaccurate by design, such as a scatter that accumulates in half precision."""
-    peer = expected.peer_values(output.name, actual)
-    if peer is None or (loss > _GROSS_LOSS and not expected.op.may_be_far_off):
-        return allowed
-    peer_error = np.nan_to_num(np.abs(peer - best), posinf=0.0)
-    if expected.op.family in (Family.EXACT, Family.POINTWISE):
-        excused = np.maximum(
-            allowed, peer_error * (1 if expected.op.family is Family.EXACT else _PEER_FACTOR)
-        )
-    else:
-        # Another order of summation puts the same errors in other places.
-        scaled = allowed * min(worst_ratio(peer_error, allowed), 1e30)
-        excused = np.maximum(allowed, _PEER_FACTOR * np.minimum(scaled, peer_error.max()))
-    if worst_ratio(error, excused) <= 1 and loss > 16 * format_of(actual.dtype).eps:
-        reason = f"{output.dtype} leaves {_rounding_error(loss)}; PyTorch's CPU kernel does no better"
-        flag(output, WARN, "precision", reason)
-    return excused  # type: ignore[no-any-return]
+def _from_rounded_operands(expected: Expectation, name: str, best: Array) -> Array | float:
+    """A kernel may round a threshold, an exponent or a bound to the dtype before it computes."""
+    if expected.op.family not in (Family.EXACT, Family.POINTWISE):
+        return 0.0
+    other = expected.values_with_rounded_operands(name)
+    if other is None or other.shape != best.shape:
+        return 0.0
+    return np.nan_to_num(np.abs(other - best), posinf=0.0)  # type: ignore[no-any-return]
 
 
 def allowed_error(expected: Expectation, name: str) -> Array | None:

@@ -121,6 +121,19 @@ class Flow:
         self._mark(call, evidence, places, spread)
         return origin is not None
 
+    def follow_graph(self, call: Call, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
+        """The same for a compiled graph, whose NaN and inf are put down to all that it has read."""
+        origin = _Origin(call, is_unexplained=False) if makes_non_finite(call) else None
+        origins = {origin} if origin else set()
+        for mark in filter(None, (self._marks.get(_storage(tensor)) for tensor in inputs)):
+            mark.was_read = True
+            origins.update(*mark.origins.values())
+        self._pending |= dict.fromkeys([origin] if origin else [])
+        for tensor in outputs if origins else ():
+            if kinds := _kinds(tensor.detach().cpu()):
+                self._marks[_storage(tensor)] = _Mark(OUTPUT, {kind: set(origins) for kind in kinds})
+        return origin is not None
+
     def _read(self, call: Call, evidence: Evidence, places: Places) -> dict[_Source, list[str]]:
         op, sources = evidence.op, {}  # type: ignore[var-annotated]
         for path, storage in places.inputs.items():

@@ -7,7 +7,7 @@ from .._ops.kinds import CASTS
 from .._ops.tensors import Array, flat_values
 from .._records import FAIL, WARN, Output, flag
 from .expectation import Expectation
-from .metrics import record_agreement, record_errors, statistics
+from .metrics import errors_of, record_agreement, record_errors, statistics
 from .patterns import describe_error
 from .wording import example_of, share_of
 
@@ -18,9 +18,8 @@ def compare_integers(
     ours, theirs = flat_values(actual), flat_values(reference)
     output.device = statistics(ours.astype(np.float64))
     wrong = ours != theirs
-    if wrong.any() and (peer := expected.peer_values(output.name, actual)) is not None:
-        # As in `x > 0.1`, where the threshold is rightly rounded to the dtype of x.
-        theirs = np.where(ours == peer, peer, theirs)
+    if wrong.any() and (rounded := expected.values_with_rounded_operands(output.name)) is not None:
+        theirs = np.where(ours == rounded, rounded, theirs) if rounded.shape == ours.shape else theirs
         wrong = ours != theirs
     if not wrong.any():
         output.reference = output.device
@@ -29,7 +28,7 @@ def compare_integers(
     output.reference = statistics(theirs.astype(np.float64))
     # Above 2**53 a difference of one is lost in float64.
     error = np.maximum(np.abs(ours.astype(np.float64) - theirs), wrong)
-    record_errors(output, error, np.abs(theirs.astype(np.float64)), None)
+    record_errors(output, errors_of(error, np.abs(theirs.astype(np.float64)), None))
     if expected.op.stem in CASTS and not (wrong & _fits_integer(expected, actual)).any():
         reason = f"{output.dtype} cannot hold {share_of(wrong)} of the values cast to it"
         flag(output, WARN, "overflow", reason)

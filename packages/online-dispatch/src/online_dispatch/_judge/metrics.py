@@ -5,9 +5,10 @@ as it can. Callers silence NumPy's floating-point warnings.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,6 +53,9 @@ def norm(values: Array, largest: float) -> float:
         return math.sqrt(values.dot(values))
     if largest == 0:
         return 0.0
+    if largest <= 1e-15 and largest > 1e-32 and values.itemsize == 4:  # Adam's squares, and their errors.
+        raised = values * np.float32(2.0**60)
+        return math.sqrt(raised.dot(raised)) * 2.0**-60
     scaled = values.astype(np.float64) / largest
     return min(largest * math.sqrt(np.einsum("i,i", scaled, scaled)), LARGEST)
 
@@ -96,27 +100,67 @@ def record_agreement(output: Output) -> None:
     output.cosine = 1.0
 
 
-def record_errors(output: Output, error: Array, magnitude: Array, form: Format | None) -> tuple[float, float]:
-    """Fill in the figures, from the errors' and the reference's absolute values.
+class Errors(NamedTuple):
+    """The largest errors of some elements, and the norm of all their errors."""
 
-    Returns the largest relative error, which is infinite for an error at zero, and the error's norm over
-    the reference's.
-    """
-    output.max_abs_error = largest_error = min(peak(error), LARGEST)
+    absolute: float
+    relative: float
+    """Leaving out the zeros of the reference."""
+    unbounded: float
+    """The same, but infinite if there is an error at a zero."""
+    ulps: float
+    norm: float
+
+
+def errors_of(error: Array, magnitude: Array, form: Format | None, known_ulps: float = 0.0) -> Errors:
+    """From the errors' and the reference's absolute values. `known_ulps` were found in other elements."""
+    absolute = min(peak(error), LARGEST)
     scratch = error / magnitude
-    relative = peak(scratch)
-    unbounded = relative
+    relative = unbounded = peak(scratch)
     if math.isinf(relative):
         nonzero = magnitude > 0
         relative = float(np.max(error[nonzero].astype(np.float64) / magnitude[nonzero], initial=0.0))
-    output.max_rel_error = min(relative, LARGEST)
-    output.max_ulps = largest_error if form is None else _max_ulps(error, magnitude, scratch, form)
-    theirs, apart = output.reference.norm, norm(error, largest_error)
-    output.cosine = cosine_of(output.device.norm, theirs, apart)
-    return unbounded, apart / theirs if theirs else math.inf if apart else 0.0
+    if form is None:
+        ulps = absolute
+    elif 2 * unbounded <= known_ulps * form.eps:  # A value is less than twice the power of two below it.
+        ulps = known_ulps
+    else:
+        ulps = _max_ulps(error, magnitude, scratch, form)
+    return Errors(absolute, min(relative, LARGEST), unbounded, ulps, norm(error, absolute))
 
 
-def cosine_of(ours: float | None, theirs: float | None, apart: float) -> float:
+def joined_errors(parts: Sequence[Errors]) -> Errors:
+    if len(parts) == 1:
+        return parts[0]
+    absolute, relative, unbounded, ulps, norms = zip(*parts, strict=True)
+    return Errors(max(absolute), max(relative), max(unbounded), max(ulps), math.hypot(*norms))
+
+
+def joined_statistics(parts: Sequence[tuple[Any, int]]) -> Stats:
+    """From the figures and the size of each block of finite values."""
+    if len(parts) == 1:
+        return parts[0][0]  # type: ignore[no-any-return]
+    return Stats(
+        max(part.max for part, _ in parts),
+        min(part.min for part, _ in parts),
+        sum(part.mean * size for part, size in parts) / sum(size for _, size in parts),
+        math.hypot(*(part.norm for part, _ in parts)),
+    )
+
+
+def record_errors(output: Output, errors: Errors) -> float:
+    """Fill in the figures. Returns the error's norm over the reference's."""
+    output.max_abs_error, output.max_rel_error, output.max_ulps = (
+        errors.absolute,
+        errors.relative,
+        errors.ulps,
+    )
+    theirs = output.reference.norm
+    output.cosine = _cosine(output.device.norm, theirs, errors.norm)
+    return errors.norm / theirs if theirs else math.inf if errors.norm else 0.0
+
+
+def _cosine(ours: float | None, theirs: float | None, apart: float) -> float:
     """From three norms, by the law of cosines: near 1 that is far more accurate than a dot product."""
     if not (ours and theirs):
         return float(ours == theirs)

@@ -9,6 +9,7 @@ from .._ops.arguments import leaves
 from .._ops.tensors import Array, flat_values, is_inexact
 from .._records import FAIL, PASS, WARN, Output, flag
 from .expectation import Expectation
+from .inexact import may_overflow_midway
 from .metrics import format_of, same, statistics
 from .patterns import describe_error
 from .wording import example_of, share_of
@@ -29,7 +30,8 @@ def compare_non_finite(
     overflowed = involved & np.isfinite(wide) & ~wrong
     if wrong.any():
         example = example_of(output, ours, best, int(wrong.argmax()))
-        peer = expected.peer_values(output.name, actual)
+        # The CPU's kernel may be the one under test, so it counts only where the inputs explain the NaN.
+        peer = expected.peer_values(output.name, actual) if may_overflow_midway(expected.evidence) else None
         if peer is not None and (~same(peer, best) & (np.isfinite(peer) == np.isfinite(ours)))[wrong].all():
             reason = f"an intermediate leaves the range of {output.dtype}, as on the CPU; {example}"
             flag(output, WARN, "overflow", reason)

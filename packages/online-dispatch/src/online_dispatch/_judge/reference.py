@@ -1,7 +1,8 @@
 """Rerunning a call on the CPU."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+import dataclasses
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -15,6 +16,7 @@ from .._ops.facts import Op
 from .._ops.kinds import names
 from .._ops.names import op_name
 from .._ops.tensors import converted_copy, is_inexact
+from . import second_opinion
 from .guards import require_safe_inputs
 from .references import BUILT_IN, ON_ASCEND, ByName
 
@@ -106,8 +108,18 @@ def _as_the_kernel_reads(evidence: Evidence) -> Tensors:
     return tensors
 
 
+def is_own_reference(evidence: Evidence) -> bool:
+    """Whether a rerun would use the very kernel that is under test."""
+    return evidence.device == "cpu" and find_reference(evidence.op) is evidence.op.function
+
+
 def rerun(
-    evidence: Evidence, wide: torch.dtype | None, perturb: Perturbation | None = None, seed: int = _SEED
+    evidence: Evidence,
+    wide: torch.dtype | None,
+    perturb: Perturbation | None = None,
+    seed: int = _SEED,
+    *,
+    by_second_opinion: bool = False,
 ) -> dict[str, Any]:
     """The reference's outputs, by name. With `wide=None` it runs in the call's own dtypes."""
     op = evidence.op
@@ -128,22 +140,24 @@ def rerun(
         return copy
 
     arguments = with_tensors(evidence.arguments, map_tensors(_as_the_kernel_reads(evidence), convert))
-    _widen_options(arguments, evidence, wide)
+    widen_options(arguments, evidence, wide)
     try:
-        if isinstance(reference, ByName):
+        if by_second_opinion:
+            result = op.call(partial(second_opinion.compute, op), arguments, evidence.positional)
+        elif isinstance(reference, ByName):
             result = reference.function({**op.defaults, **arguments}, evidence)
         elif op.is_random or (reference is not op.function and registered_reference(op)):
             result = _call_with_private_randomness(op, reference, arguments, evidence.positional, seed)
         else:
             result = op.call(reference, arguments, evidence.positional)
-    except Uncheckable:
+    except (Uncheckable, second_opinion.NoOpinion):
         raise
     except Exception as error:
         raise Uncheckable("could not be rerun on the CPU", first_line(error)) from error
     return op.outputs(arguments, result)
 
 
-def _widen_options(arguments: Arguments, evidence: Evidence, wide: torch.dtype | None) -> None:
+def widen_options(arguments: Arguments, evidence: Evidence, wide: torch.dtype | None) -> None:
     for name in evidence.op.option_names:
         value = arguments.get(name)
         if isinstance(value, torch.dtype):
@@ -156,31 +170,29 @@ def _widen_options(arguments: Arguments, evidence: Evidence, wide: torch.dtype |
         _round_numbers(arguments, evidence)
 
 
-def can_rerun_in_blocks(evidence: Evidence, like: torch.Tensor) -> bool:
-    """Whether each element of the result, which is like this, comes from the same element of each input."""
-    op = evidence.op
-    return (
-        op.is_elementwise
-        and find_reference(op, evidence.device.startswith("npu")) is op.function
-        and all(
-            tensor.shape == like.shape and tensor.dtype is like.dtype and tensor.is_contiguous()
-            for tensor in evidence.tensors.values()
-        )
-    )
+def inferred_dtype(evidence: Evidence, name: str) -> torch.dtype:
+    """That of an output, by the op's meta kernel."""
+    op, blanks = evidence.op, map_tensors(evidence.tensors, lambda _, x: torch.empty_like(x, device="meta"))
+    arguments = with_tensors(evidence.arguments, blanks)
+    if "device" in op.argument_names:
+        arguments["device"] = torch.device("meta")
+    return op.outputs(arguments, op.call(op.function, arguments, evidence.positional))[name].dtype  # type: ignore[no-any-return]
 
 
-def rerun_in_blocks(evidence: Evidence, wide: torch.dtype | None, size: int) -> Iterator[torch.Tensor]:
-    """The flat result, so many elements at a time. Each block is valid until the next."""
-    require_safe_inputs(evidence)
-    flat = map_tensors(evidence.tensors, lambda _, tensor: tensor.view(-1))
-    blocks = map_tensors(flat, lambda _, tensor: tensor.new_empty(size, dtype=wide))
-    pairs = {id(block): (block, iter(flat[path].split(size))) for path, block in blocks.items()}.values()
-    arguments = with_tensors(evidence.arguments, blocks)
-    _widen_options(arguments, evidence, wide)
-    for remaining in range(len(next(iter(flat.values()))), 0, -size):
-        for block, parts in pairs:
-            (block if remaining >= size else block.resize_(remaining)).copy_(next(parts))
-        yield evidence.op.call(evidence.op.function, arguments, evidence.positional)
+def with_rounded_operands(evidence: Evidence) -> Evidence | None:
+    """The call with its numbers and tensors rounded to the float dtype that torch promotes them to."""
+    operands = [value for value in evidence.arguments.values() if isinstance(value, torch.Tensor | float)]
+    if not evidence.tensors or not operands:
+        return None
+    dtype = torch.result_type(operands[0], operands[min(1, len(operands) - 1)])
+    if not dtype.is_floating_point:
+        return None
+    tensors = map_tensors(evidence.tensors, lambda _, x: x if x.dtype is torch.bool else x.to(dtype))
+    arguments = with_tensors(evidence.arguments, tensors)
+    for name, value in arguments.items():
+        if type(value) is float or (type(value) is int and name == "other"):
+            arguments[name] = torch.tensor(value, dtype=torch.float64).to(dtype).item()
+    return dataclasses.replace(evidence, arguments=arguments, tensors=tensors)
 
 
 def _round_numbers(arguments: Arguments, evidence: Evidence) -> None:

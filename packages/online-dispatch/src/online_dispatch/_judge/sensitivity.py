@@ -4,7 +4,7 @@ That needs no knowledge of the op, so it serves custom ops too.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from .._ops.evidence import Evidence, Uncheckable
 from .._ops.kinds import Family
 from .._ops.tensors import Array, as_tensor, flat_values, is_inexact
-from .reference import Perturbation, rerun
+from .reference import Perturbation
 
 _RANDOM_NUDGES = 6
 
@@ -22,9 +22,14 @@ _RANDOM_NUDGES = 6
 class Sensitivity:
     """The size of each element's terms: how far the reference moves, per relative change of the inputs."""
 
-    def __init__(self, evidence: Evidence, reference: dict[str, Any], wide: torch.dtype | None) -> None:
-        self._evidence = evidence
-        self._wide = wide
+    def __init__(
+        self,
+        evidence: Evidence,
+        reference: dict[str, Any],
+        wide: torch.dtype | None,
+        rerun: Callable[[Evidence, Perturbation], dict[str, Any]],
+    ) -> None:
+        self._rerun = partial(rerun, evidence)
         tensors = {name: as_tensor(value) for name, value in reference.items()}
         self._baseline = {name: flat_values(item) for name, item in tensors.items() if is_inexact(item.dtype)}
         self._terms = {name: np.zeros_like(values) for name, values in self._baseline.items()}
@@ -43,7 +48,7 @@ class Sensitivity:
         yield self._terms[name]
         while self._to_do:
             try:
-                nudged = rerun(self._evidence, self._wide, self._to_do.pop())
+                nudged = self._rerun(self._to_do.pop())
             except Uncheckable:
                 continue  # The nudge has left the op's domain.
             for key, baseline in self._baseline.items():

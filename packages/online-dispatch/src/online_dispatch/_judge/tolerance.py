@@ -8,6 +8,7 @@ typical size of the results, which costs nothing and settles nearly every call. 
 the terms is measured: see `sensitivity`.
 """
 
+import dataclasses
 import math
 
 import numpy as np
@@ -23,6 +24,8 @@ from .metrics import Format, format_of, typical_magnitude
 _NARROW_ULPS = 2
 _WIDE_ULPS = 16
 _FLOAT32_EPS = 2.0**-23
+# A second opinion on float64 is no wider than the kernel, and may come from a less careful formula.
+_FLOAT64_ON_CPU = 2.0**-44
 _TF32_EPS = 2.0**-10
 # No sound kernel adds more terms than this one after another.
 _MAX_DEPTH = 1 << 16
@@ -74,6 +77,8 @@ class Tolerance:
     def __init__(self, evidence: Evidence, form: Format) -> None:
         self._evidence = evidence
         family = evidence.op.family
+        if form.eps < _FLOAT64_ON_CPU and evidence.device == "cpu":
+            form = dataclasses.replace(form, eps=_FLOAT64_ON_CPU)
         self._rounding = _rounding(form.eps)
         # The error of the kernel's own arithmetic, relative to its terms. It is float32 at the least.
         arithmetic = min(form.eps, _FLOAT32_EPS)

@@ -66,11 +66,15 @@ class Evidence:
 
     def describe_inputs(self) -> tuple[str, str]:
         """Their dtypes and shapes, and their layouts."""
-        return _describe(tuple([(item.dtype, item.shape, item.stride()) for item in self.tensors.values()]))
+        return describe_tensors(self.tensors.values())
 
     def operands(self) -> set[str]:
         """The arguments that hold tensors whose values matter."""
         return set(map(argument_of, self.tensors)) - self.op.unread
+
+
+def describe_tensors(tensors: Iterable[torch.Tensor]) -> tuple[str, str]:
+    return _describe(tuple([(item.dtype, item.shape, item.stride()) for item in tensors]))
 
 
 @lru_cache(maxsize=1024)
@@ -81,7 +85,7 @@ def _describe(types: tuple[tuple[torch.dtype, torch.Size, tuple[int, ...]], ...]
     return inputs + (f" and {others} more" if others > 0 else ""), layouts
 
 
-def _require_readable(values: Iterable[Any], max_bytes: float) -> None:
+def require_readable(values: Iterable[Any], max_bytes: float) -> None:
     size = 0
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -122,7 +126,7 @@ def _chip(device: torch.device) -> str:
 def capture_inputs(
     op: Op, arguments: Arguments, tensors: Tensors, positional: int, max_bytes: float
 ) -> Evidence:
-    _require_readable(tensors.values(), max_bytes)
+    require_readable(tensors.values(), max_bytes)
     device: Any = arguments.get("device")
     for tensor in tensors.values():
         if not tensor.is_cpu:
@@ -162,7 +166,7 @@ def capture_outputs(evidence: Evidence, live: LiveCall, max_bytes: float, *, is_
     outputs = op.outputs(live.arguments, live.result)
     if not outputs:
         raise Uncheckable("computes nothing")
-    _require_readable(outputs.values(), max_bytes)
+    require_readable(outputs.values(), max_bytes)
     # Inputs first: reading them waits for the device, and so for a non-blocking copy to the host.
     for path, tensor in tensors.items():
         name = argument_of(path)

@@ -60,16 +60,14 @@ class Op:
         return "convolution" in self.stem
 
     @property
-    def may_be_far_off(self) -> bool:
-        """Whether a right kernel can miss grossly: at a jump, or in a sum that stalls or underflows."""
-        if self.family is Family.SUM:
-            return not (self.is_matmul or self.is_convolution)
-        return self.family is Family.EXACT or self.stem in kinds.JUMPING
-
-    @property
     def is_bound_to_dtype(self) -> bool:
         """Whether a wider dtype would change what the op means."""
         return self.stem in kinds.BOUND_TO_DTYPE
+
+    @property
+    def picks_nearest(self) -> bool:
+        """Which of two pixels that are equally near it picks depends on how it rounds their positions."""
+        return "upsample_nearest" in self.stem
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         return dict(zip(self.argument_names, args, strict=False), **kwargs)

@@ -38,10 +38,6 @@ _POINTWISE = names("""
     npu_gelu_backward npu_apply_rotary_pos_emb npu_apply_adam_w
 """)
 NEVER_CANCELLING = names("mul div sqrt rsqrt reciprocal exp exp2 log log2 log10 pow abs sigmoid tanh silu")
-JUMPING = names("""
-    div floor_divide remainder fmod round hardshrink softshrink hardshrink_backward softshrink_backward
-    hardtanh_backward hardsigmoid_backward hardswish_backward logit logit_backward
-""")
 MATMULS = names("""
     mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation matmul linear
     matmul_backward linear_backward npu_grouped_matmul
@@ -50,7 +46,7 @@ RECURRENT = names("""
     mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_npu _gru_npu npu_lstm _thnn_fused_lstm_cell
     _thnn_fused_gru_cell
 """)
-BOUND_TO_DTYPE = names("nextafter nan_to_num frexp")
+BOUND_TO_DTYPE = names("nextafter nan_to_num frexp linalg_pinv")
 OVERWRITING = names("copy fill zero uniform normal bernoulli random exponential geometric cauchy log_normal")
 _NOT_COMPARABLE = {
     "returns uninitialised memory": names("""

@@ -22,6 +22,12 @@ from .._store.dumps import Encoder
 _MAX_EMBEDDED_BYTES = 4 << 20
 
 
+def filled(template: str, **parts: str) -> str:
+    folder = files(__package__)
+    loader = (folder / "tensor.py.in").read_text("utf-8").strip()
+    return Template((folder / template).read_text("utf-8")).substitute(parts, load_tensor=loader)
+
+
 def _describe_outputs(
     dump: Evidence, expectation: Expectation, encoder: Encoder
 ) -> dict[str, dict[str, Any]]:
@@ -36,6 +42,22 @@ def _describe_outputs(
         elif (allowed := allowed_error(expectation, name)) is not None:
             entry["allowed"] = encoder.encode(torch.from_numpy(allowed))
     return outputs
+
+
+def packed(path: Path, encoder: Encoder) -> tuple[str, list[Path]]:
+    """Code that gives the tensors' archive to the script at `path`, and the files that make up the script."""
+    archive = io.BytesIO()
+    arrays: dict[str, Any] = encoder.arrays
+    np.savez_compressed(archive, **arrays)
+    written = [path]
+    if archive.getbuffer().nbytes <= _MAX_EMBEDDED_BYTES:
+        text = base64.encodebytes(archive.getvalue()).decode()
+        tensors = f'io.BytesIO(base64.b64decode("""\n{text}"""))'
+    else:
+        written.append(path.with_name(f"{path.name}.npz"))
+        written[-1].write_bytes(archive.getvalue())
+        tensors = '__file__ + ".npz"'
+    return tensors, written
 
 
 def write_script(
@@ -53,20 +75,10 @@ def write_script(
         "on_host": list(dump.on_host),
         "outputs": _describe_outputs(dump, expectation, encoder),
     }
-    archive = io.BytesIO()
-    arrays: dict[str, Any] = encoder.arrays
-    np.savez_compressed(archive, **arrays)
-    written = [path]
-    if archive.getbuffer().nbytes <= _MAX_EMBEDDED_BYTES:
-        text = base64.encodebytes(archive.getvalue()).decode()
-        tensors = f'io.BytesIO(base64.b64decode("""\n{text}"""))'
-    else:
-        written.append(path.with_name(f"{path.name}.npz"))
-        written[-1].write_bytes(archive.getvalue())
-        tensors = '__file__ + ".npz"'
+    tensors, written = packed(path, encoder)
     # Text from the dump enters the script only as Python literals.
-    template = Template((files(__package__) / "repro.py.in").read_text("utf-8"))
-    source = template.substitute(
+    source = filled(
+        "repro.py.in",
         finding=pprint.pformat(finding, width=100),
         call=pprint.pformat(call, width=110, sort_dicts=False),
         imports=repr(imports),

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 from .._console import counted
 from .._records import (
+    COMPILED,
     FAIL,
+    FILTERED,
     FINITE_VALUES,
     NOT_COMPUTING,
     NOTHING,
@@ -24,7 +26,7 @@ from .contrast import Contrast
 NOTHING_CHECKED = "NOTHING WAS CHECKED, so this run says nothing about any operator"
 _MAX_MODULES = 64
 _SHOWN = 10
-_ROUTINE_SKIPS = (*NOT_COMPUTING, "is filtered out")
+_ROUTINE_SKIPS = (*NOT_COMPUTING, FILTERED)
 
 
 @dataclass
@@ -38,6 +40,10 @@ class Culprit:
     modules: set[str] = field(default_factory=set)
 
 
+def _listed(ops: list[str]) -> str:
+    return ", ".join(ops[:3]) + (", ..." if len(ops) > 3 else "")
+
+
 class Summary:
     def __init__(self) -> None:
         self.statuses = dict.fromkeys((PASS, WARN, FAIL), 0)
@@ -45,6 +51,7 @@ class Summary:
         self.notes: list[str] = []
         self.first_non_finite: Call | None = None
         self._calls_by_op: Counter[str] = Counter()
+        self._self_checked: Counter[str] = Counter()
         self._contrasts: defaultdict[str, Contrast] = defaultdict(Contrast)
         self._culprits: dict[tuple[str, str, str], Culprit] = {}
 
@@ -65,7 +72,10 @@ class Summary:
         worst = call.worst
         self.statuses[worst.status] += 1
         self._calls_by_op[call.op] += 1
-        self._contrasts[call.op].add(call, worst.status == FAIL)
+        if call.self_checked:
+            self._self_checked[call.op] += 1
+        if not call.op.startswith(COMPILED):
+            self._contrasts[call.op].add(call, worst.status == FAIL)
         if worst.status == PASS:
             return
         culprit = self._culprits.setdefault((call.op, worst.status, worst.kind), Culprit(call))
@@ -100,12 +110,23 @@ class Summary:
     def advice(self) -> str:
         """How to go on, if some failed calls did not fall back. msprobe's files lack the ops' full names."""
         failed = [item for item in self.culprits() if item.first.status == FAIL and item.first.phase]
+        failed = [item for item in failed if not item.first.op.startswith(COMPILED)]
         if all(item.replaced == item.calls for item in failed):
             return ""
         ops = ",".join(dict.fromkeys(item.first.op.rpartition(".")[0] for item in failed))
         return (
             f"To go on with the CPU's results, run with --fallback {shlex.quote(ops)}, or pass check() "
             f"fallback={ops!r}. Add --no-check to do only that."
+        )
+
+    def caveat(self) -> str:
+        """Which calls had no reference but their own kernel."""
+        if not self._self_checked:
+            return ""
+        ops = [op for op, _ in self._self_checked.most_common()]
+        return (
+            f"{counted(self._self_checked.total(), 'call')} had no second opinion: the reference was the "
+            f"very CPU kernel under test, so a fault in every dtype would pass ({_listed(ops)})."
         )
 
     def calls_of(self, op: str) -> int:
@@ -153,6 +174,8 @@ class Summary:
             ]
         if advice := self.advice():
             lines += ["", advice]
+        if caveat := self.caveat():
+            lines += ["", caveat]
         if skips := self._skip_lines():
             lines += ["", "Skipped", *skips]
         return "\n".join(lines + [f"\nNote: {note}" for note in self.notes])
@@ -169,7 +192,7 @@ class Summary:
             self.contrast_of(culprit),
             call.phase and f"first on {moment_of(call)}{module}",
             call.source and f"{'forward line' if call.forward_stack else 'at'} {call.source}",
-            call.dump and f"dump {call.dump}",
+            call.dump and f"{'reproducer' if call.op.startswith(COMPILED) else 'dump'} {call.dump}",
         ]
         share = f"{culprit.calls:,} of {counted(self.calls_of(call.op), 'call')}"
         return [f"{number:>3}. {call.op}: {call.kind} in {share}{size}", *(f"     {d}" for d in details if d)]
@@ -181,7 +204,7 @@ class Summary:
                 by_reason.setdefault(skip.reason, []).append(skip)
         lines = []
         for reason, skips in by_reason.items():
-            ops = ", ".join(skip.op for skip in skips[:3]) + (", ..." if len(skips) > 3 else "")
+            ops = _listed([skip.op for skip in skips])
             detail = f" ({skips[0].detail})" if skips[0].detail else ""
             lines.append(
                 f"  {counted(sum(skip.calls for skip in skips), 'call')} of {ops}: it {reason}{detail}"

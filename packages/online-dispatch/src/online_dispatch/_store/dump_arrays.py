@@ -23,6 +23,8 @@ _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeErro
 def opened(path: Path) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
     """The manifest, and the bytes of each tensor. An error inside the block is put down to the file."""
     try:
+        if str(path).endswith(".py"):
+            raise InputError(f"{path} is a script that reproduces a compiled graph; run it with python")
         if not zipfile.is_zipfile(path):
             problem = "is not a dump, or is cut short" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}; a run keeps its dumps in rank*/dumps/*.npz")

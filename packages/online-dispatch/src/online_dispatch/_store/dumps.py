@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ from .dump_arrays import FORMAT, VERSION, opened
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 # The manifest and the zip's own records, for each tensor and once more.
 _OVERHEAD_BYTES = 1024
+
+ScriptWriter = Callable[[Path, float], list[Path]]
+"""Writes a script at this path if it fits in so many bytes, and returns the files that it has written."""
 
 
 class Encoder:
@@ -83,6 +86,15 @@ class DumpFolder:
             with contextlib.suppress(OSError):
                 path.unlink()
         self.missed += call.status == FAIL
+        return None
+
+    def save_script(self, call: Call, write: ScriptWriter) -> str | None:
+        path = self._folder / f"{call.index:08}-{call.op}.py"
+        with contextlib.suppress(OSError, TypeError):
+            if self._budget and (files := write(path, self._budget - self._used)):
+                self._used += sum(file.stat().st_size for file in files)
+                return str(path)
+        self.missed += bool(self._budget)
         return None
 
     def discard(self, dump: str, op: str, kind: str) -> None:

@@ -143,6 +143,7 @@ class RunWriter:
         call_json, outputs, rows = self._texts(call)
         status = call.status
         rare = f'"replaced":true,"reaches":{_encode(call.reaches)},' if call.replaced else ""
+        rare += '"self_checked":true,' * call.self_checked
         self._records.write(
             f'{{"type":"call","index":{call.index},"rank":{call.rank},"step":{call.step},"status":"{status}",'
             f'{call_json},"layouts":"{call.layouts}",{rare}"stack":{self._stack_id(call.stack)},'

@@ -1,0 +1,1 @@
+"""Comparing a graph that torch.compile has compiled with the same graph run eagerly."""
