@@ -99,9 +99,24 @@ def infer(inputs, layout, **options):
 
 
 def adam_w():
-    state = (c(64, dtype=torch.float32), c(64, dtype=torch.float32), torch.rand(64).npu())
-    options = (0.9**3, 0.99**3, 0.1, 0.01, 0.9, 0.99, 1e-8, c(64, dtype=torch.float32), None, False, True)
+    state = (c(64, dtype=torch.float32), c(64, dtype=torch.float32), torch.zeros(64).npu())
+    options = (0.9**3, 0.999**3, 0.1, 0.01, 0.9, 0.999, 1e-8, c(64, dtype=torch.float32), None, False, True)
     return npu.npu_apply_adam_w(*options, out=state)
+
+
+def adam(nesterov):
+    state = (c(64, dtype=torch.float32), c(64, dtype=torch.float32), torch.zeros(64).npu())
+    options = (0.9**3, 0.999**3, 0.1, 0.9, 0.999, 1e-8, c(64, dtype=torch.float32), False, nesterov)
+    return npu.npu_apply_adam(*options, out=state)
+
+
+def fused_adamw():
+    """In a first step the squares are `1 - beta2` times the gradient's, and show how the beta was rounded."""
+    weight, grad, mean = (c(64, dtype=torch.float32) for _ in range(3))
+    lists = [weight], [grad], [mean], [torch.zeros(64).npu()], [], [torch.ones(1).npu()]
+    options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+    torch._fused_adamw_(*lists, **options, amsgrad=False, maximize=False)
+    return weight
 
 
 MATMULS = [
@@ -187,6 +202,43 @@ PROGRAMS = {
         r(4, 9, dtype=torch.float32), ints([1, 2, 8, 0], torch.int64), torch.rand(9).npu(), "none", 2, 0.1
     ),
     "adam": adam_w,
+    "fused AdamW": fused_adamw,
+    "plain adam": lambda: adam(False),
+    "adam with momentum": lambda: adam(True),
+    "fast gelu": lambda: npu.npu_fast_gelu(r(4, 16, dtype=torch.float32)),
+    "fast gelu by its old name": lambda: torch.ops.npu.fast_gelu(r(4, 16)),
+    "mish": lambda: npu.npu_mish(r(4, 16, dtype=torch.float32)),
+    "linear": lambda: npu.npu_linear(r(4, 16), r(5, 16), c(5)),
+    "transpose, then reshape": lambda: npu.npu_confusion_transpose(
+        r(2, 3, 4, 6), (2, 0, 1, 3), (4, 2, 18), True
+    ),
+    "reshape, then transpose": lambda: npu.npu_confusion_transpose(
+        r(2, 3, 4, 6), (2, 0, 1), (2, 12, 6), False
+    ),
+    "layer norm in eval": lambda: npu.npu_layer_norm_eval(c(6, 16), [16], c(16), c(16)),
+    "group norm and silu": lambda: npu.npu_group_norm_silu(c(2, 8, 3, 3), c(8), c(8), 4),
+    "sort": lambda: npu.npu_sort_v2(c(4, 16), -1, True),
+    "gating by default": lambda: npu.npu_moe_gating_top_k(c(6, 32), 4),
+    "attention v2": lambda: torch.ops.npu.npu_fusion_attention_v2(
+        *qkv((2, 9, 4, 16)),
+        4,
+        "BSND",
+        scale=0.25,
+        pse=c(2, 4, 9, 9),
+        pse_type=0,
+        atten_mask=triangle(),
+        sparse_mode=4,
+        pre_tokens=3,
+        next_tokens=1,
+    ),
+    "decode v2": lambda: npu.npu_fused_infer_attention_score_v2(
+        *qkv((2, 1, 4, 16), (2, 8, 2, 16), c),
+        num_query_heads=4,
+        num_key_value_heads=2,
+        input_layout="BSND",
+        softmax_scale=0.25,
+        actual_seq_kvlen=[8, 5],
+    ),
     "gating with ties": lambda: npu.npu_moe_gating_top_k_softmax(c(6, 8).round(), None, 3),
     "gating renormalised": lambda: npu.npu_moe_gating_top_k_softmax_v2(c(6, 8), k=2, renorm=1),
     "gating by groups": lambda: npu.npu_moe_gating_top_k(
@@ -241,7 +293,7 @@ PROGRAMS = {
 def off_by_a_tenth(kernel):
     def wrong(*args, **kwargs):
         first, *rest = tree_leaves(kernel(*args, **kwargs))
-        return first * 1.1 if first.is_floating_point() else first + 1, *rest
+        return first.mul_(1.1) if first.is_floating_point() else first + 1, *rest
 
     return wrong
 
@@ -274,6 +326,18 @@ def test_a_training_step_is_checked_whole(checked, name):
     assert any(
         ("attention_grad" if name == "llama" else "batch_norm_backward") in op for op in checked_ops(run)
     )
+
+
+@simulated
+def test_the_tanh_formula_in_an_exact_gelu_is_named_with_its_cure(checked):
+    kernels = {
+        "gelu": lambda real, x: F.gelu(x, approximate="tanh"),
+        "gelu_backward": lambda real, grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
+    }
+    run = checked(lambda: F.gelu(r(8, 16, dtype=torch.float32)), kernels)
+    assert ["TORCH_NPU_USE_COMPATIBLE_IMPL=1" in call.reason for call in run.failures] == [True, True]
+    run = checked(lambda: F.gelu(c(8, 16, dtype=torch.float32)), {"gelu": lambda real, x: F.silu(x)})
+    assert run.failures and "COMPATIBLE" not in run.summary()
 
 
 @simulated

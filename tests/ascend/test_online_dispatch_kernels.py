@@ -184,13 +184,19 @@ def in_layout(layout, size, function, q, k, v, q_ends, k_ends):
 
 def training_attention(a, q, k, v):
     scale, layout = a.get("scale") or a["scale_value"], a["input_layout"]
-    options = (a["atten_mask"], a["sparse_mode"], scale, None if a["pse"] is None else a["pse"] * scale)
+    options = (
+        a["atten_mask"],
+        a["sparse_mode"],
+        scale,
+        None if a["pse"] is None else a["pse"] * scale ** a.get("pse_type", 1),
+    )
+    band = [a.get(f"{side}_tokens", a.get(f"{side}_tockens")) for side in ("pre", "next")]
     size = q.shape[-1] // (a["head_num"] if "H" in layout else 1)
-    function = lambda *qkv: attend(*qkv, *options, a["pre_tockens"], a["next_tockens"])  # noqa: E731
+    function = lambda *qkv: attend(*qkv, *options, *band)  # noqa: E731
     return in_layout(layout, size, function, q, k, v, a["actual_seq_qlen"], a["actual_seq_kvlen"])
 
 
-for suffix in ("", "_v3"):
+for suffix in ("", "_v2", "_v3"):
 
     @kernel(f"npu_fusion_attention{suffix}")
     def fusion_attention(real, *args, name=f"npu_fusion_attention{suffix}", **kwargs):
@@ -212,6 +218,20 @@ def infer_attention(real, q, k, v, **kwargs):
     size = q.shape[-1] // (a["num_heads"] if "H" in layout else 1)
     function = lambda *qkv: attend(*qkv, mask, a["sparse_mode"], a["scale"], a["pse_shift"])  # noqa: E731
     return in_layout(layout, size, function, q, k, v, a["actual_seq_lengths"], lengths)
+
+
+@kernel("npu_fused_infer_attention_score_v2")
+def infer_attention_v2(real, q, k, v, num_query_heads, softmax_scale, actual_seq_kvlen=None, **kwargs):
+    return infer_attention(
+        real,
+        q,
+        k,
+        v,
+        num_heads=num_query_heads,
+        scale=softmax_scale,
+        actual_seq_lengths_kv=actual_seq_kvlen,
+        **kwargs,
+    )
 
 
 # Other fused ops
@@ -252,9 +272,86 @@ def cross_entropy(x, target, weight=None, reduction="mean", ignore_index=-100, s
     return F.cross_entropy(x, target, weight, **options), x.log_softmax(-1)
 
 
+def as_the_kernel_gets(*numbers):
+    return np.array(numbers, np.float32).tolist()
+
+
+@kernel("_fused_adamw_")
+def fused_adamw(real, *lists, beta1, beta2, **options):
+    beta1, beta2 = as_the_kernel_gets(beta1, beta2)
+    torch._fused_adamw_(*lists, beta1=beta1, beta2=beta2, **options)
+    return lists[0]
+
+
+@kernel("npu_apply_adam")
+def adam(real, power1, power2, lr, beta1, beta2, eps, grad, locking, nesterov, out=None, **state):
+    (weight, m, v), (beta1, beta2) = out or state.values(), as_the_kernel_gets(beta1, beta2)
+    m += (1 - beta1) * (grad - m)
+    v += (1 - beta2) * (grad**2 - v)
+    weight -= (
+        lr
+        * (1 - power2) ** 0.5
+        / (1 - power1)
+        * (beta1 * m + (1 - beta1) * grad if nesterov else m)
+        / (eps + v**0.5)
+    )
+    return weight, m, v
+
+
+def fast_gelu(x):
+    return x / (1 + (-1.702 * x.abs()).exp()) * (0.851 * (x - x.abs())).exp()
+
+
+def confusion(x, order, shape, transpose_first):
+    values = x.numpy()
+    values = (
+        values.transpose(order).reshape(shape) if transpose_first else values.reshape(shape).transpose(order)
+    )
+    return torch.tensor(values.copy())
+
+
+@kernel("npu_confusion_transpose_backward")
+def confusion_backward(real, grad, order, shape, transpose_first):
+    places = torch.arange(grad.numel()).view(shape)
+    return grad.flatten()[
+        confusion(
+            places,
+            order,
+            grad.shape if not transpose_first else [grad.shape[order.index(i)] for i in range(grad.dim())],
+            not transpose_first,
+        )
+        .flatten()
+        .argsort()
+    ]
+
+
+@kernel("npu_group_norm_silu")
+def group_norm_silu(real, x, weight, bias, groups, eps=1e-5):
+    y, mean, rstd = torch.native_group_norm(x, weight, bias, *x.shape[:2], x[0, 0].numel(), groups, eps)
+    return y * y.sigmoid(), mean, rstd
+
+
+plain("npu_fast_gelu fast_gelu", fast_gelu)
+plain("npu_fast_gelu_backward", lambda grad, x: vjp(fast_gelu, [x], grad))
+plain("npu_mish", lambda x: x * x.exp().log1p().tanh())
+plain("npu_mish_backward", lambda grad, x: vjp(F.mish, [x], grad))
+plain(
+    "npu_linear",
+    lambda x, weight, bias=None: torch.einsum("ik,jk->ij", x, weight) + (0 if bias is None else bias),
+)
+plain("npu_linear_backward", lambda grad, x, weight: vjp(F.linear, [x, weight], grad))
+plain("npu_confusion_transpose", confusion)
+plain(
+    "npu_layer_norm_eval",
+    lambda x, shape, weight, bias, eps=1e-5: torch.native_layer_norm(x, shape, weight, bias, eps)[0],
+)
+plain("npu_sort_v2", lambda x, dim=-1, descending=False: x.topk(x.shape[dim], dim, descending).values)
+
+
 @kernel("npu_apply_adam_w")
 def adam_w(real, power1, power2, lr, decay, beta1, beta2, eps, grad, peak, amsgrad, maximize, out):
     step = torch.tensor(round(np.log(power1) / np.log(beta1)) + 1.0)
+    beta1, beta2 = as_the_kernel_gets(beta1, beta2)
     options = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
     torch._fused_adamw_(
         out[:1], [grad], out[1:2], out[2:], [], [step], amsgrad=False, maximize=maximize, **options
@@ -311,7 +408,9 @@ def gating_softmax_v2(real, x, k, renorm):
 
 
 @kernel("npu_moe_gating_top_k")
-def gating(real, x, k, bias, k_group, group_count, routed_scaling_factor, **others):
+def gating(real, x, k, bias=None, k_group=1, group_count=1, routed_scaling_factor=1, norm_type=0, **others):
+    if not norm_type:
+        return x.softmax(-1).gather(1, best(x, k)), best(x, k)
     scores = (x.sigmoid() + bias).view(len(x), group_count, -1)
     bonus = torch.zeros(len(x), group_count).scatter(
         1, best(scores.sort().values[..., -2:].sum(-1), k_group), 99

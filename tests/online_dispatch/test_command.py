@@ -141,6 +141,13 @@ def test_a_folder_a_package_a_zip_file_and_bytecode_run_as_main(cli, script, tmp
     assert status == 0 and "1 passed" in printed
 
 
+def test_a_nan_in_the_loss_gives_status_1_if_it_stops_the_program(cli, script):
+    name = script("torch.zeros(1).div(0).item()\nprint('finished')")
+    status, printed = cli("run", "-x", name)
+    assert status == 1 and "stopped at aten.div" in printed and "finished" not in printed
+    assert cli("run", name)[0] == 0
+
+
 def test_a_failure_gives_status_1_and_can_stop_the_program(script):
     done = run_python("-m", "online_dispatch", "run", "-x", script(FAULTY), check=False)
     assert done.returncode == 1 and "1. aten.tanh.default: mismatch" in done.stderr

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
-from online_dispatch import PtdbgDispatch, check
+from online_dispatch import OpFailedError, PtdbgDispatch, check
 from online_dispatch._judge import flow
 from tests.online_dispatch.devices import aten
 from tests.online_dispatch.saved import saved_calls
@@ -163,3 +163,29 @@ def test_msprobes_checker_follows_them_too(tmp_path):
     with PtdbgDispatch(dump_path=tmp_path) as run:
         (X + mask()).softmax(0)
     assert not run.warnings
+
+
+def harmless_then_harmful(done):
+    torch.ones(8).bfloat16().add_(torch.full((8,), 1e-3))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Softmax(0))
+    model[0].weight.data.fill_(3e38)
+    model(X).sum().backward()
+    done.append(True)
+
+
+def test_a_nan_in_the_loss_ranks_above_a_harmless_warning_and_in_its_own_section(checked):
+    before, _, after = (
+        checked(lambda: harmless_then_harmful([])).summary().partition("the dtype cannot hold it")
+    )
+    assert "NaN or inf that does harm\n  1. aten.addmm" in before and "aten.add_" not in before
+    assert "1. aten.add_" in after and "It reaches the loss" in after
+
+
+def test_only_a_nan_in_the_loss_stops_the_job(checked):
+    assert checked(
+        lambda: (X.log(), torch.where(X > 0, X.log(), 0).sum().item()), stop_on_failure=True
+    ).warnings
+    done = []
+    with pytest.raises(OpFailedError) as raised:
+        checked(lambda: harmless_then_harmful(done), stop_on_failure=True)
+    assert (raised.value.call.op, raised.value.call.reaches, done) == ("aten.addmm.default", "the loss", [])

@@ -38,7 +38,7 @@ def check(
         skip_ops: Do not check these.
         modules: Check only inside these modules, forward and backward: `"h.0.attn"` or `"*_proj"`.
         sample: The share of calls to check.
-        stop_on_failure: Raise `OpFailedError` at the first failure.
+        stop_on_failure: Raise `OpFailedError` at the first failure, or when NaN or inf reach the loss.
         config: A YAML file with a blacklist and tolerances.
         dump_budget_mb: How much disk each rank may use for the inputs of failed calls. 0 saves none.
         max_op_mb: Skip a call whose inputs or outputs are larger, so that the host's memory suffices.

@@ -18,7 +18,9 @@ from ._intercept.modules import results_of
 from ._intercept.selection import Selection, unmatched_ops
 from ._intercept.sites import Site, is_outermost_module
 from ._judge.flow import Flow, Places
+from ._ops.arguments import Arguments
 from ._ops.evidence import Evidence
+from ._ops.facts import Op
 from ._ops.tensors import is_ordinary, why_unreadable
 from ._present.summary import NOTHING_CHECKED, Summary
 from ._records import FAIL, PASS, WARN, Call, Output, set_reach
@@ -44,9 +46,9 @@ class Checker(CheckingMode):
         self.failures: list[Call] = []
         """The first 10,000 calls whose kernel was wrong."""
         self.warnings: list[Call] = []
-        """The first 10,000 calls whose result the dtype could not hold."""
+        """The first 10,000 calls that made NaN or inf, or whose result the dtype could not hold."""
         self._summary = Summary()
-        self._flow = Flow(self._origin_settled)
+        self._flow = Flow(self._origin_settled, self._origin_sent)
         self._rank = self._checked = 0
 
     @property
@@ -105,6 +107,16 @@ class Checker(CheckingMode):
         self._summary.add(call)
         if was_warning and call.status == PASS:
             self.warnings[:] = [other for other in self.warnings if other is not call]
+
+    def _origin_sent(self, call: Call) -> None:
+        pass
+
+    def _send(self, op: Op, arguments: Arguments) -> bool:
+        self._catch_up()
+        return self._flow.send(op, arguments)
+
+    def _receive(self, op: Op, values: Any) -> None:
+        self._flow.receive(op, values)
 
     def _catch_up(self) -> None:
         """Finish with every call so far."""

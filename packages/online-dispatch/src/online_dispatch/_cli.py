@@ -107,7 +107,7 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     add("--skip-ops", action="append", metavar="OPS", help="do not check these")
     add("--modules", action="append", help="check only inside these, as in h.0.attn,*_proj")
     add("--sample", type=float, default=unset, metavar="RATE", help="the share of calls to check (1)")
-    add("-x", "--stop-on-failure", action="store_true", help="stop the program at the first failure")
+    add("-x", "--stop-on-failure", action="store_true", help="stop at a failure, or at a NaN in the loss")
     add("--dump-budget-mb", type=float, default=unset, metavar="MB", help="disk for each rank's dumps (256)")
     add("--max-op-mb", type=float, default=unset, metavar="MB", help="skip calls with more data (1024)")
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")

@@ -8,7 +8,7 @@ class InputError(ValueError):
 
 
 class OpFailedError(RuntimeError):
-    """Raised at the first failure when `stop_on_failure` is set. `call` is the failed call."""
+    """Raised under `stop_on_failure`. `call` has failed, or has made NaN or inf that reach the loss."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)

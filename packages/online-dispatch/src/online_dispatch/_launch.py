@@ -76,4 +76,10 @@ def launch(run: Run | Unchecked, program: Program, *, quiet: bool) -> int:
     if status or not isinstance(run, Run):
         return status
     counts = run.counts
-    return FAILED if counts["fail"] else 0 if counts["pass"] + counts["warn"] else NOTHING_CHECKED
+    return (
+        FAILED
+        if counts["fail"] or run._stopped
+        else 0
+        if counts["pass"] + counts["warn"]
+        else NOTHING_CHECKED
+    )

@@ -10,13 +10,16 @@ PASS, WARN, FAIL = "pass", "warn", "fail"
 SEVERITY = {PASS: 0, WARN: 1, FAIL: 2}
 # What an op's NaN or inf reaches, if that is not the loss, a gradient or the output.
 NOTHING, FINITE_VALUES = "nothing", "finite values"
+LOSS, OTHER_RANKS = "the loss", "other ranks"
+RECEIVED = "received"
+"""The kind of a warning for NaN or inf that another rank has made."""
 # Reasons for a skip that leave nothing unchecked.
 TRACED = "ran on fake tensors, or while being traced"
 FILTERED = "is filtered out"
 COMPILED = "torch.compile."
 """How the op of a compiled graph's call begins. The name of the backend follows."""
 NOT_COMPUTING = ("computes nothing", "returns uninitialised memory", TRACED)
-_NON_FINITE_KINDS = ("overflow", "nan", "inf", "non-finite")
+_NON_FINITE_KINDS = ("overflow", "nan", "inf", "non-finite", RECEIVED)
 
 
 class Frame(NamedTuple):
@@ -148,6 +151,11 @@ def makes_non_finite(call: Call) -> bool:
         and (output.device.nan or output.device.inf)
         for output in call.outputs
     )
+
+
+def does_harm(call: Call) -> bool:
+    """Whether it makes NaN or inf that are not known to be thrown away."""
+    return makes_non_finite(call) and call.reaches not in (NOTHING, FINITE_VALUES)
 
 
 def set_reach(call: Call, reaches: str | None) -> None:

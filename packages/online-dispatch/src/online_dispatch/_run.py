@@ -1,5 +1,6 @@
 """The checker that `check()` makes, which writes a run."""
 
+import contextlib
 import dataclasses
 import time
 from functools import partial
@@ -22,10 +23,10 @@ from ._judge.flow import places_of
 from ._judge.verdict import judge, summarise
 from ._ops.evidence import Evidence, LiveCall
 from ._ops.tensors import is_ordinary, why_unreadable
-from ._records import FAIL, NOTHING, PASS, Call, makes_non_finite
+from ._records import FAIL, LOSS, NOTHING, PASS, RECEIVED, Call, makes_non_finite
 from ._run_graphs import GraphChecker
 from ._store.dumps import DumpFolder, ScriptWriter
-from ._store.reader import processes_of
+from ._store.reader import SavedRank, open_run, processes_of
 from ._store.writer import RunWriter, new_rank_folder
 from ._version import __version__
 
@@ -118,7 +119,13 @@ class Run(GraphChecker):
         super()._origin_settled(call, reaches)
         if dump and not call.dump:
             self._dumps.discard(dump, call.op, kind)
-        self._writer.write_reach(call)
+        self._writer.write_reach(call, is_final=True)
+        if reaches == LOSS and self._options["stop_on_failure"] and not self._stopped:
+            self._stop(OpFailedError(call))
+
+    def _origin_sent(self, call: Call) -> None:
+        """The record is on the disk before the values arrive, so the other ranks can name this call."""
+        self._writer.write_reach(call, is_final=False)
 
     def _module_returned(self, result: Any) -> None:
         """Note its results, and later their gradients, for `diff --by-module`."""
@@ -164,11 +171,24 @@ class Run(GraphChecker):
         notes += self._settle_all()
         own_skips = [dataclasses.replace(skip) for skip in self._summary.skips.values()]
         self._take_in_processes()
+        self._trace_to_other_ranks()
         notes += (unmatched := self._unmatched())
         self._writer.close(own_skips, notes)
         if self._writer.error:
             notes.append(f"the files are incomplete: {self._writer.error.strerror}.")
         self._conclude(self.folder, unmatched, quiet=self._options["quiet"])
+
+    def _trace_to_other_ranks(self) -> None:
+        first = self._summary.first_non_finite
+        if first and first.kind == RECEIVED:
+            with contextlib.suppress(InputError, OSError):  # They may write to disks of their own.
+                for saved in self._other_ranks():
+                    for call in saved.findings():
+                        if call.step <= first.step and call.reaches:
+                            self._summary.add_origin(call)
+
+    def _other_ranks(self) -> list[SavedRank]:
+        return [saved for saved in open_run(self._out_dir) if saved.path.parent != self.folder]
 
     def _take_in_processes(self) -> None:
         for saved in processes_of(self.folder, self._rank):

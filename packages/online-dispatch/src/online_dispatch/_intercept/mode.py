@@ -11,8 +11,10 @@ from torch.utils import _python_dispatch as modes
 from .._config import Config
 from .._judge.expectation import Expectation
 from .._judge.reference import find_reference
+from .._ops.arguments import Arguments
 from .._ops.evidence import Evidence, LiveCall, capture_inputs, capture_outputs
 from .._ops.facts import Op, describe, has_kernel
+from .._ops.kinds import COLLECTIVE
 from .._ops.names import is_named
 from .._records import FILTERED, TRACED
 from .attachment import Aside, AttachedMode
@@ -30,7 +32,7 @@ _NO_LOCK = contextlib.nullcontext()
 class CheckingMode(AttachedMode):
     """Subclasses decide what becomes of the evidence."""
 
-    _keeps_evidence = False
+    _keeps_evidence = _stopped = False
 
     def __init__(
         self, selection: Selection, config: Config, max_op_bytes: float, fallback: Fallback | None = None
@@ -44,9 +46,17 @@ class CheckingMode(AttachedMode):
         """Returns what was expected, if the job is to go on with that."""
         raise NotImplementedError
 
+    def _send(self, op: Op, arguments: Arguments) -> bool:
+        """Before a collective. Returns whether this rank hands it NaN or inf."""
+        raise NotImplementedError
+
+    def _receive(self, op: Op, values: Any) -> None:
+        """After a collective that it has handed none, with the arguments and the results."""
+        raise NotImplementedError
+
     def _stop(self, error: BaseException) -> None:
         """Check no more, and raise the error from the user's code."""
-        self._pending_error = error
+        self._pending_error, self._stopped = error, True
         self._selection = Selection(steps=())
         self._is_checking = False
 
@@ -125,6 +135,8 @@ class CheckingMode(AttachedMode):
         return self._call(op, args, kwargs)
 
     def _check(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.skip_reason is COLLECTIVE and op.stem != "wait_tensor":
+            return self._call_collective(op, args, kwargs)
         evidence = expected = None
         with Aside(self, op.name) as other_modes:
             if site := self._select(op, other_modes):
@@ -146,6 +158,18 @@ class CheckingMode(AttachedMode):
         if not self._keeps_evidence:
             evidence.outputs.clear()  # Autograd copies a gradient that anything else still refers to.
         return live.result
+
+    def _call_collective(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_receiving = False
+        with Aside(self, op.name) as other_modes:
+            self._select(op, other_modes)
+            if not any(mode.is_infra_mode() for mode in other_modes):
+                is_receiving = not self._send(op, op.bind(args, kwargs))
+        result = self._call(op, args, kwargs)
+        if is_receiving:
+            with Aside(self, op.name):
+                self._receive(op, (args, kwargs, result))
+        return result
 
     def _select(self, op: Op, other_modes: list[modes.TorchDispatchMode]) -> Site | None:
         """The call's site, if it is to be checked."""

@@ -3,26 +3,41 @@
 An op that makes such values is an origin. The storage that holds them is marked with it, and so is the
 storage of each result that they spread to. An origin does harm if they reach the loss, a gradient, the
 model's output, or any tensor that no later op reads, since the program must have wanted that for itself.
+What a collective writes is marked too, so that a NaN in it is put down to another rank.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
-from .._ops.arguments import argument_of, with_tensors
+from .._ops.arguments import Arguments, argument_of, with_tensors
 from .._ops.evidence import Evidence, LiveCall, Uncheckable
+from .._ops.facts import Op
 from .._ops.kinds import Family, names
 from .._ops.tensors import as_tensor, is_inexact
-from .._records import FINITE_VALUES, NOTHING, WARN, Call, flag, makes_non_finite
+from .._records import (
+    FAIL,
+    FINITE_VALUES,
+    LOSS,
+    NOTHING,
+    OTHER_RANKS,
+    RECEIVED,
+    WARN,
+    Call,
+    flag,
+    makes_non_finite,
+)
 from .non_finite import PROPAGATED
 from .reference import dtypes_of, rerun, wider_dtype
 
-LOSS, GRADIENT, WEIGHTS, OUTPUT = "the loss", "a gradient", "the weights", "the output"
+GRADIENT, WEIGHTS, OUTPUT = "a gradient", "the weights", "the output"
 _MAX_PENDING = 1024
+_MAX_RECEIVED = 4096
 _NAN, _INF, _MINUS_INF = range(3)
 _FINDERS = (torch.isnan, torch.isposinf, torch.isneginf)
 _INSPECTING = names("isnan isinf isfinite isposinf isneginf eq ne")
@@ -61,6 +76,8 @@ class _Origin:
     call: Call
     is_unexplained: bool
     has_changed_finite_values: bool = False
+    has_reached: str | None = None
+    """Harm that it has done already. It is followed to the end of the step, as it may yet reach the loss."""
 
 
 @dataclass
@@ -87,9 +104,14 @@ def _kinds(tensor: torch.Tensor) -> set[int]:
 
 
 class Flow:
-    def __init__(self, settled: Callable[[Call, str | None], None]) -> None:
-        """`settled` gets each origin with what it reaches, or with None if it was followed for too long."""
-        self._settled = settled
+    def __init__(self, settled: Callable[[Call, str | None], None], sent: Callable[[Call], None]) -> None:
+        """`settled` gets each origin with what it reaches, or with None if it was followed for too long.
+
+        `sent` gets it before that, if its values are about to leave for other ranks.
+        """
+        self._settled, self._sent = settled, sent
+        self._received: dict[StorageWeakRef, str] = {}
+        """The collective that has written each storage."""
         self._pending: dict[_Origin, None] = {}
         self._marks: dict[StorageWeakRef, _Mark] = {}
         self._has_found_harm = False
@@ -109,7 +131,7 @@ class Flow:
     def follow(self, call: Call, evidence: Evidence, places: Places) -> bool:
         """Returns whether the call is an origin, whose verdict is then not final."""
         sources = self._read(call, evidence, places)
-        is_unexplained = self._flag_unexplained(call, sources)
+        is_unexplained = self._flag_received(call, evidence, places) or self._flag_unexplained(call, sources)
         origin = _Origin(call, is_unexplained) if makes_non_finite(call) and not call.replaced else None
         spread = self._spread(call, evidence, sources)
         if origin:
@@ -133,6 +155,45 @@ class Flow:
             if kinds := _kinds(tensor.detach().cpu()):
                 self._marks[_storage(tensor)] = _Mark(OUTPUT, {kind: set(origins) for kind in kinds})
         return origin is not None
+
+    def send(self, op: Op, arguments: Arguments) -> bool:
+        """Returns whether this rank hands the collective NaN or inf of its own."""
+        is_sending = False
+        for name, value in arguments.items():
+            for tensor in (item for item in tree_leaves(value) if isinstance(item, torch.Tensor)):
+                mark = self._marks.get(_storage(tensor))
+                # A buffer that is only to be filled holds anything, unless it is known to hold a result.
+                is_buffer = name.startswith("out") or op.stem.startswith(("recv", "broadcast"))
+                kinds = _kinds(tensor.detach()) - {_MINUS_INF} if mark or not is_buffer else set()
+                is_sending |= bool(kinds)
+                if mark and kinds:
+                    mark.was_read = True
+                    for origin in self._note_harm(
+                        (mark.origins.get(kind, set()) for kind in kinds), OTHER_RANKS
+                    ):
+                        self._sent(origin.call)
+        return is_sending
+
+    def receive(self, op: Op, values: Any) -> None:
+        """The collective's arguments and results, which it may fill long after it has returned."""
+        tensors = (item for item in tree_leaves(values) if isinstance(item, torch.Tensor))
+        self._received |= {_storage(item): op.name for item in tensors if is_inexact(item.dtype)}
+        for storage in list(self._received)[:-_MAX_RECEIVED]:
+            del self._received[storage]
+
+    def _flag_received(self, call: Call, evidence: Evidence, places: Places) -> bool:
+        """NaN or inf in what a collective has written, when this rank had none to send."""
+        if self._has_found_harm or any(origin.is_unexplained for origin in self._pending):
+            return False
+        for path, storage in places.inputs.items():
+            if storage in self._received and storage not in self._marks and _kinds(evidence.tensors[path]):
+                outputs = [output for output in call.outputs if output.device.nan or output.device.inf]
+                reason = f"its inputs hold NaN or inf from another rank, by {self._received[storage]}"
+                for output in outputs:
+                    if output.status != FAIL:
+                        output.status, output.kind, output.reason = WARN, RECEIVED, reason
+                return bool(outputs)
+        return False
 
     def _read(self, call: Call, evidence: Evidence, places: Places) -> dict[_Source, list[str]]:
         op, sources = evidence.op, {}  # type: ignore[var-annotated]
@@ -213,7 +274,17 @@ class Flow:
         for tensor in tensors:
             if mark := self._marks.get(_storage(tensor)):
                 origins = [mark.origins.get(kind, set()) for kind in _kinds(tensor.detach().cpu())]
-                self._reach(origins, LOSS if tensor.numel() == 1 else OUTPUT)
+                if tensor.numel() == 1:
+                    self._reach(origins, LOSS)
+                else:
+                    self._note_harm(origins, OUTPUT)
+
+    def _note_harm(self, groups: Iterable[set[_Origin]], what: str) -> list[_Origin]:
+        reached = set().union(*groups)
+        origins = [origin for origin in self._pending if origin in reached and origin.has_reached != what]
+        for origin in origins:
+            origin.has_reached = origin.call.reaches = what
+        return origins
 
     def _reach(self, groups: Iterable[set[_Origin]], what: str) -> None:
         reached = set().union(*groups)
@@ -232,6 +303,8 @@ class Flow:
         for storage in [storage for storage in self._marks if is_last or storage.expired()]:
             if (mark := self._marks.pop(storage, None)) and not mark.was_read:
                 self._reach(mark.origins.values(), mark.role)
+        for origin in [origin for origin in self._pending if origin.has_reached]:
+            self._reach([{origin}], origin.has_reached or OUTPUT)
         alive = set().union(*(origins for mark in self._marks.values() for origins in mark.origins.values()))
         for origin in [origin for origin in self._pending if origin not in alive]:
             is_overflow = any(output.kind == "overflow" for output in origin.call.outputs)

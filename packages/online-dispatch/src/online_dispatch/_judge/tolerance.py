@@ -37,7 +37,7 @@ _CANCELS_AGAINST_ONE = names("""
 """)
 _CANCELS_AGAINST_FIRST_INPUT = names("""
     gelu gelu_backward silu_backward mish mish_backward softplus_backward _log_softmax_backward_data
-    soft_margin_loss_backward npu_gelu npu_gelu_backward
+    soft_margin_loss_backward npu_gelu npu_gelu_backward npu_fast_gelu_backward npu_mish npu_mish_backward
 """)
 
 

@@ -1,9 +1,12 @@
 """The verdict on each of a call's outputs: its shape and dtype, and then its values."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
-from .._ops.evidence import Uncheckable
+from .._config import Config
+from .._ops.evidence import Evidence, Uncheckable
 from .._ops.tensors import as_tensor, dtype_name, flat_values, is_inexact, on_host
 from .._records import FAIL, Output, Stats, flag
 from . import samples
@@ -14,6 +17,11 @@ from .metrics import record_agreement, same, statistics
 from .screen import screen
 from .wording import example_of
 
+_TANH_GELU = (
+    "This is the tanh formula, which the A2 and A3 use whatever `approximate` says; "
+    "set TORCH_NPU_USE_COMPATIBLE_IMPL=1 for the exact one"
+)
+
 
 def judge(expected: Expectation) -> list[Output]:
     evidence = expected.evidence
@@ -21,11 +29,22 @@ def judge(expected: Expectation) -> list[Output]:
         outputs = [screen(expected, name) or _compare(expected, name) for name in expected.names]
         if evidence.op.stem == "native_dropout":
             samples.check_dropout_rate(outputs[0], evidence)
+        if outputs and outputs[0].status == FAIL and _is_the_tanh_gelu(evidence):
+            outputs[0].reason += f". {_TANH_GELU}"
         for path, after in evidence.clobbered.items():
             outputs.append(_clobbered(path, evidence.tensors[path], after))
     if not outputs:
         raise Uncheckable("has a reference that returns nothing")
     return outputs
+
+
+def _is_the_tanh_gelu(evidence: Evidence) -> bool:
+    """Whether an exact GELU was asked of Ascend, and the result is right for the approximate one."""
+    is_exact = evidence.op.argument(evidence.arguments, "approximate") == "none"
+    if not (is_exact and evidence.op.stem in ("gelu", "gelu_backward") and evidence.device.startswith("npu")):
+        return False
+    other = dataclasses.replace(evidence, arguments=evidence.arguments | {"approximate": "tanh"})
+    return _compare(Expectation(other, Config()), "output").status != FAIL
 
 
 def summarise(name: str, tensor: torch.Tensor) -> Output:

@@ -30,17 +30,19 @@ _EXACT = names("""
     median nanmedian mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     adaptive_max_pool3d _local_scalar_dense npu_dtype_cast _npu_dtype_cast _npu_dtype_cast_backward
     npu_dtype_cast_backward npu_format_cast _npu_format_cast npu_moe_init_routing npu_moe_init_routing_v2
-    npu_moe_token_permute npu_moe_compute_expert_tokens
+    npu_moe_token_permute npu_moe_compute_expert_tokens npu_confusion_transpose
+    npu_confusion_transpose_backward npu_sort_v2
 """)
 _POINTWISE = names("""
     gelu_backward native_dropout _fused_adam _fused_adamw _fused_sgd _fused_adagrad glu
     _amp_foreach_non_finite_check_and_unscale npu_rotary_mul npu_swiglu npu_swiglu_backward npu_gelu
-    npu_gelu_backward npu_apply_rotary_pos_emb npu_apply_adam_w
+    npu_gelu_backward npu_apply_rotary_pos_emb npu_apply_adam_w npu_apply_adam npu_fast_gelu fast_gelu
+    npu_fast_gelu_backward npu_mish npu_mish_backward
 """)
 NEVER_CANCELLING = names("mul div sqrt rsqrt reciprocal exp exp2 log log2 log10 pow abs sigmoid tanh silu")
 MATMULS = names("""
     mm bmm addmm baddbmm addbmm mv addmv dot vdot _addmm_activation matmul linear
-    matmul_backward linear_backward npu_grouped_matmul
+    matmul_backward linear_backward npu_grouped_matmul npu_linear npu_linear_backward
 """)
 RECURRENT = names("""
     mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_npu _gru_npu npu_lstm _thnn_fused_lstm_cell
@@ -67,6 +69,7 @@ _NOT_COMPARABLE = {
 }
 CASTS = names("_to_copy copy npu_dtype_cast _npu_dtype_cast npu_dtype_cast_backward _npu_dtype_cast_backward")
 TRANSFER_FLAGS = names("pin_memory non_blocking half_to_float")
+COLLECTIVE = "is a collective, whose result depends on other ranks"
 _COLLECTIVE_NAMESPACES = names("c10d c10d_functional _c10d_functional _c10d_functional_autograd symm_mem")
 # Only this many results have a defined meaning. The rest are saved for backward as each kernel likes.
 PUBLIC_RESULTS = {
@@ -90,6 +93,7 @@ PUBLIC_RESULTS = {
 WORKSPACES = names("workspace reserve weight_buf dropout_state")
 _SECRETLY_WRITTEN = {
     "npu_apply_rotary_pos_emb": names("query key"),
+    "npu_apply_adam": names("out"),
     "npu_apply_adam_w": names("out max_grad_norm"),
 }
 _RUNNING_STATISTICS = names("running_mean running_var")
@@ -117,7 +121,7 @@ def family_of(stem: str, namespace: str) -> Family:
 
 def skip_reason(function: Any, stem: str) -> str | None:
     if function.namespace in _COLLECTIVE_NAMESPACES or stem.startswith("npu_moe_distribute"):
-        return "is a collective, whose result depends on other ranks"
+        return COLLECTIVE
     if function.is_view or torch.Tag.inplace_view in function.tags:
         return "computes nothing"
     if function.namespace in ("profiler", "prim"):

@@ -11,19 +11,24 @@ from .._records import (
     COMPILED,
     FAIL,
     FILTERED,
-    FINITE_VALUES,
+    LOSS,
     NOT_COMPUTING,
-    NOTHING,
     PASS,
+    RECEIVED,
     WARN,
     Call,
     Skip,
-    makes_non_finite,
+    does_harm,
     moment_of,
 )
 from .contrast import Contrast
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED, so this run says nothing about any operator"
+SECTIONS = (
+    "Failed: the kernel is wrong",
+    "Warned: NaN or inf that does harm",
+    "Warned: the dtype cannot hold it",
+)
 _MAX_MODULES = 64
 _SHOWN = 10
 _ROUTINE_SKIPS = (*NOT_COMPUTING, FILTERED)
@@ -38,6 +43,16 @@ class Culprit:
     replaced: int = 0
     ratio: float = 0.0
     modules: set[str] = field(default_factory=set)
+    reaches_loss: bool = False
+
+    @property
+    def section(self) -> int:
+        """Its place in SECTIONS."""
+        return 0 if self.first.status == FAIL else 1 if does_harm(self.first) else 2
+
+
+def _earliness(call: Call) -> tuple[object, ...]:
+    return call.step, call.kind == RECEIVED, call.index
 
 
 def _listed(ops: list[str]) -> str:
@@ -53,7 +68,8 @@ class Summary:
         self._calls_by_op: Counter[str] = Counter()
         self._self_checked: Counter[str] = Counter()
         self._contrasts: defaultdict[str, Contrast] = defaultdict(Contrast)
-        self._culprits: dict[tuple[str, str, str], Culprit] = {}
+        self._culprits: dict[tuple[str, str, str, bool], Culprit] = {}
+        self._receivers: dict[int, Call] = {}
 
     @property
     def checked(self) -> int:
@@ -78,21 +94,42 @@ class Summary:
             self._contrasts[call.op].add(call, worst.status == FAIL)
         if worst.status == PASS:
             return
-        culprit = self._culprits.setdefault((call.op, worst.status, worst.kind), Culprit(call))
+        culprit = self._culprits.setdefault(
+            (call.op, worst.status, worst.kind, worst.status == WARN and does_harm(call)), Culprit(call)
+        )
         if (call.step, call.index) < (
             culprit.first.step,
             culprit.first.index,
         ) and call.rank == culprit.first.rank:
             culprit.first = call  # An op that makes NaN or inf is added once it is known what they reach.
         culprit.calls += 1
+        culprit.reaches_loss |= call.reaches == LOSS
         culprit.replaced += call.replaced
         culprit.ratio = max(culprit.ratio, worst.ratio or 0.0)
         if len(culprit.modules) < _MAX_MODULES:
             culprit.modules.add(call.module)
-        if makes_non_finite(call) and call.reaches not in (NOTHING, FINITE_VALUES):
-            first = self.first_non_finite
-            if first is None or (call.step, call.index) < (first.step, first.index):
-                self.first_non_finite = call
+        self.add_origin(call)
+
+    def add_origin(self, call: Call) -> None:
+        """A candidate for the first NaN or inf. In its step, one that a rank has only received comes last."""
+        if not does_harm(call):
+            return
+        if call.kind == RECEIVED and len(self._receivers) < _SHOWN:
+            self._receivers.setdefault(call.rank, call)
+        first = self.first_non_finite
+        if first is None or _earliness(call) < _earliness(first):
+            self.first_non_finite = call
+
+    def origin_lines(self) -> list[str]:
+        first = self.first_non_finite
+        if first is None:
+            return []
+        lines = [f"First NaN or inf: {first}", *[f"  It reaches {first.reaches}."] * bool(first.reaches)]
+        return lines + [
+            f"  Rank {rank} receives it in step {call.step}, where it reaches {call.reaches or 'later ops'}."
+            for rank, call in sorted(self._receivers.items())
+            if first.kind != RECEIVED and rank != first.rank
+        ]
 
     def add_skip(self, op: str, reason: str, detail: str = "", calls: int = 1) -> Skip:
         skip = self.skips.get((op, reason)) or self.skips.setdefault((op, reason), Skip(op, reason, detail))
@@ -133,12 +170,21 @@ class Summary:
         return self._calls_by_op[op]
 
     def culprits(self) -> list[Culprit]:
-        """Failures, with what is beyond measuring first and then by the size of the error; then warnings."""
+        """Failures, with what is beyond measuring first and then by the size of the error. Then NaN and inf,
+        with those that reach the loss first. Then the other warnings."""
 
-        def rank(culprit: Culprit) -> tuple[bool, bool, float, int, int]:
+        def rank(culprit: Culprit) -> tuple[object, ...]:
             first = culprit.first
-            is_measured = first.status == FAIL and culprit.ratio > 1
-            return first.status != FAIL, is_measured, -culprit.ratio * is_measured, first.step, first.index
+            if culprit.section:
+                return (
+                    culprit.section,
+                    first.kind == RECEIVED,
+                    not culprit.reaches_loss,
+                    first.step,
+                    first.index,
+                )
+            is_measured = culprit.ratio > 1
+            return 0, is_measured, -culprit.ratio * is_measured, first.step, first.index
 
         return sorted(self._culprits.values(), key=rank)
 
@@ -155,23 +201,16 @@ class Summary:
 
     def text(self) -> str:
         lines = [f"online-dispatch: {self.headline()}"]
-        for status, title in (
-            (FAIL, "Failed: the kernel is wrong"),
-            (WARN, "Warned: the dtype cannot hold it"),
-        ):
-            culprits = [culprit for culprit in self.culprits() if culprit.first.status == status]
+        for section, title in enumerate(SECTIONS):
+            culprits = [culprit for culprit in self.culprits() if culprit.section == section]
             if culprits:
                 lines += ["", title]
             for number, culprit in enumerate(culprits[:_SHOWN], 1):
                 lines += self._describe(number, culprit)
             if len(culprits) > _SHOWN:
                 lines.append(f"  and {len(culprits) - _SHOWN} more")
-        if first := self.first_non_finite:
-            lines += [
-                "",
-                f"First NaN or inf: {first}",
-                *[f"  It reaches {first.reaches}."] * bool(first.reaches),
-            ]
+        if origin := self.origin_lines():
+            lines += ["", *origin]
         if advice := self.advice():
             lines += ["", advice]
         if caveat := self.caveat():
@@ -182,7 +221,11 @@ class Summary:
 
     def _describe(self, number: int, culprit: Culprit) -> list[str]:
         call = culprit.first
-        size = f", up to {culprit.ratio:.3g}x the tolerance" if 1 < culprit.ratio < 1e15 else ""
+        size = (
+            f", up to {culprit.ratio:.3g}x the tolerance"
+            if 1 < culprit.ratio < 1e15 and call.status == FAIL
+            else ""
+        )
         others = len(culprit.modules) - 1
         more = "+" if len(culprit.modules) == _MAX_MODULES else ""
         module = f", in {call.module}" if call.module else ""

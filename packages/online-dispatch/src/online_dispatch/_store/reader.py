@@ -35,6 +35,10 @@ class SavedRank:
     def calls(self) -> Iterator[Call]:
         return self._read(self)
 
+    def findings(self) -> Iterator[Call]:
+        """The calls that did not pass at first. Finding them is much quicker than reading all."""
+        return _read_records(self, skips_passes=True)
+
     def modules(self) -> Iterator[Call]:
         """Each module's results and their gradients, in the form of calls."""
         return _read_records(self, "module") if self.has_sites else iter(())
@@ -148,12 +152,14 @@ def _reaches(path: Path) -> dict[int, str | None]:
     return found
 
 
-def _read_records(saved: SavedRank, wanted: str = "call") -> Iterator[Call]:
+def _read_records(saved: SavedRank, wanted: str = "call", *, skips_passes: bool = False) -> Iterator[Call]:
     stacks: dict[int | None, Stack] = {None: ()}
     reaches, modules = _reaches(saved.path), itertools.count()
     has_ended = False
     with saved.path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+            if skips_passes and b'"status":"pass","phase"' in line:
+                continue
             try:
                 record: Any = json.loads(line) if line.strip() else {"type": "blank"}
                 if record["type"] == wanted == "call":

@@ -154,10 +154,11 @@ class RunWriter:
             if status != PASS or len(self._rows) >= _TABLE_BATCH:
                 self._write_table()
 
-    def write_reach(self, call: Call) -> None:
+    def write_reach(self, call: Call, *, is_final: bool) -> None:
         self._write({"type": "reach", "index": call.index, "reaches": call.reaches})
-        self._rows.append(self._texts(call)[2])
-        self._write_table()
+        if is_final:
+            self._rows.append(self._texts(call)[2])
+            self._write_table()
 
     def _texts(self, call: Call) -> tuple[str, str, str]:
         """The call's words and its outputs as JSON, and its rows of the table."""

@@ -11,14 +11,9 @@ from torch import Tensor
 from ..._ops.arguments import Arguments
 from ..._ops.evidence import Evidence, Uncheckable
 from ..guards import points_into_planes, pooled_dims
-from .table import by_name, devices_own, like_the_op, on_ascend
+from .table import by_name, call_with, devices_own, like_the_op, on_ascend
 
 aten = torch.ops.aten
-
-
-def _call(evidence: Evidence, given: Arguments, **changes: Any) -> Any:
-    arguments = {name: changes.get(name, given[name]) for name in evidence.arguments}
-    return evidence.op.call(evidence.op.function, arguments, evidence.positional)
 
 
 def _reduced(full: Tensor, operand: Tensor, own_shape: torch.Size, theirs: Any) -> Tensor:
@@ -74,7 +69,7 @@ def _saves_variance(evidence: Evidence, is_training: bool) -> bool:
 
 @on_ascend("aten.native_batch_norm")
 def batch_norm(given: Arguments, evidence: Evidence) -> Any:
-    results = _call(evidence, given)
+    results = call_with(evidence, given)
     if not _saves_variance(evidence, given["training"]):
         return results
     x = given["input"].to(results[2].dtype)
@@ -84,20 +79,20 @@ def batch_norm(given: Arguments, evidence: Evidence) -> Any:
 @on_ascend("aten.native_batch_norm_backward")
 def batch_norm_backward(given: Arguments, evidence: Evidence) -> Any:
     if not _saves_variance(evidence, given["train"]):
-        return _call(evidence, given)
-    return _call(evidence, given, save_invstd=(given["save_invstd"] + given["eps"]).rsqrt())
+        return call_with(evidence, given)
+    return call_with(evidence, given, save_invstd=(given["save_invstd"] + given["eps"]).rsqrt())
 
 
 @on_ascend("aten.log_sigmoid_backward")
 def log_sigmoid_backward(given: Arguments, evidence: Evidence) -> Any:
-    return _call(evidence, given, buffer=(-given["self"].abs()).exp())
+    return call_with(evidence, given, buffer=(-given["self"].abs()).exp())
 
 
 @on_ascend("aten.native_dropout_backward")
 def dropout_backward(given: Arguments, evidence: Evidence) -> Any:
     grad, mask = given["grad_output"], given["mask"]
     if mask.dtype is not torch.uint8 or mask.dim() != 1:
-        return _call(evidence, given)
+        return call_with(evidence, given)
     if mask.numel() * 8 < grad.numel():
         raise Uncheckable("has a mask with fewer bits than its gradient has values")
     # CANN does not document the order of a byte's bits, so take the one that explains more of the zeros.
@@ -106,14 +101,14 @@ def dropout_backward(given: Arguments, evidence: Evidence) -> Any:
         torch.from_numpy(np.unpackbits(mask.numpy(), count=grad.numel(), bitorder=order)).view(grad.shape)
         for order in ("little", "big")
     ]
-    return _call(evidence, given, mask=max(masks, key=lambda bits: int((bits * is_kept).sum())).bool())
+    return call_with(evidence, given, mask=max(masks, key=lambda bits: int((bits * is_kept).sum())).bool())
 
 
 @on_ascend("aten.adaptive_max_pool2d_backward aten.adaptive_max_pool3d_backward")
 def adaptive_max_pool_backward(given: Arguments, evidence: Evidence) -> Any:
     if not points_into_planes(evidence.op.stem, given):
         raise Uncheckable("has indices that point outside its input")
-    return _call(evidence, given, indices=given["indices"].long())
+    return call_with(evidence, given, indices=given["indices"].long())
 
 
 @on_ascend("aten.max_pool2d_with_indices_backward aten.max_pool3d_with_indices_backward")
@@ -124,7 +119,7 @@ def max_pool_backward(given: Arguments, evidence: Evidence) -> Any:
     window = [given[name] for name in ("kernel_size", "stride", "padding", "dilation")]
     pool = aten.max_pool2d_with_indices if dims == 2 else aten.max_pool3d_with_indices
     maxima, indices = pool(x, *window, given["ceil_mode"])
-    ours = _call(evidence, given, indices=indices)
+    ours = call_with(evidence, given, indices=indices)
     # Any of several equal maxima may get the gradient, as long as none of it is lost.
     theirs, tied = devices_own(evidence, "output", ours), _tied(x, maxima, dims, *window)
     planes = tuple(range(-dims, 0))

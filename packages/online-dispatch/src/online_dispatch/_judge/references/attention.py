@@ -15,10 +15,23 @@ _LEFT_UP_CAUSAL, _RIGHT_DOWN_CAUSAL, _BAND, _COMPRESSED_PREFIX = 2, 3, 4, 6
 _ZEROES_EMPTY_ROWS = 2
 _TRAINING_OPTIONS = """query key value head_num input_layout pse atten_mask keep_prob pre_tockens next_tockens
     inner_precise prefix actual_seq_qlen actual_seq_kvlen sparse_mode gen_mask_parallel sync softmax_layout
-    seed offset"""
+    seed offset pse_type"""
 _INFERENCE_OPTIONS = """query key value pse_shift atten_mask actual_seq_lengths actual_seq_lengths_kv
     block_table num_heads scale pre_tokens next_tokens input_layout num_key_value_heads sparse_mode
     inner_precise block_size softmax_lse_flag"""
+# What the ops that end in `_v2` call the options of the others.
+_TRAINING_NAMES = {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
+_INFERENCE_NAMES = {
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "return_softmax_lse": "softmax_lse_flag",
+}
+
+
+def _renamed(given: Arguments, names: dict[str, str]) -> Arguments:
+    return {names.get(name, name): value for name, value in given.items()}
 
 
 def _numbers(lengths: Tensor | Sequence[int] | None) -> list[int]:
@@ -108,10 +121,16 @@ class _Training:
         self._lengths = [_numbers(given.get(name)) for name in ("actual_seq_qlen", "actual_seq_kvlen")]
         refuse_unless(self._layout == "TND" or not any(self._lengths), "lengths outside the layout TND")
         self.key_heads = self._heads * given["key"].shape[-1] // given["query"].shape[-1]
-        bias = given["pse"]
+        bias, bias_kind = given["pse"], given.get("pse_type", 1)
+        refuse_unless(bias is None or bias_kind in (0, 1), "a `pse` that the kernel generates")
         refuse_unless(bias is None or self._layout != "TND", "`pse` in the layout TND")
         self.scores = _Scores(
-            *(scale, None if bias is None else bias * scale, given["atten_mask"], given["sparse_mode"]),
+            *(
+                scale,
+                bias * scale if bias is not None and bias_kind else bias,
+                given["atten_mask"],
+                given["sparse_mode"],
+            ),
             *(given["pre_tockens"], given["next_tockens"], _numbers(given["prefix"])),
         )
 
@@ -122,8 +141,9 @@ class _Training:
         return [_sequences(x, self._layout, self.key_heads, self._lengths[1]) for x in tensors]
 
 
-@by_name("npu_fusion_attention npu_fusion_attention_v3")
+@by_name("npu_fusion_attention npu_fusion_attention_v2 npu_fusion_attention_v3")
 def fusion_attention(given: Arguments, evidence: Evidence) -> tuple[Tensor]:
+    given = _renamed(given, _TRAINING_NAMES)
     call = _Training(given, given["scale"])
     refuse_others(given, evidence, f"scale {_TRAINING_OPTIONS}")
     query, key, value = given["query"], given["key"], given["value"]
@@ -133,8 +153,9 @@ def fusion_attention(given: Arguments, evidence: Evidence) -> tuple[Tensor]:
     return (result,)
 
 
-@by_name("npu_fusion_attention_grad npu_fusion_attention_grad_v3")
+@by_name("npu_fusion_attention_grad npu_fusion_attention_grad_v2 npu_fusion_attention_grad_v3")
 def fusion_attention_grad(given: Arguments, evidence: Evidence) -> tuple[Tensor, ...]:
+    given = _renamed(given, _TRAINING_NAMES)
     call = _Training(given, given["scale_value"])
     saved = "dy scale_value softmax_max softmax_sum softmax_in attention_in numels"
     refuse_others(given, evidence, f"{saved} {_TRAINING_OPTIONS}")
@@ -166,8 +187,9 @@ def _paged(cache: Tensor, table: Tensor, heads: int, lengths: list[int]) -> list
     ]
 
 
-@by_name("npu_fused_infer_attention_score")
+@by_name("npu_fused_infer_attention_score npu_fused_infer_attention_score_v2")
 def fused_infer_attention_score(given: Arguments, evidence: Evidence) -> tuple[Tensor]:
+    given = _renamed(given, _INFERENCE_NAMES)
     refuse_others(given, evidence, _INFERENCE_OPTIONS)
     query, mask, table = given["query"], given["atten_mask"], given["block_table"]
     refuse_unless(query.is_floating_point() and given["key"].is_floating_point(), "quantised tensors")

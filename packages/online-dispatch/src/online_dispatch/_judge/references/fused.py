@@ -1,20 +1,18 @@
-"""torch_npu's fused activations, norms, rotary embeddings, casts and optimizer."""
-
-from typing import Any
+"""torch_npu's fused activations, norms, rotary embeddings, casts and other simple ops."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._ops.arguments import Arguments
-from ..._ops.evidence import Evidence, Uncheckable
-from .table import at_least_float32, by_name, like_the_op, refuse_unless
+from ..._ops.evidence import Uncheckable
+from .table import at_least_float32, like_the_op, refuse_unless
 
 # `npu_dtype_cast` takes its dtype as c10's number for it.
 _SCALAR_TYPES = dict(enumerate((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)))
 _SCALAR_TYPES |= {5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16}
 _ASCEND_DTYPE = "casts to or from a dtype that only Ascend has"
 _GELU_FORMULAS = ("none", "tanh")
+_FAST_GELU_SLOPE = 1.702
 _MASKED_SCORE = -10_000.0
 
 
@@ -105,6 +103,18 @@ def add_layer_norm_backward(
     return grad_x, grad_x, (grad * normalised).sum_to_size(gamma.shape), grad.sum_to_size(gamma.shape)
 
 
+like_the_op("npu_layer_norm_eval")(F.layer_norm)
+
+
+@like_the_op("npu_group_norm_silu")
+def group_norm_silu(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float = 1e-5
+) -> tuple[Tensor, ...]:
+    variance, mean = torch.var_mean(at_least_float32(x).reshape(len(x), group, -1), -1, correction=0)
+    result = F.silu(F.group_norm(x, group, weight, bias, eps))
+    return result, mean.to(x.dtype), torch.rsqrt(variance + eps).to(x.dtype)
+
+
 @like_the_op("npu_swiglu")
 def swiglu(x: Tensor, dim: int = -1) -> Tensor:
     gate, value = x.chunk(2, dim)
@@ -120,6 +130,26 @@ def swiglu_backward(grad: Tensor, x: Tensor, dim: int = -1) -> Tensor:
 
 like_the_op("npu_gelu")(F.gelu)
 like_the_op("npu_gelu_backward")(torch.ops.aten.gelu_backward.default)
+
+
+like_the_op("npu_mish")(F.mish)
+
+
+@like_the_op("npu_mish_backward")
+def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    tanh = F.softplus(x).tanh()
+    return grad * (tanh + x * x.sigmoid() * (1 - tanh * tanh))
+
+
+@like_the_op("npu_fast_gelu fast_gelu")
+def fast_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(_FAST_GELU_SLOPE * x)
+
+
+@like_the_op("npu_fast_gelu_backward")
+def fast_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = torch.sigmoid(_FAST_GELU_SLOPE * x)
+    return grad * gate * (1 + _FAST_GELU_SLOPE * x * (1 - gate))
 
 
 def _gate_first(halves: tuple[Tensor, ...], activate_left: bool) -> tuple[Tensor, ...]:
@@ -178,16 +208,30 @@ def format_cast(x: Tensor, acl_format: int, *dtypes: int | None, **named_dtypes:
     return x.clone()
 
 
-@by_name("npu_apply_adam_w")
-def apply_adam_w(given: Arguments, evidence: Evidence) -> tuple[Any, ...]:
-    refuse_unless("out" in given and not given["amsgrad"], "amsgrad, or a call without out=")
-    weight, mean, square = given["out"]
-    beta1, beta2, lr = given["beta1"], given["beta2"], given["lr"]
-    grad = -given["grad"] if given["maximize"] else given["grad"]
-    mean.mul_(beta1).add_(grad, alpha=1 - beta1)
-    square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    # The powers are those of the step before.
-    spread = (square / (1 - given["beta2_power"] * beta2)).sqrt() + given["epsilon"]
-    weight.mul_(1 - lr * given["weight_decay"])
-    weight.addcdiv_(mean, spread, value=-lr / (1 - given["beta1_power"] * beta1))
-    return weight, mean, square
+like_the_op("npu_linear")(F.linear)
+
+
+@like_the_op("npu_linear_backward")
+def linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return grad @ weight, grad.mT @ x
+
+
+@like_the_op("npu_confusion_transpose")
+def confusion_transpose(x: Tensor, order: list[int], shape: list[int], transpose_first: bool) -> Tensor:
+    return x.permute(order).reshape(shape) if transpose_first else x.reshape(shape).permute(order)
+
+
+@like_the_op("npu_confusion_transpose_backward")
+def confusion_transpose_backward(
+    grad: Tensor, order: list[int], shape: list[int], transpose_first: bool
+) -> Tensor:
+    """It gets the shape of the forward's input, and the opposite of its `transpose_first`."""
+    inverse = sorted(range(len(order)), key=lambda axis: order[axis] % len(order))
+    return confusion_transpose(
+        grad, inverse, shape if transpose_first else [shape[axis] for axis in order], transpose_first
+    )
+
+
+@like_the_op("npu_sort_v2")
+def sort_v2(x: Tensor, dim: int = -1, descending: bool = False, out: Tensor | None = None) -> Tensor:
+    return x.sort(dim=dim, descending=descending).values

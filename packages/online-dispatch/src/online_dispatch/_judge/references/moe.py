@@ -39,10 +39,11 @@ def gating_top_k_softmax(given: Arguments, evidence: Evidence) -> tuple[Tensor |
 
 @by_name("npu_moe_gating_top_k")
 def gating_top_k(given: Arguments, evidence: Evidence) -> tuple[Tensor | None, ...]:
-    options = "x k bias k_group group_count group_select_mode norm_type out_flag routed_scaling_factor eps"
-    refuse_others(given, evidence, options)
-    refuse_unless(given["norm_type"] == 1, "a norm_type other than sigmoid")
-    norm = at_least_float32(given["x"]).sigmoid()
+    options = "x k bias k_group group_count group_select_mode renorm norm_type out_flag"
+    refuse_others(given, evidence, f"{options} routed_scaling_factor eps")
+    refuse_unless(given["norm_type"] in (0, 1), "a norm_type other than softmax and sigmoid")
+    logits, is_sigmoid = at_least_float32(given["x"]), given["norm_type"] == 1
+    norm = logits.sigmoid() if is_sigmoid else logits.softmax(-1)
     scores = norm if given["bias"] is None else norm + given["bias"]
     groups = scores.unflatten(-1, (given["group_count"], -1))
     ranking = groups.topk(1 + given["group_select_mode"]).values.sum(-1)
@@ -54,7 +55,9 @@ def gating_top_k(given: Arguments, evidence: Evidence) -> tuple[Tensor | None, .
     is_left_out = torch.ones_like(ranking, dtype=torch.bool).scatter(-1, kept, False)
     chosen = _top_k(groups.masked_fill(is_left_out[..., None], -torch.inf).flatten(-2), given["k"], evidence)
     weights = norm.gather(-1, chosen)
-    weights = weights / (weights.sum(-1, keepdim=True) + given["eps"]) * given["routed_scaling_factor"]
+    if is_sigmoid or given["renorm"]:
+        weights = weights / (weights.sum(-1, keepdim=True) + given["eps"])
+    weights = weights * given["routed_scaling_factor"]
     return weights.to(given["x"].dtype), chosen.int(), norm if given["out_flag"] else None
 
 

@@ -83,3 +83,9 @@ def gradients(
         return list(torch.autograd.grad(terms, leaves, materialize_grads=True))
 
     return on_own_thread(differentiate)
+
+
+def call_with(evidence: Evidence, given: Arguments, **changes: Any) -> Any:
+    """The CPU's kernel, with some arguments changed."""
+    arguments = {name: changes.get(name, given[name]) for name in evidence.arguments}
+    return evidence.op.call(evidence.op.function, arguments, evidence.positional)
