@@ -27,6 +27,7 @@ from .test_vm import launch, random_kernel, random_scatter, special_values, vect
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
+CONTRACTIONS = "contractions contraction_gradients freezing"
 RUNNER = Path(__file__).with_name("runner.cpp")
 
 
@@ -168,8 +169,21 @@ def build_anew(folder, flags, **environment):
 
 
 def run_tests(environment, names, selection):
-    tests = ["-x", "-n2", "--capture=sys", *(f"tests/dvm_fusion/test_{name}.py" for name in names.split())]
-    run_python("-m", "pytest", "-k", selection, *tests, env=environment, cwd=REPOSITORY, timeout=3000)
+    folders = [REPOSITORY / "tests" / folder for folder in ("dvm_fusion", "compilers")]
+    files = [
+        next(path for f in folders if (path := f / f"test_{name}.py").exists()) for name in names.split()
+    ]
+    tests = ["-x", "-n2", "--capture=sys", *files]
+    run_python(
+        "-m",
+        "pytest",
+        "-k",
+        f"not inductor_npu and {selection}",
+        *tests,
+        env=environment,
+        cwd=REPOSITORY,
+        timeout=3000,
+    )
 
 
 def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, monkeypatch):
@@ -194,7 +208,7 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
     environment = build_anew(tmp_path, [f"-I{shadow}", "-D__builtin_cpu_supports(feature)=1", stencils])
     question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_pairs)"
     assert run_python("-c", question, env=environment).stdout == "True\n"
-    names = "vm accuracy stitching matmul convolution attention gradient_steps flex contractions serving"
+    names = "vm accuracy stitching matmul convolution attention gradient_steps flex serving " + CONTRACTIONS
     run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
 
 
@@ -210,6 +224,7 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
     }
     names = (
-        "vm stitching ordered random plan arena matmul convolution attention gradient_steps flex contractions"
+        "vm stitching ordered random plan arena matmul convolution attention gradient_steps flex "
+        + CONTRACTIONS
     )
     run_tests(build_anew(tmp_path, flags, **environment), names, "not own_samples and not memory_is_refused")
