@@ -37,7 +37,7 @@ def script(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["run"], ["report"], ["replay"], ["diff"], ["parse"], ["parse", "cn"]]
+    "command", [[], ["run"], ["watch"], ["report"], ["replay"], ["diff"], ["parse"], ["parse", "cn"]]
 )
 def test_help(cli, command):
     status, printed = cli(*command, "--help")

@@ -175,6 +175,20 @@ def test_a_wrong_dropout_is_not_hidden_by_its_randomness(checked, dropout, words
     assert words in call.reason
 
 
+def test_a_compiled_optimizer_is_checked_and_steps_only_once(checked):
+    def weight_after(backend):
+        weight = torch.nn.Parameter(X.clone())
+        weight.grad = torch.ones_like(weight)
+        torch.compile(torch.optim.SGD([weight], lr=0.5).step, backend=backend)()
+        found.append(weight.detach())
+
+    found = []
+    run = checked(lambda: weight_after("aot_eager"))
+    assert [call.status for call in graph_calls(run)] == ["pass"] and torch.equal(found[0], X - 0.5)
+    (call,) = checked(lambda: weight_after(rewriting("add_", "sub_"))).failures
+    assert call.phase == "optimizer" and torch.equal(found[1], X + 0.5)
+
+
 def test_a_buffer_that_is_left_stale_fails(checked):
     def forgetful(graph, example_inputs):
         return lambda *inputs: graph.forward(*(x if x.requires_grad else x.clone() for x in inputs))

@@ -1,11 +1,15 @@
+import pytest
 import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from online_dispatch import check, watch
+from online_dispatch._intercept.compiled import COMPILES_UNDER_MODES
 from online_dispatch._present.diff import align
 from tests.online_dispatch.devices import OTHER_ROUNDING, aten, scaled
 from tests.online_dispatch.saved import SAMPLES
+from tests.online_dispatch.test_compiled import rewriting
 from tests.online_dispatch.training import make_trainer
 
 
@@ -103,3 +107,89 @@ def test_by_module_where_the_ops_differ(checked, cli):
         assert status == 1 and place in printed.split("first of these:\n")[1].splitlines()[0], printed
     status, printed = cli("diff", fused, SAMPLES / "run-v1", "--by-module")
     assert status == 2 and "has no modules' results" in printed
+
+
+def small_job(
+    decay=0.01, order=0, seed=0, dropout=0.0, rate=lambda step: 1e-3, labels=1, backend=None, steps=3
+):
+    data = torch.utils.data.TensorDataset(torch.arange(96.0).view(24, 4).sin(), torch.ones(24, 1) * labels)
+    loader = torch.utils.data.DataLoader(
+        data, 4, shuffle=True, generator=torch.Generator().manual_seed(order)
+    )
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 8), torch.nn.SiLU(), torch.nn.Dropout(dropout), torch.nn.Linear(8, 1)
+    )
+    model.api_key = "hunter2"
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay)
+    call = torch.compile(model, backend=backend) if backend else model
+    for step, (x, y) in zip(range(steps), loader, strict=False):
+        optimizer.param_groups[0].update(lr=rate(step), token="hunter2")
+        torch.nn.functional.mse_loss(call(x), y).backward()
+        optimizer.step()
+
+
+CAUSES = {
+    "weight decay": ({"decay": 0.1}, "optimizer 1, group 0.weight_decay: 0.01 in A and 0.1 in B"),
+    "a schedule": (
+        {"rate": lambda step: 1e-3 / (1 + step // 2)},
+        "optimizer 1, group 0.lr: 0.001 in A and 0.0005 in B, from step 2",
+    ),
+    "data order": ({"order": 1}, "the batch, input[0] of Sequential: other values"),
+    "labels": ({"labels": 2}, "the batch, input[1] of mse_loss"),
+    "weights": ({"seed": 1}, "the first weights of Sequential.0.weight: other values"),
+    "dropout": ({"dropout": 0.5}, "module Sequential.2.p: 0.0 in A and 0.5 in B"),
+}
+
+
+@pytest.mark.parametrize("tool", [check, watch])
+@pytest.mark.parametrize("case", CAUSES)
+def test_it_leads_with_what_differs(cli, tmp_path, tool, case):
+    options, words = CAUSES[case]
+    for name, changes in (("a", {}), ("b", options)):
+        with tool(tmp_path / name, quiet=True):
+            small_job(**changes)
+    status, printed = cli("diff", tmp_path / "a", tmp_path / "b")
+    assert status == 1 and "The runs agree" not in printed and "e+18" not in printed, printed
+    assert printed.partition("given different work:\n  ")[2].startswith(words), printed
+
+
+@pytest.mark.parametrize("tool", [check, watch])
+def test_another_set_up_is_shown_but_is_no_difference_and_no_secret_is_recorded(
+    cli, tmp_path, monkeypatch, tool
+):
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    for name in "ab":
+        monkeypatch.setenv("HCCL_DETERMINISTIC", str(name == "a"))
+        with tool(tmp_path / name, quiet=True):
+            small_job()
+    status, printed = cli("diff", tmp_path / "a", tmp_path / "b")
+    assert status == 0 and "variable HCCL_DETERMINISTIC: True in A and False in B" in printed, printed
+    assert not [file for file in tmp_path.glob("*/rank0/*") if b"hunter2" in file.read_bytes()]
+
+
+def test_a_longer_run_was_not_given_different_work(cli, tmp_path):
+    for steps in (2, 4):
+        with watch(tmp_path / str(steps), quiet=True):
+            small_job(steps=steps, rate=lambda step: 1e-3 * step)
+    assert cli("diff", tmp_path / "2", tmp_path / "4")[0] == 0
+
+
+@pytest.mark.skipif(not COMPILES_UNDER_MODES, reason="this torch runs checked steps uncompiled")
+def test_a_compiled_run_against_an_eager_one(checked, cli):
+    eager = checked(small_job, out="eager").folder
+    try:
+        for flags in ([], ["--by-module"]):
+            status, printed = cli(
+                "diff", eager, checked(lambda: small_job(backend="aot_eager")).folder, *flags
+            )
+            assert status == 0 and "6 module results aligned" in printed, printed
+        wrong = checked(
+            lambda: small_job(backend=rewriting(torch.nn.functional.silu, torch.nn.functional.relu))
+        )
+    finally:
+        torch._dynamo.reset()
+    status, printed = cli("diff", eager, wrong.folder)
+    assert (
+        status == 1 and " in Sequential.1 (rank 0, step 0" in printed.partition("fail:\n")[2].splitlines()[0]
+    )

@@ -6,10 +6,12 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import Select
 
-from online_dispatch._present import report
+from online_dispatch import watch
+from online_dispatch._present import report, watch_report
 from tests.harness.browser import *  # noqa: F403
+from tests.online_dispatch import test_watch
 from tests.online_dispatch.devices import BAD_TANH_BACKWARD, aten, scaled
-from tests.online_dispatch.training import TANH_LINE, train
+from tests.online_dispatch.training import TANH_LINE, make_trainer, train
 
 pytestmark = pytest.mark.tools
 
@@ -102,3 +104,47 @@ def test_a_long_run_is_thinned_but_keeps_its_failures(checked, page, monkeypatch
 def test_an_empty_run_says_so(checked, page):
     checked(lambda: None)
     assert page()("#headline.fail")[0].text.startswith("NOTHING WAS CHECKED")
+
+
+def heights(find, selector):
+    return [float(dot.get_attribute("cy")) for dot in find(f"#chart circle{selector}")]
+
+
+def test_a_glance_tells_a_sick_run_from_a_healthy_one(checked, page, browser):
+    def sick():
+        torch.zeros(1, 2).half().index_put_((torch.zeros(9000).long(),), torch.ones(9000, 2).half(), True)
+        torch.randn(9).tanh().sub(2).log().sum().item()
+
+    checked(make_trainer("gpt2", layers=1)[1])
+    browser.set_window_size(1280, 900)
+    find = page()
+    limit = float(find("#chart line.limit")[0].get_attribute("y1"))
+    assert min(heights(find, "")) > limit + 80 and not find("#chart .lane.warn, #chart .lane.fail")
+    for table in find(".scroll"):
+        assert table.get_property("scrollWidth") <= table.get_property("clientWidth")
+    checked(sick, {aten.tanh: scaled(1.5)})
+    find = page()
+    (failure,), (nan,), (excused,) = (
+        heights(find, kind) for kind in (".fail", ".harms", ".warn:not(.harms)")
+    )
+    assert failure < limit < nan < excused < min(heights(find, ".pass"))
+
+
+def test_the_page_of_a_watched_run(page, tmp_path, monkeypatch):
+    def trouble(step, job):
+        job.gate.forward_factor = {40: 1e4, 90: float("nan")}.get(step, 1.0)
+
+    monkeypatch.setattr(watch_report, "MAX_POINTS", 60)
+    name = '</script><img src=x onerror="document.title=1">'
+    with watch(tmp_path / "out", quiet=True):
+        type(name, (torch.nn.Linear,), {})(2, 2)(torch.ones(2))
+        test_watch.train(100, trouble)
+    find = page()
+    assert find("#headline.fail")[0].text == "100 steps watched: 2 alarms"
+    assert ["Sequential.3, forward" in row.text for row in find("#alarms tbody tr")] == [True, True]
+    assert len(find("#loss .spoilt")) == 5 and len(find("#loss line.alarm")) == 2
+    assert find("#gradient path")[0].get_attribute("d").count("L") == 44
+    assert [label.text for label in find("#heat .fail")] == ["Sequential.3"] and not find("img")
+    assert name in find("#heat")[0].text
+    Select(find("#figure")[0]).select_by_visible_text("updates")
+    assert len(find("#heat canvas")) == 3

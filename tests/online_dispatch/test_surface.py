@@ -17,6 +17,7 @@ SIGNATURES = {
         "(out_dir, *, steps=None, ops=None, skip_ops=None, modules=None, sample=1.0, stop_on_failure=False, "
         "config=None, dump_budget_mb=256, max_op_mb=1024, quiet=False, fallback=None)"
     ),
+    "watch": "(out_dir, *, keep_mb=1024, quiet=False)",
     "fallback": "(ops, *, quiet=False)",
     "register_reference": "(op, reference=Ellipsis)",
     "PtdbgDispatch": (
@@ -30,9 +31,10 @@ COMMANDS = {
     "": "--version",
     "run": (
         "-o/--out-dir=online-dispatch-out --steps= --ops= --skip-ops= --modules= --sample= "
-        "-x/--stop-on-failure --dump-budget-mb= --max-op-mb= -q/--quiet --fallback= --no-check -m= SCRIPT "
-        "-c/--config= --import="
+        "-x/--stop-on-failure --dump-budget-mb= --max-op-mb= -q/--quiet --fallback= --no-check "
+        "--kept-step= -m= SCRIPT -c/--config= --import="
     ),
+    "watch": "-o/--out-dir=online-dispatch-watch --keep-mb=1024 -q/--quiet -m= SCRIPT",
     "report": "RUN -o/--output=",
     "replay": "DUMP -d/--device= --script= --shrink -c/--config= --import=",
     "diff": "A B --rtol= --limit=5 --by-module",
@@ -86,6 +88,15 @@ def test_a_call_and_its_parts(tmp_path):
         error_map
     """)
     assert public_names(call.worst.device) == words("max min mean norm nan inf")
+
+
+def test_a_watch_and_its_alarm(tmp_path):
+    with online_dispatch.watch(tmp_path, quiet=True) as watching:
+        torch.nn.Linear(2, 2)(torch.full((2,), torch.nan))
+    assert public_names(watching) == words("alarms folder step summary")
+    assert public_names(watching.alarms[0]) == words(
+        "step rank kind reason stage module detail position kept"
+    )
 
 
 def test_msprobes_exception():

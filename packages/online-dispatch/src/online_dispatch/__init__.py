@@ -8,7 +8,7 @@ from ._records import Call
 from ._version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
-    from ._api import check, fallback
+    from ._api import check, fallback, watch
     from ._judge.reference import register_reference
     from ._msprobe.dispatch import PtdbgDispatch
     from ._run import Run
@@ -22,6 +22,7 @@ __all__ = [
     "check",
     "fallback",
     "register_reference",
+    "watch",
 ]
 
 # Loaded on first use: the commands that only read results start at once, and work where torch does not.
@@ -31,6 +32,7 @@ _NEEDING_TORCH = {
     "check": "._api",
     "fallback": "._api",
     "register_reference": "._judge.reference",
+    "watch": "._api",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ._checker import MAX_OP_MB
 from ._children import follow_forks
@@ -10,6 +11,26 @@ from ._errors import InputError
 from ._intercept.selection import Patterns, Steps, op_patterns
 from ._run import Run, make_run
 from ._unchecked import Unchecked
+from ._watch.watch import Watch
+
+_Run = TypeVar("_Run", bound=Run)
+
+
+def _require_megabytes(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or math.isnan(value) or value < 0:
+        raise InputError(f"{name} must be a number of 0 or more, not {value!r}")
+
+
+def checker(kind: type[_Run], out_dir: str | os.PathLike[str], **given: Any) -> _Run:
+    """With the options of `check()`."""
+    options = (check.__kwdefaults__ or {}) | given
+    for name in ("dump_budget_mb", "max_op_mb"):
+        _require_megabytes(name, options[name])
+    options |= {name: bool(options[name]) for name in ("stop_on_failure", "quiet")}
+    options["config"] = None if options["config"] is None else os.path.abspath(options["config"])
+    options["fallback"] = op_patterns(options["fallback"])
+    follow_forks()
+    return make_run(kind, Path(out_dir).absolute(), **options)
 
 
 def check(
@@ -45,24 +66,20 @@ def check(
         quiet: Print no summary.
         fallback: Ops that go on with the CPU's result, in every step; `"failed"` is any call that fails.
     """
-    for name, megabytes in (("dump_budget_mb", dump_budget_mb), ("max_op_mb", max_op_mb)):
-        if not isinstance(megabytes, int | float) or math.isnan(megabytes) or megabytes < 0:
-            raise InputError(f"{name} must be a number of 0 or more, not {megabytes!r}")
-    follow_forks()
-    return make_run(
+    return checker(
         Run,
-        Path(out_dir).absolute(),
+        out_dir,
         steps=steps,
         ops=ops,
         skip_ops=skip_ops,
         modules=modules,
         sample=sample,
-        stop_on_failure=bool(stop_on_failure),
-        config=None if config is None else os.path.abspath(config),
+        stop_on_failure=stop_on_failure,
+        config=config,
         dump_budget_mb=dump_budget_mb,
         max_op_mb=max_op_mb,
-        quiet=bool(quiet),
-        fallback=op_patterns(fallback),
+        quiet=quiet,
+        fallback=fallback,
     )
 
 
@@ -75,3 +92,16 @@ def fallback(ops: Patterns, *, quiet: bool = False) -> Unchecked:
     """
     follow_forks()
     return Unchecked(ops, quiet=quiet)
+
+
+def watch(out_dir: str | os.PathLike[str], *, keep_mb: float = 1024, quiet: bool = False) -> Watch:
+    """In a `with` block, keep a few figures for each step and module, and raise an alarm at a NaN or a spike.
+
+    Args:
+        out_dir: Where results go, in a new folder for each rank and run.
+        keep_mb: How much disk each rank may use for the batches and weights of steps with an alarm.
+        quiet: Print neither alarms nor a summary.
+    """
+    _require_megabytes("keep_mb", keep_mb)
+    follow_forks()
+    return Watch(Path(out_dir).absolute(), keep_mb, bool(quiet))

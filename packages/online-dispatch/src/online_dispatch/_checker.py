@@ -1,13 +1,10 @@
 """What `check()` and `PtdbgDispatch` share: the findings that they keep, and the summary that they print."""
 
 import copy
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ._config import Config
 from ._console import say
@@ -27,13 +24,6 @@ from ._records import FAIL, PASS, WARN, Call, Output, set_reach
 
 MAX_OP_MB = 1024
 _MAX_KEPT = 10_000
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() else 0, int(size) if size.isdecimal() else 1
 
 
 class Checker(CheckingMode):
@@ -111,12 +101,9 @@ class Checker(CheckingMode):
     def _origin_sent(self, call: Call) -> None:
         pass
 
-    def _send(self, op: Op, arguments: Arguments) -> bool:
+    def _send(self, op: Op, arguments: Arguments) -> Callable[[Any], None]:
         self._catch_up()
         return self._flow.send(op, arguments)
-
-    def _receive(self, op: Op, values: Any) -> None:
-        self._flow.receive(op, values)
 
     def _catch_up(self) -> None:
         """Finish with every call so far."""

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from ._checker import rank_and_world_size
-from ._intercept.processes import ENDED, VARIABLE, Parent
+from ._intercept.processes import ENDED, Parent, rank_and_world_size
 from ._intercept.selection import Selection
 from ._intercept.sites import Site
 from ._ops.facts import Op
 from ._run import Run, make_run
 from ._store.writer import new_process_folder
 from ._unchecked import Unchecked
+from ._watch.watch import Watch
 
 
 class _ChildRun(Run):
@@ -55,7 +55,7 @@ class _ChildRun(Run):
     def _close(self) -> None:
         if self._was_opened:
             self._summary.notes += self._settle_all()
-            self._writer.close(self._summary.skips.values(), self._summary.notes)
+            self._writer.close(self._summary.skips.values(), self._summary.notes, self._step)
 
 
 class _UncheckedChild(Unchecked):
@@ -66,20 +66,26 @@ class _UncheckedChild(Unchecked):
         pass
 
 
+class _ChildWatch(Watch):
+    """It writes nothing until a model is called, and leaves the summary to its parent."""
+
+    def _begin(self) -> None:
+        pass
+
+    def _new_folder(self) -> Path:
+        return new_process_folder(self._out_dir, multiprocessing.current_process().name)
+
+    def _conclude(self) -> None:
+        pass
+
+
 @functools.cache
 def follow_forks() -> None:
     """From now on, a child that is forked during a run gets a run of its own."""
-    os.register_at_fork(after_in_child=_join_after_fork)
+    os.register_at_fork(after_in_child=functools.partial(join_parent, is_forked=True))
 
 
-def _join_after_fork() -> None:
-    if os.path.exists(os.environ.get(VARIABLE, "")):
-        # The references have used OpenMP, whose threads are gone: a parallel op would wait for them for ever.
-        torch.set_num_threads(1)
-        join_parent()
-
-
-def join_parent() -> None:
+def join_parent(*, is_forked: bool = False) -> None:
     """Do as the parent does, until this process ends."""
     try:
         parent = Parent()
@@ -89,8 +95,13 @@ def join_parent() -> None:
     settings = parent.settings
     for module in settings.pop("imports"):
         importlib.import_module(module)
-    mode: _ChildRun | _UncheckedChild
-    if "folder" in settings:
+    if is_forked and "watch" not in settings:
+        # The references have used OpenMP, whose threads are gone: a parallel op would wait for them for ever.
+        torch.set_num_threads(1)
+    mode: _ChildRun | _UncheckedChild | _ChildWatch
+    if "watch" in settings:
+        mode = _ChildWatch(Path(settings.pop("watch")), **settings)
+    elif "folder" in settings:
         mode = make_run(_ChildRun, Path(settings.pop("folder")), **settings)
         mode.parent = parent
     else:
@@ -99,7 +110,7 @@ def join_parent() -> None:
     pid = os.getpid()
 
     def leave() -> None:
-        if pid == os.getpid() and mode._is_open:
+        if pid == os.getpid() and (isinstance(mode, Watch) or mode._is_open):
             with contextlib.suppress(Exception):
                 mode.__exit__(None, None, None)
 

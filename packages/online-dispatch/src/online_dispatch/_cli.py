@@ -1,4 +1,4 @@
-"""The `online-dispatch` command. Only `run` and `replay` load torch."""
+"""The `online-dispatch` command. Only `run`, `watch` and `replay` load torch."""
 
 import argparse
 import importlib
@@ -15,7 +15,9 @@ from ._errors import InputError
 from ._msprobe import shell
 from ._present.diff import diff
 from ._present.report import write_report
+from ._present.watch_report import write_watch_report
 from ._program import Program
+from ._store.reader import open_watch
 from ._version import __version__
 
 _BAD_INPUT = 2
@@ -46,28 +48,52 @@ def _import_all(modules: list[str]) -> None:
             raise InputError(f"--import {module}: {error}") from None
 
 
-def _run(args: argparse.Namespace) -> int:
+def _command(args: argparse.Namespace) -> list[str]:
     is_module = args.module is not None
     command = [*args.module, *args.script] if is_module else args.script[args.script[:1] == ["--"] :]
     if not command:
         raise InputError("name a script, or a module with -m")
+    return command
+
+
+def _watch(args: argparse.Namespace) -> int:
+    command, is_module = _command(args), args.module is not None
+    _load_torch()
+    from ._api import watch
+    from ._launch import launch
+
+    watching = watch(args.out_dir, keep_mb=args.keep_mb, quiet=args.quiet)
+    watching._command = ["-m"] * is_module + command
+    return launch(watching, Program(command[0], command[1:], is_module=is_module), quiet=args.quiet)
+
+
+def _run(args: argparse.Namespace) -> int:
+    command, is_module = _command(args), args.module is not None
     _import_all(args.imports)
-    from ._api import check, fallback
+    from ._api import check, checker, fallback
     from ._intercept.attachment import AttachedMode
+    from ._kept_run import KeptRun, load_own_step
     from ._launch import launch
 
     AttachedMode._imports = args.imports
-    names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config")
+    names = ("steps", "ops", "skip_ops", "modules", "sample", "stop_on_failure", "config", "kept_step")
     options = {name: getattr(args, name) for name in (*names, "dump_budget_mb", "max_op_mb") if name in args}
     if args.no_check and (given := [name for name, value in options.items() if value not in (None, False)]):
         raise InputError(f"--{given[0].replace('_', '-')} is about checking, which --no-check switches off")
     if args.no_check and not args.fallback:
         raise InputError("--no-check needs --fallback, with the ops that are to run on the CPU")
-    run = (
-        fallback(args.fallback, quiet=args.quiet)
-        if args.no_check
-        else check(args.out_dir, fallback=args.fallback, quiet=args.quiet, **options)
-    )
+    options |= {"fallback": args.fallback, "quiet": args.quiet}
+    run: Any
+    if args.no_check:
+        run = fallback(args.fallback, quiet=args.quiet)
+    elif path := options.pop("kept_step"):
+        if args.steps is not None:
+            raise InputError("--kept-step checks that one step, so leave out --steps")
+        kept = load_own_step(path)
+        run = checker(KeptRun, args.out_dir, **options | {"steps": kept.step})
+        run.restore(kept)
+    else:
+        run = check(args.out_dir, **options)
     return launch(run, Program(command[0], command[1:], is_module=is_module), quiet=args.quiet)
 
 
@@ -75,7 +101,9 @@ def _report(args: argparse.Namespace) -> int:
     target = args.output or (args.run if args.run.is_dir() else args.run.parent) / "report.html"
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"the page's name must end in .html, and {target} does not")
-    print(f"{write_report(args.run, target).text()}\n\nWrote {target}")
+    watched = open_watch(args.run)
+    summary = write_watch_report(args.run, watched, target) if watched else write_report(args.run, target)
+    print(f"{summary.text()}\n\nWrote {target}")
     return 0
 
 
@@ -114,8 +142,21 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
     text = "go on with the CPU's result for these ops, or for each call that has `failed`"
     add("--fallback", action="append", metavar="OPS", help=text)
     add("--no-check", action="store_true", help="only fall back: check nothing, and write nothing")
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    add("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    add("--kept-step", type=Path, metavar="FILE", help="check just this step, which watch has kept")
+    _add_program(run)
+
+
+def _add_watch_options(watch: argparse.ArgumentParser) -> None:
+    add = watch.add_argument
+    add("-o", "--out-dir", default="online-dispatch-watch", metavar="DIR", help="for results (%(default)s)")
+    add("--keep-mb", type=float, default=1024, metavar="MB", help="disk for each rank's kept steps (1024)")
+    add("-q", "--quiet", action="store_true", help="show no alarms and no summary")
+    _add_program(watch)
+
+
+def _add_program(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -136,6 +177,8 @@ def _parser() -> argparse.ArgumentParser:
     usage = "%(prog)s [options] (script.py | -m module) [args ...]"
     run = command("run", _run, "Run a program, and check each of its ops.", usage=usage, epilog=_RUN_STATUS)
     _add_run_options(run)
+    text = "Run a program at nearly full speed, and name the step and module where a NaN or a spike begins."
+    _add_watch_options(command("watch", _watch, text, usage=usage, epilog="exit status: the program's own."))
 
     report = command("report", _report, "Summarise a run, and write it as one HTML page.")
     report.add_argument("run", type=Path, help="a run's folder, one rank's, or msprobe's folder or CSV")

@@ -1,4 +1,4 @@
-"""`online-dispatch run`: a script or module under the checker, as Python would run it."""
+"""`online-dispatch run` and `watch`: a script or module under the checker."""
 
 import atexit
 import contextlib
@@ -13,6 +13,7 @@ from ._program import INTERRUPTED, Program, shut_down
 from ._run import Run
 from ._threads import OwnThread
 from ._unchecked import Unchecked
+from ._watch.watch import Watch
 
 FAILED, NOTHING_CHECKED = 1, 3
 _SHOWN_LIVE = 5
@@ -59,7 +60,7 @@ def _close(stack: contextlib.ExitStack) -> None:
         stack.close()
 
 
-def launch(run: Run | Unchecked, program: Program, *, quiet: bool) -> int:
+def launch(run: Run | Unchecked | Watch, program: Program, *, quiet: bool) -> int:
     stack = contextlib.ExitStack()
     stack.enter_context(run)
     if isinstance(run, Run) and not quiet:

@@ -3,7 +3,8 @@
 Users get these objects, so every field and method is public. The fields are also the stored format's keys.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 PASS, WARN, FAIL = "pass", "warn", "fail"
@@ -135,6 +136,45 @@ class Skip:
     calls: int = 0
 
 
+@dataclass
+class StepFigures:
+    """What `watch` has measured in one step: three figures for the whole, and three for each module."""
+
+    step: int
+    loss: float | None = None
+    gradient: float | None = None
+    update: float | None = None
+    activations: dict[str, float] = field(default_factory=dict)
+    gradients: dict[str, float] = field(default_factory=dict)
+    updates: dict[str, float] = field(default_factory=dict)
+
+
+STAGES = ("batch", "forward", "loss", "backward", RECEIVED, "update")
+
+
+@dataclass
+class Alarm:
+    """A step of a watched run in which NaN or inf appeared, or a figure jumped."""
+
+    step: int
+    rank: int
+    kind: str
+    """"nan", for inf too, or "spike"."""
+    reason: str
+    stage: str
+    """Where in the step it began: one of STAGES."""
+    module: str = ""
+    """The first that shows it."""
+    detail: str = ""
+    position: int = 0
+    """How many modules came before that one in its stage."""
+    kept: str | None = None
+    """The file with the step's batch and random state."""
+
+    def __str__(self) -> str:
+        return f"step {self.step}, rank {self.rank}: {self.reason}. {self.detail}."
+
+
 def moment_of(call: Call) -> str:
     return ", ".join(filter(None, (f"rank {call.rank}", call.process, f"step {call.step}", call.phase)))
 
@@ -173,3 +213,8 @@ def flag(output: Output, status: str, kind: str, reason: str) -> Output:
     if not output.kind or SEVERITY[status] > SEVERITY[output.status]:
         output.status, output.kind, output.reason = status, kind, reason
     return output
+
+
+def worse(first: float | None, second: float) -> float:
+    """The larger, or NaN."""
+    return second if first is None or not (second <= first or math.isnan(first)) else first

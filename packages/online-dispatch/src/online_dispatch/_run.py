@@ -2,21 +2,22 @@
 
 import contextlib
 import dataclasses
-import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from ._checker import rank_and_world_size
 from ._config import load_config
 from ._console import counted
 from ._errors import InputError, OpFailedError
 from ._intercept.attachment import Aside
 from ._intercept.fallback import Fallback
 from ._intercept.modules import results_of
+from ._intercept.processes import header, rank_and_world_size
 from ._intercept.selection import Patterns, Selection, Steps
+from ._intercept.settings import Settings
 from ._intercept.sites import Site
 from ._judge.expectation import Expectation
 from ._judge.flow import places_of
@@ -25,10 +26,10 @@ from ._ops.evidence import Evidence, LiveCall
 from ._ops.tensors import is_ordinary, why_unreadable
 from ._records import FAIL, LOSS, NOTHING, PASS, RECEIVED, Call, makes_non_finite
 from ._run_graphs import GraphChecker
+from ._run_settings import RunSettings
 from ._store.dumps import DumpFolder, ScriptWriter
 from ._store.reader import SavedRank, open_run, processes_of
 from ._store.writer import RunWriter, new_rank_folder
-from ._version import __version__
 
 _Run = TypeVar("_Run", bound="Run")
 _RESULTS_OF_A_MODULE = 4
@@ -45,6 +46,7 @@ class Run(GraphChecker):
         self._out_dir = out_dir
         self._options = options
         self._was_opened = False
+        self._settings = RunSettings(self._write_settings, self._aside_from_the_job)
 
     @property
     def folder(self) -> Path:
@@ -69,16 +71,26 @@ class Run(GraphChecker):
         self._start_files(new_rank_folder(self._out_dir, self._rank))
 
     def _start_files(self, folder: Path) -> None:
-        header = {
-            "rank": self._rank,
-            "world_size": rank_and_world_size()[1],
-            "started": time.time(),
-            "online_dispatch": __version__,
-            "torch": torch.__version__,
-        }
-        self._writer = RunWriter(folder, header)
+        self._writer = RunWriter(folder, header())
         self._dumps = DumpFolder(folder / "dumps", self._options["dump_budget_mb"] * 2**20)
         self._was_opened = True
+
+    def _wanted_patches(self) -> Iterator[contextlib.AbstractContextManager[None]]:
+        yield from super()._wanted_patches()
+        yield self._settings.watching()
+
+    @contextlib.contextmanager
+    def _aside_from_the_job(self) -> Iterator[None]:
+        with Aside(self, "the job's settings"), torch._C.DisableTorchFunction():
+            yield
+
+    def _write_settings(self, settings: Settings) -> None:
+        self._have_files()
+        self._writer.write_settings(self._step, settings)
+
+    def _step_ended(self) -> None:
+        super()._step_ended()
+        self._settings.begin_step()
 
     def _invitation_settings(self) -> dict[str, Any] | None:
         return {"folder": str(self.folder), **self._selection.as_options(), **self._options}
@@ -173,7 +185,7 @@ class Run(GraphChecker):
         self._take_in_processes()
         self._trace_to_other_ranks()
         notes += (unmatched := self._unmatched())
-        self._writer.close(own_skips, notes)
+        self._writer.close(own_skips, notes, self._step)
         if self._writer.error:
             notes.append(f"the files are incomplete: {self._writer.error.strerror}.")
         self._conclude(self.folder, unmatched, quiet=self._options["quiet"])

@@ -23,6 +23,8 @@ class Graph:
     module: fx.GraphModule
     backend: Any
     """As Dynamo calls it, with the user's mode and options."""
+    attributes: list[torch.Tensor]
+    """Tensors that the compiled graph holds itself, as an optimizer's does. `module` takes them last."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What its earlier calls have shown, and what was compiled for them."""
 
@@ -67,10 +69,17 @@ def module_of(node: fx.Node, known_path: Callable[[int], str | None]) -> str:
 
 
 def why_not_run_twice(module: fx.GraphModule) -> str | None:
+    held = (
+        getattr(part, str(node.target))
+        for part in subgraphs_of(module)
+        for node in part.graph.find_nodes(op="get_attr")
+    )
+    if not all(isinstance(value, fx.GraphModule) for value in held):
+        return "holds objects that may have state"
     for node in (node for part in subgraphs_of(module) for node in calls_of(part)):
         target: Any = node.target
         if node.op == "call_module":
-            return "holds modules that may have state"
+            return "holds objects that may have state"
         if "c10d" in str(target) or "distributed" in (getattr(target, "__module__", None) or ""):
             return "holds a collective, whose result depends on other ranks"
         if isinstance(target, torch._ops.OpOverloadPacket):
@@ -145,6 +154,24 @@ class Editor:
             if not node.users:
                 self.graph.erase_node(node)
         return fx.GraphModule(self._attributes, self.graph)
+
+
+def captured(module: fx.GraphModule, backend: Any) -> Graph:
+    editor, lifted, attributes = Editor(), {}, []
+    for node in inputs_of(module):
+        editor.copy(node)
+
+    def copy(node: fx.Node) -> Any:
+        value = operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else None
+        if not isinstance(value, torch.Tensor):
+            return editor.copy(node)
+        if id(value) not in lifted:
+            lifted[id(value)] = editor.add_input(f"l_{node.name}")
+            attributes.append(value)
+        return lifted[id(value)]
+
+    results = editor.copy_all((node for node in module.graph.nodes if node.op != "placeholder"), copy)
+    return Graph(editor.finish(results), backend, attributes)
 
 
 def copied(module: fx.GraphModule) -> fx.GraphModule:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class GraphCall:
     ) -> None:
         if reason := why_not_run_twice(graph.module):
             raise Uncheckable(reason)
+        inputs = [*inputs, *(tensor.detach() for tensor in graph.attributes)]
         for item in inputs:
             if not (is_ordinary(item) if isinstance(item, torch.Tensor) else isinstance(item, int | float)):
                 raise Uncheckable("has inputs that cannot be copied", type(item).__name__)
@@ -52,7 +54,7 @@ class GraphCall:
         self._graph, self._conditions = graph, Conditions(inputs, graph.module)
         self.used_twin = False
         """Whether a second compilation stood in for the job's, because of its random numbers."""
-        outputs = self._try(compiled)
+        outputs = self._try(partial(self._sparing_attributes, compiled))
         gradients = [output for output in outputs if output.name.startswith(GRADIENT)]
         self._forward = self._verdict(
             "forward", [item for item in outputs if not item.name.startswith(GRADIENT)]
@@ -60,6 +62,18 @@ class GraphCall:
         # A wrong forward makes the gradients wrong too.
         has_backward = gradients and not _has_failed(self._forward.outputs)
         self._backward = self._verdict("backward", gradients) if has_backward else None
+
+    def _sparing_attributes(self, compiled: Callable[..., Any], *inputs: Any) -> Any:
+        """The compiled graph may update its own tensors. That is undone, and done to their copies."""
+        count = len(inputs) - len(self._graph.attributes)
+        try:
+            return compiled(*inputs[:count])
+        finally:
+            for own, copy in zip(self._graph.attributes, inputs[count:], strict=True):
+                if not torch.equal(own, copy):
+                    old = copy.clone()
+                    copy.copy_(own.data)
+                    own.data.copy_(old)
 
     def _try(self, compiled: Callable[..., Any]) -> list[Output]:
         graph, conditions = self._graph, self._conditions
@@ -111,7 +125,7 @@ class GraphCall:
         """With the results of the job's own call, and its inputs as they are now."""
         forward = self._forward
         if not (self.used_twin or _has_failed(forward.outputs)):
-            own = forward_results(results, inputs, self._conditions.inputs)
+            own = forward_results(results, [*inputs, *self._graph.attributes], self._conditions.inputs)
             forward.outputs = self._experiment.judge(own, has_gradients=False)
             for output in forward.outputs:
                 if output.status == FAIL:

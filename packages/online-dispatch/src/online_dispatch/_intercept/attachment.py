@@ -159,7 +159,9 @@ class AttachedMode(modes.TorchDispatchMode):
             if self._invitation:
                 self._invitation.announce(step)
         self._is_checking = self._has_step(step)
-        BEFORE_MODULES.switch(self._before_module, self._counts_steps and self._steps.counts_calls)
+        BEFORE_MODULES.switch(
+            self._before_module, self._counts_steps and self._steps.counts_calls, is_first=True
+        )
         AFTER_MODULES.switch(self._after_module, self._is_checking)
         # Even an idle mode costs a Python call for each op, so it leaves the stack. The stack belongs to
         # one thread, and autograd restores it after backward.

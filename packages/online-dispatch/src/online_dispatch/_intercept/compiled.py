@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._graphs.graph import Graph, copied
+from .._graphs.graph import Graph, captured
 from .._patches import wrapped
 
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
@@ -51,7 +51,7 @@ def _compile(compile_graph: Callable[..., Any], output: Any, module: Any, *more:
     if OWN_WORK.is_under_way or output.export:
         return compile_graph(output, module, *more)
     backend = getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn)
-    graph = Graph(copied(module), backend)
+    graph = captured(module, backend)
     compiled = compile_graph(output, module, *more)
 
     @functools.wraps(compiled, updated=())

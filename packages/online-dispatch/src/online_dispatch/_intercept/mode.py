@@ -1,6 +1,7 @@
 """The dispatch mode: it runs each op as the user asked, and gathers the evidence around it."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -46,12 +47,8 @@ class CheckingMode(AttachedMode):
         """Returns what was expected, if the job is to go on with that."""
         raise NotImplementedError
 
-    def _send(self, op: Op, arguments: Arguments) -> bool:
-        """Before a collective. Returns whether this rank hands it NaN or inf."""
-        raise NotImplementedError
-
-    def _receive(self, op: Op, values: Any) -> None:
-        """After a collective that it has handed none, with the arguments and the results."""
+    def _send(self, op: Op, arguments: Arguments) -> Callable[[Any], None]:
+        """Before a collective. Afterwards, what this returns gets its arguments and results."""
         raise NotImplementedError
 
     def _stop(self, error: BaseException) -> None:
@@ -160,15 +157,15 @@ class CheckingMode(AttachedMode):
         return live.result
 
     def _call_collective(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_receiving = False
+        receive = None
         with Aside(self, op.name) as other_modes:
             self._select(op, other_modes)
             if not any(mode.is_infra_mode() for mode in other_modes):
-                is_receiving = not self._send(op, op.bind(args, kwargs))
+                receive = self._send(op, op.bind(args, kwargs))
         result = self._call(op, args, kwargs)
-        if is_receiving:
+        if receive:
             with Aside(self, op.name):
-                self._receive(op, (args, kwargs, result))
+                receive((args, kwargs, result))
         return result
 
     def _select(self, op: Op, other_modes: list[modes.TorchDispatchMode]) -> Site | None:

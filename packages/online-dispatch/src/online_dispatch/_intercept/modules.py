@@ -36,9 +36,9 @@ class ModuleHook:
         for listener in () if OWN_WORK.is_under_way else self._listeners:
             listener(*event)
 
-    def switch(self, listener: _Listener, on: bool) -> None:
+    def switch(self, listener: _Listener, on: bool, *, is_first: bool = False) -> None:
         others = tuple(other for other in self._listeners if other != listener)
-        self._listeners = (*others, listener) if on else others
+        self._listeners = others if not on else (listener, *others) if is_first else (*others, listener)
         if self._listeners:
             self._table[_KEY] = self._hook
         else:
@@ -60,11 +60,15 @@ def without_hook_warning() -> Iterator[None]:
             warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
-def results_of(value: Any, name: str = "output") -> Iterator[tuple[str, torch.Tensor]]:
-    """The floating-point tensors that a module returned."""
+def tensors_of(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors among a module's arguments or results, each with its path."""
     if isinstance(value, torch.Tensor):
-        if value.is_floating_point():
-            yield name, value
+        yield name, value
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from results_of(item, f"{name}[{key}]")
+            yield from tensors_of(item, f"{name}[{key}]")
+
+
+def results_of(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The floating-point tensors that a module returned."""
+    return ((name, item) for name, item in tensors_of(value, "output") if item.is_floating_point())

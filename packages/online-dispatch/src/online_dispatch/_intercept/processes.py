@@ -9,12 +9,31 @@ import json
 import os
 import struct
 import tempfile
+import time
 from typing import Any
+
+import torch
+
+from .._version import __version__
 
 VARIABLE = "ONLINE_DISPATCH_PARENT"
 ENDED = -1
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 _STEP = struct.Struct("q")
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() else 0, int(size) if size.isdecimal() else 1
+
+
+def header() -> dict[str, Any]:
+    """What the first record of a run's file says of this process."""
+    rank, size = rank_and_world_size()
+    versions = {"online_dispatch": __version__, "torch": torch.__version__}
+    return {"rank": rank, "world_size": size, "started": time.time(), **versions}
 
 
 class Invitation:

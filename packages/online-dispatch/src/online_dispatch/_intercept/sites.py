@@ -18,8 +18,8 @@ from .._records import Frame, Stack
 _MAX_STACKS = 1 << 13
 _MAX_NODES = 1 << 16
 _OURS = os.path.dirname(os.path.dirname(__file__))
-_HIDDEN = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<frozen runpy>")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+HIDDEN = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<frozen runpy>")
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 # torch.compile wraps a module, and keeps it in this attribute.
 _COMPILED = "_orig_mod"
@@ -53,6 +53,10 @@ class _History(threading.local):
         self.newest = torch.autograd._get_sequence_nr() - 1
 
 
+def own_class(module: torch.nn.Module) -> str:
+    return type(module._modules.get(_COMPILED, module)).__name__
+
+
 class ModuleNames:
     """Each module's path: the outermost module's class, then the attributes down to it."""
 
@@ -67,13 +71,13 @@ class ModuleNames:
     def name(self, module: torch.nn.Module, parent: torch.nn.Module | None = None) -> str:
         """For a module that this parent has called."""
         if parent is not None and id(module) not in self._paths:
-            self._name_tree(parent, self.name(parent))  # It may have been added since.
+            self.name_tree(parent, self.name(parent))  # It may have been added since.
         if id(module) not in self._paths:
             prefix = "" if parent is None else f"{self.name(parent)}."
-            self._name_tree(module, prefix + type(getattr(module, _COMPILED, module)).__name__)
+            self.name_tree(module, prefix + own_class(module))
         return self._paths[id(module)][1]
 
-    def _name_tree(self, root: torch.nn.Module, prefix: str) -> None:
+    def name_tree(self, root: torch.nn.Module, prefix: str) -> None:
         paths = self._paths
         for path, module in root.named_modules(prefix=prefix):
             key = id(module)
@@ -132,7 +136,7 @@ class Locator:
         while frame is not None:
             code = frame.f_code
             codes.append(code)
-            if not code.co_filename.startswith(_HIDDEN):
+            if not code.co_filename.startswith(HIDDEN):
                 frames.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
             frame = frame.f_back
         if len(self._traces) >= _MAX_STACKS:
@@ -142,7 +146,7 @@ class Locator:
             depth
             for depth, (code, caller) in enumerate(zip(codes, [*codes[1:], None], strict=True))
             # People also call `forward` directly.
-            if code is _MODULE_CALL or (code.co_name == "forward" and caller is not _MODULE_CALL)
+            if code is MODULE_CALL or (code.co_name == "forward" and caller is not MODULE_CALL)
         ]
         trace = _Trace(tuple(frames[::-1]), depths[::-1], in_optimizer, _RUN_BACKWARD in codes, codes)
         self._traces[key] = trace
@@ -178,7 +182,7 @@ def is_outermost_module() -> bool:
     calls = 0
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        calls += frame.f_code is _MODULE_CALL
+        calls += frame.f_code is MODULE_CALL
         if calls > 1 or (
             frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
         ):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._patches import wrapped
 
@@ -41,6 +41,28 @@ class _Leader:
                 return False
         self.choose(candidate)
         return True
+
+
+@contextlib.contextmanager
+def around_optimizers(
+    before: Callable[[Optimizer], None], after: Callable[[Optimizer], None] | None = None
+) -> Iterator[None]:
+    """For each step of an optimizer that the job itself has asked for."""
+
+    def hook(listener: Callable[[Optimizer], None] | None) -> Any:
+        def tell(optimizer: Optimizer, *_: object) -> None:
+            if listener and not _is_inner_step():
+                listener(optimizer)
+
+        return torch.compiler.disable(tell)
+
+    with register_optimizer_step_pre_hook(hook(before)), register_optimizer_step_post_hook(hook(after)):
+        yield
+
+
+def _is_inner_step() -> bool:
+    """One optimizer's step may call another, as `super().step()` does. Each runs the hooks."""
+    return sum(frame.f_code is _OPTIMIZER_STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1
 
 
 class Steps:
@@ -82,9 +104,7 @@ class Steps:
         self._count_updates()
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
-        # One optimizer's step may call another, as `super().step()` does. Each runs the hooks.
-        depth = sum(frame.f_code is _OPTIMIZER_STEP for frame, _ in traceback.walk_stack(sys._getframe()))
-        if not self._by_hand and depth <= 1:
+        if not self._by_hand and not _is_inner_step():
             self._count_updates()
             if self._optimizers.leads(optimizer):
                 self._advance_to(self._number + 1)

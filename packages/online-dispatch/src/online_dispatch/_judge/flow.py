@@ -9,6 +9,7 @@ What a collective writes is marked too, so that a NaN in it is put down to anoth
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -156,9 +157,9 @@ class Flow:
                 self._marks[_storage(tensor)] = _Mark(OUTPUT, {kind: set(origins) for kind in kinds})
         return origin is not None
 
-    def send(self, op: Op, arguments: Arguments) -> bool:
-        """Returns whether this rank hands the collective NaN or inf of its own."""
-        is_sending = False
+    def send(self, op: Op, arguments: Arguments) -> Callable[[Any], None]:
+        """Before a collective. Afterwards, what this returns is to get its arguments and results."""
+        is_sending, sent = False, set[_Origin]()
         for name, value in arguments.items():
             for tensor in (item for item in tree_leaves(value) if isinstance(item, torch.Tensor)):
                 mark = self._marks.get(_storage(tensor))
@@ -168,16 +169,22 @@ class Flow:
                 is_sending |= bool(kinds)
                 if mark and kinds:
                     mark.was_read = True
+                    sent.update(*mark.origins.values())
                     for origin in self._note_harm(
                         (mark.origins.get(kind, set()) for kind in kinds), OTHER_RANKS
                     ):
                         self._sent(origin.call)
-        return is_sending
+        return partial(self._receive, op, sent if is_sending else None)
 
-    def receive(self, op: Op, values: Any) -> None:
-        """The collective's arguments and results, which it may fill long after it has returned."""
+    def _receive(self, op: Op, sent: set[_Origin] | None, values: Any) -> None:
+        """The collective may fill these tensors long after it has returned, so they are not read here."""
         tensors = (item for item in tree_leaves(values) if isinstance(item, torch.Tensor))
-        self._received |= {_storage(item): op.name for item in tensors if is_inexact(item.dtype)}
+        for storage in (_storage(tensor) for tensor in tensors if is_inexact(tensor.dtype)):
+            if sent is None:
+                self._received[storage] = op.name
+            elif sent:
+                origins = {kind: set(sent) for kind in (_NAN, _INF)}
+                self._marks.setdefault(storage, _Mark(OUTPUT, origins, was_read=True))
         for storage in list(self._received)[:-_MAX_RECEIVED]:
             del self._received[storage]
 

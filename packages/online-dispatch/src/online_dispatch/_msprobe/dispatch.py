@@ -11,11 +11,12 @@ from typing import NoReturn
 
 import torch
 
-from .._checker import MAX_OP_MB, Checker, rank_and_world_size
+from .._checker import MAX_OP_MB, Checker
 from .._config import load_config
 from .._console import say
 from .._errors import DispatchException, InputError
 from .._intercept.attachment import Aside
+from .._intercept.processes import rank_and_world_size
 from .._intercept.selection import Selection
 from .._intercept.sites import Site
 from .._judge.flow import Places, places_of

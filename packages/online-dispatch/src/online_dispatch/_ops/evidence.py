@@ -96,7 +96,7 @@ def require_readable(values: Iterable[Any], max_bytes: float) -> None:
         raise Uncheckable("is larger than max_op_mb", f"{size / 2**20:,.1f} MiB")
 
 
-def _is_capturing_graph(device: torch.device) -> bool:
+def is_capturing_graph(device: torch.device) -> bool:
     probe = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
     return bool(probe and probe())
 
@@ -132,7 +132,7 @@ def capture_inputs(
         if not tensor.is_cpu:
             device = tensor.device
     is_elsewhere = type(device) is torch.device and device.type != "cpu"
-    if is_elsewhere and _is_capturing_graph(device):
+    if is_elsewhere and is_capturing_graph(device):
         raise Uncheckable("ran while a device graph was being captured")
     unread = _only_unread(op, tensors) if op.unread else ()
     copies = map_tensors(

@@ -20,6 +20,11 @@ class RandomState:
         for device in self.devices:
             getattr(torch, device.type).set_rng_state(self.states[str(device)], device)
 
+    def take(self, states: dict[str, torch.Tensor]) -> None:
+        """From another process, which may have had another device of the same type."""
+        by_type = {name.partition(":")[0]: state for name, state in states.items()}
+        self.states = {name: by_type.get(name.partition(":")[0], own) for name, own in self.states.items()}
+
     def is_current(self) -> bool:
         now = RandomState(self.devices).states
         return all(torch.equal(state, now[name]) for name, state in self.states.items())

@@ -59,6 +59,22 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_plain_type(tensor: torch.Tensor) -> bool:
+    """Whether its values are in memory of its own on some device, and can be read there."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and is_ordinary(tensor)
+        and not why_unreadable(tensor)
+        # FSDP frees a parameter's memory between its uses.
+        and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
+    )
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or else the tensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Whether the host's memory holds the values just as the strides say."""
     return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())

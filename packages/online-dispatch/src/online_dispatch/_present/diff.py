@@ -11,8 +11,10 @@ from pathlib import Path
 
 from .._console import counted, figure
 from .._errors import InputError
-from .._records import FAIL, Call, Output, place_of
-from .._store.reader import SavedRank, open_run
+from .._records import COMPILED, FAIL, Call, Output, place_of
+from .._store.reader import SavedRank, open_run, open_watch
+from .._store.watched import FIGURES, steps_of
+from .causes import describe_causes, find_causes
 
 Pair = tuple[Call | None, Call | None]
 Key = Callable[[Call], object]
@@ -22,6 +24,7 @@ _WINDOWS = (128, 1024, 4096)
 # The figures of two right runs drift apart by this much, relative to the largest value.
 _DRIFT = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-3, "complex64": 1e-3}
 _DRIFT |= {"float64": 1e-8, "complex128": 1e-8}
+_WATCHED_DRIFT = 1e-2
 _CASTS = (
     "_to_copy",
     "npu_dtype_cast",
@@ -108,6 +111,16 @@ def _difference(ours: Output, theirs: Output, rtol: float | None, floor: float =
     return None
 
 
+def _is_a_draw(call: Call) -> bool:
+    """Random integers, or the seed that a data loader reads from one. Their norm says nothing."""
+    is_seed = (
+        "_local_scalar_dense" in call.op
+        and call.worst.dtype == "int64"
+        and (call.worst.device.norm or 0) > 2**40
+    )
+    return is_seed or call.op.startswith(("aten.random", "aten.randint", "aten.randperm"))
+
+
 def _call_difference(
     ours: Call, theirs: Call, rtol: float | None, floor: float, has_figures: bool
 ) -> str | None:
@@ -118,6 +131,8 @@ def _call_difference(
     pairs = ((output, named[output.name]) for output in ours.outputs if output.name in named)
     found = ((a, _difference(a, b, rtol, floor)) for a, b in pairs if "cancellation" not in (a.kind, b.kind))
     output, text = next(((output, text) for output, text in found if text), (ours.worst, None))
+    if text and ours.status == theirs.status and _is_a_draw(ours):
+        return "it has other random numbers"
     if text and output.dtype.startswith("int") and not {*ours.op.split(".")}.isdisjoint(_CHOICES):
         text += "; rounding may have broken a near tie the other way, and then all that follows differs"
     return text and f"{output.name}: {text}"
@@ -153,6 +168,9 @@ def _diff_ranks(
 ) -> tuple[list[str], bool]:
     has_sites = a.has_sites and b.has_sites
     drifts = _coarsest_drift(a), _coarsest_drift(b)
+
+    if _is_compiled(a) != _is_compiled(b):
+        return _diff_with_compiled(a, b, rtol, limit, max(drifts))
 
     def key(call: Call) -> object:
         # The root's class may differ, as under DDP. msprobe knows only an op's bare name.
@@ -195,6 +213,71 @@ def _diff_ranks(
     return lines, bool(values.count or structure.count)
 
 
+def _is_compiled(saved: SavedRank) -> bool:
+    return any(
+        call.op.startswith(COMPILED) for call in dataclasses.replace(saved, skips={}, notes=[]).calls()
+    )
+
+
+def _diff_with_compiled(
+    a: SavedRank, b: SavedRank, rtol: float | None, limit: int, floor: float
+) -> tuple[list[str], bool]:
+    """The ops of a compiled run are not eager's. But each of its graphs has been checked against eager."""
+    failures, values, aligned = _Findings(limit), _Findings(limit), 0
+    for side, saved in (("A", a), ("B", b)):
+        for call in saved.calls():
+            if call.status == FAIL:
+                failures.add(f"in {side}, #{call.index}:", call, call.reason)
+
+    def results(saved: SavedRank) -> Iterator[tuple[tuple[int, str, str], Call]]:
+        for _, calls in itertools.groupby(
+            dataclasses.replace(saved, notes=[]).modules(), lambda call: call.step
+        ):
+            # The first call of each module, since a compiled one is seen together with its wrapper.
+            firsts: dict[tuple[int, str, str], Call] = {}
+            for call in calls:
+                firsts.setdefault((call.step, call.phase, call.op), call)
+            yield from firsts.items()
+
+    compiled, eager = (a, b) if _is_compiled(a) else (b, a)
+    shown = dict(results(compiled))
+    for place, call in results(eager):
+        if place in shown:
+            aligned += 1
+            ours, theirs = (call, shown[place]) if eager is a else (shown[place], call)
+            if difference := _call_difference(ours, theirs, rtol, floor, True):
+                values.add(f"A #{ours.index}, B #{theirs.index}:", ours, difference)
+    lines = [
+        f"{'A' if compiled is a else 'B'} is compiled, so modules are compared and not ops: "
+        f"{counted(aligned, 'module result')} aligned, of which {values.count:,} differ",
+        *failures.section("These calls fail:"),
+        *values.section("The values part at the first of these:"),
+        *(f"Note on {side}: {note}" for side, saved in (("A", a), ("B", b)) for note in saved.notes),
+    ]
+    return lines, bool(failures.count or values.count)
+
+
+def _diff_watched(a: SavedRank, b: SavedRank, rtol: float | None, limit: int) -> tuple[list[str], bool]:
+    aligned, lines = 0, []
+    for ours, theirs in zip(steps_of(a), steps_of(b), strict=False):
+        aligned += 1
+        tables = [(name[:-1], getattr(ours, name), getattr(theirs, name)) for name in FIGURES]
+        tables.insert(1, ("loss", {"the model": ours.loss}, {"the model": theirs.loss}))
+        for what, left, right in tables:
+            largest = max((abs(x) for x in left.values() if x and math.isfinite(x)), default=0.0)
+            for module, x in left.items():
+                y, bound = right.get(module), _WATCHED_DRIFT if rtol is None else rtol
+                if x is None or y is None or (math.isnan(x) and math.isnan(y)):
+                    continue
+                # A gradient that is zero by construction is noise, and so is the update that follows from it.
+                if not math.isclose(x, y, rel_tol=bound, abs_tol=bound * largest * (what != "activation")):
+                    lines.append(f"  the {what} of {module} is {figure(x)} in A and {figure(y)} in B")
+        if lines:
+            more = [f"  and {len(lines) - limit:,} more"] * (len(lines) > limit)
+            return [f"the figures part in step {ours.step}:", *lines[:limit], *more], True
+    return [f"the figures of {counted(aligned, 'step')} agree"], False
+
+
 def _depends_on_dtypes(call: Call) -> bool:
     """Runs in different dtypes cast in different places, and so add up their gradients in another order."""
     is_adding_up = call.phase == "backward" and call.op == "aten.add.Tensor"
@@ -202,7 +285,7 @@ def _depends_on_dtypes(call: Call) -> bool:
 
 
 def _by_rank(path: Path) -> dict[tuple[int, str], SavedRank]:
-    return {(saved.rank, saved.process): saved for saved in open_run(path)}
+    return {(saved.rank, saved.process): saved for saved in open_watch(path) or open_run(path)}
 
 
 def diff(
@@ -213,13 +296,26 @@ def diff(
     ranks = [{rank for rank, _ in side} for side in (ours, theirs)]
     if len(ranks[0]) == len(ranks[1]) == 1:
         theirs = {(*ranks[0], process): saved for (_, process), saved in theirs.items()}  # type: ignore[misc]
+    is_watched = bool(open_watch(left))
+    if is_watched != bool(open_watch(right)):
+        raise InputError(
+            f"{left if is_watched else right} was watched and the other run checked; diff needs two alike"
+        )
     print(f"A: {left}\nB: {right}")
     differs = False
     for part in sorted(ours.keys() | theirs.keys()):
         lines, found = [f"only in {'A' if part in ours else 'B'}"], True
+        name = f"rank {part[0]}{part[1] and ', '}{part[1]}"
         if part in ours and part in theirs:
-            lines, found = _diff_ranks(ours[part], theirs[part], rtol, limit, by_module)
-        print("", f"rank {part[0]}{part[1] and ', '}{part[1]}: {lines[0]}", *lines[1:], sep="\n")
+            a, b = ours[part], theirs[part]
+            causes = find_causes(a, b)
+            lines, found = (
+                _diff_watched(a, b, rtol, limit) if is_watched else _diff_ranks(a, b, rtol, limit, by_module)
+            )
+            found |= any(cause.is_deciding for cause in causes)
+            if causes:
+                print("", f"{name}, what differs:", *describe_causes(causes, limit), sep="\n")
+        print("", f"{name}: {lines[0]}", *lines[1:], sep="\n")
         differs |= found
     if not differs:
         print("\nThe runs agree.")

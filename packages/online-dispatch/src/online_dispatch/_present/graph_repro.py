@@ -84,8 +84,7 @@ def _backend_code(backend: Any) -> str:
 def _graph_code(module: fx.GraphModule, name: str, done: dict[str, str]) -> None:
     code, members = module.graph.python_code("self"), []
     for node in module.graph.find_nodes(op="get_attr"):
-        if not isinstance(body := getattr(module, node.target), fx.GraphModule):
-            raise TypeError("the graph holds a constant")
+        body = getattr(module, node.target)
         _graph_code(body, f"{name}_{node.target}", done)
         members.append(f"        self.{node.target} = torch.fx.symbolic_trace({name}_{node.target}())\n")
     function = ast.parse(code.src).body[-1]

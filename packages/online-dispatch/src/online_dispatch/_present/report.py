@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from .._records import FAIL, PASS, SEVERITY, WARN, Call, Stack
+from .._records import FAIL, PASS, SEVERITY, WARN, Call, Stack, does_harm
 from .._store.reader import open_run
 from .summary import Summary
 
@@ -37,9 +37,9 @@ class _Track:
         self.length += 1
 
 
-def _gravity(call: Call) -> tuple[int, float]:
+def _gravity(call: Call) -> tuple[int, bool, float]:
     worst = call.worst
-    return SEVERITY[worst.status], worst.ratio or 0.0
+    return SEVERITY[worst.status], worst.status != PASS and does_harm(call), worst.ratio or 0.0
 
 
 def _row(call: Call, stacks: dict[Stack, int]) -> dict[str, Any]:
@@ -47,6 +47,7 @@ def _row(call: Call, stacks: dict[Stack, int]) -> dict[str, Any]:
     others = [output for output in call.outputs if output is not worst][: _MAX_OUTPUTS - 1]
     return vars(call) | {
         "reason": call.reason,
+        "harms": does_harm(call),
         "source": str(call.source or ""),
         "outputs": [worst, *others],
         "stack": stacks.setdefault(call.stack, len(stacks)),
@@ -80,7 +81,9 @@ def _gather(run: Path) -> tuple[Summary, dict[str, Any]]:
         "title": run.resolve().name,
         "headline": summary.headline(),
         "checked": summary.checked,
-        "notes": summary.notes,
+        "notes": [*summary.notes, *filter(None, [summary.caveat()])],
+        "statuses": summary.statuses,
+        "origin": summary.origin_lines()[1:],
         "advice": summary.advice(),
         "firstNonFinite": positions.get(id(summary.first_non_finite)),
         "culprits": [
@@ -100,16 +103,20 @@ def _gather(run: Path) -> tuple[Summary, dict[str, Any]]:
     }
 
 
-def write_report(run: Path, target: Path) -> Summary:
-    summary, data = _gather(run)
+def write_page(name: str, data: dict[str, Any], target: Path) -> None:
     assets = files(__package__) / "page"
     parts = {
         "style": (assets / "page.css").read_text("utf-8"),
-        "script": (assets / "page.js").read_text("utf-8"),
+        "script": "".join((assets / f"{part}.js").read_text("utf-8") for part in ("common", name)),
         # With no "<" in it, nothing that a user named can end the script element.
         "data": json.dumps(data, separators=(",", ":"), default=vars).replace("<", "\\u003c"),
     }
-    page = re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (assets / "page.html").read_text("utf-8"))
+    page = re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (assets / f"{name}.html").read_text("utf-8"))
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(page, "utf-8")
+
+
+def write_report(run: Path, target: Path) -> Summary:
+    summary, data = _gather(run)
+    write_page("page", data, target)
     return summary

@@ -14,29 +14,37 @@ from .._console import first_line
 from .._errors import InputError
 
 FORMAT = "online-dispatch-dump"
+STEP_FORMAT = "online-dispatch-step"
 VERSION = 1
+_KINDS = {
+    FORMAT: ("dump", "a run keeps its dumps in rank*/dumps/*.npz, and a kept step is for `run --kept-step`"),
+    STEP_FORMAT: ("kept step", "watch keeps steps in rank*/steps/*.npz"),
+}
 Array = npt.NDArray[Any]
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, zipfile.BadZipFile)
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
+def opened(path: Path, kind: str = FORMAT) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
     """The manifest, and the bytes of each tensor. An error inside the block is put down to the file."""
+    noun, where = _KINDS[kind]
     try:
         if str(path).endswith(".py"):
             raise InputError(f"{path} is a script that reproduces a compiled graph; run it with python")
         if not zipfile.is_zipfile(path):
-            problem = "is not a dump, or is cut short" if path.exists() else "does not exist"
-            raise InputError(f"{path} {problem}; a run keeps its dumps in rank*/dumps/*.npz")
+            problem = f"is not a {noun}, or is cut short" if path.exists() else "does not exist"
+            raise InputError(f"{path} {problem}; {where}")
         with np.load(path, allow_pickle=False) as arrays:
             manifest = json.loads(arrays["manifest"].tobytes())
-            if manifest["format"] != FORMAT or manifest["version"] > VERSION:
+            if manifest["format"] != kind:
+                raise InputError(f"{path} is not a {noun}; {where}")
+            if manifest["version"] > VERSION:
                 raise InputError(f"{path} is in a newer format; upgrade online-dispatch")
             yield manifest, arrays
     except InputError:
         raise
     except _DAMAGE as error:
-        raise InputError(f"{path} is not a readable dump: {first_line(error)}") from None
+        raise InputError(f"{path} is not a readable {noun}: {first_line(error)}") from None
 
 
 def _values(data: Array, dtype: str) -> Array:

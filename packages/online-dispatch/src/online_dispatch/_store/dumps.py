@@ -119,6 +119,10 @@ def write_dump(path: Path, evidence: Evidence, finding: str) -> None:
         "finding": finding,
         "torch": torch.__version__,
     }
+    write_archive(path, manifest, encoder)
+
+
+def write_archive(path: Path, manifest: dict[str, Any], encoder: Encoder) -> None:
     arrays: dict[str, Any] = {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}
     arrays |= encoder.arrays
     path.parent.mkdir(exist_ok=True)
@@ -129,7 +133,7 @@ def load_dump(path: Path) -> tuple[Evidence, str]:
     """The call's inputs, and what was found when it was dumped."""
     with opened(path) as (manifest, arrays):
         tensors: dict[str, torch.Tensor] = {}
-        arguments = {name: _decode(value, arrays, tensors) for name, value in manifest["arguments"].items()}
+        arguments = {name: decode(value, arrays, tensors) for name, value in manifest["arguments"].items()}
         op, where = find_op(manifest["op"]), (str(manifest["device"]), tuple(manifest["on_host"]))
         evidence = Evidence(op, arguments, op.tensors(arguments), int(manifest["positional"]), *where)
         return evidence, str(manifest["finding"])
@@ -142,10 +146,10 @@ def _constant(name: str) -> Any:
     return constant
 
 
-def _decode(value: Any, arrays: Mapping[str, Array], tensors: dict[str, torch.Tensor]) -> Any:
+def decode(value: Any, arrays: Mapping[str, Array], tensors: dict[str, torch.Tensor]) -> Any:
     match value:
         case list():
-            return [_decode(item, arrays, tensors) for item in value]
+            return [decode(item, arrays, tensors) for item in value]
         case {"tensor": key, "dtype": dtype, "shape": shape, "strides": strides}:
             if key not in tensors:
                 data = torch.from_numpy(arrays[key].copy())

@@ -11,7 +11,7 @@ from typing import Any
 from .._errors import InputError
 from .._records import SEVERITY, Call, Frame, Output, Skip, Stack, Stats, set_reach
 from . import msprobe_tables
-from .writer import FORMAT, PROCESSES, RANK_FOLDER, RECORDS, TABLE, VERSION
+from .writer import FORMAT, PROCESSES, RANK_FOLDER, RECORDS, TABLE, VERSION, WATCH_FORMAT, WATCHED
 
 _MAX_LINE_BYTES = 1 << 26
 _FIELDS: dict[type, set[str]] = {
@@ -44,8 +44,8 @@ class SavedRank:
         return _read_records(self, "module") if self.has_sites else iter(())
 
 
-def processes_of(folder: Path, rank: int) -> list[SavedRank]:
-    paths = sorted((folder / PROCESSES).glob(f"*/{RECORDS}"))
+def processes_of(folder: Path, rank: int, file: str = RECORDS) -> list[SavedRank]:
+    paths = sorted((folder / PROCESSES).glob(f"*/{file}"))
     return [SavedRank(rank, path, _read_records, process=path.parent.name) for path in paths]
 
 
@@ -53,6 +53,22 @@ def open_run(path: Path) -> list[SavedRank]:
     """The ranks of the run at `path`, and their processes. Of several runs there, this is the latest."""
     ranks = _open_ranks(path)
     return [*ranks, *(other for saved in ranks for other in processes_of(saved.path.parent, saved.rank))]
+
+
+def open_watch(path: Path) -> list[SavedRank]:
+    """The same for a run that was watched. It is empty if the latest run there was checked instead."""
+    if path.name == WATCHED or (path / WATCHED).is_file():
+        file = path / WATCHED if path.is_dir() else path
+        ranks = [SavedRank(_header(file)["rank"], file, _read_records)]
+    else:
+        ranks = _latest_ranks(path, WATCHED)
+        checked = _latest_ranks(path) if ranks else []
+        if checked and _header(checked[0].path)["started"] > _header(ranks[0].path)["started"]:
+            return []
+    return [
+        *ranks,
+        *(other for saved in ranks for other in processes_of(saved.path.parent, saved.rank, WATCHED)),
+    ]
 
 
 def _open_ranks(path: Path) -> list[SavedRank]:
@@ -70,14 +86,16 @@ def _open_ranks(path: Path) -> list[SavedRank]:
         for rank, source in msprobe_tables.find_runs(path).items()
     ]
     if not ranks:
-        raise InputError(f"{path} holds no run: found neither rank*/{RECORDS} nor msprobe's CSV files")
+        raise InputError(
+            f"{path} holds no run of checked calls: found neither rank*/{RECORDS} nor msprobe's CSV files"
+        )
     return ranks
 
 
-def _latest_ranks(folder: Path) -> list[SavedRank]:
-    matches = (RANK_FOLDER.fullmatch(path.parent.name) for path in folder.glob(f"rank*/{RECORDS}"))
+def _latest_ranks(folder: Path, file: str = RECORDS) -> list[SavedRank]:
+    matches = (RANK_FOLDER.fullmatch(path.parent.name) for path in folder.glob(f"rank*/{file}"))
     attempts = sorted((int(match[1]), int(match[2] or 1), match[0]) for match in matches if match)
-    latest = {rank: folder / name / RECORDS for rank, _, name in attempts}
+    latest = {rank: folder / name / file for rank, _, name in attempts}
     headers = {rank: _header(path) for rank, path in latest.items() if path.stat().st_size}
     if not headers:
         return [SavedRank(_header(path)["rank"], path, _read_records) for path in latest.values()]
@@ -100,7 +118,10 @@ def _header(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is empty: the job ended, or the disk was full, before anything was written")
     try:
         header: dict[str, Any] = json.loads(line)
-        is_ours, is_newer = header["format"] == FORMAT, header["version"] > VERSION
+        is_ours, is_newer = (
+            header["format"] == (WATCH_FORMAT if path.name == WATCHED else FORMAT),
+            header["version"] > VERSION,
+        )
     except (ValueError, KeyError, TypeError):
         is_ours = is_newer = False
     if not is_ours:
@@ -138,6 +159,19 @@ def _module(record: dict[str, Any], index: int, saved: SavedRank) -> Call:
     outputs = [_output(output | {"status": "pass", "reference": {}}) for output in record["outputs"]]
     moment = saved.rank, record["step"], record["phase"]
     return Call(index, record["module"], outputs, "", "", *moment, process=saved.process)
+
+
+def records_in(path: Path, kinds: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Those of these types. The lines of others are not even parsed."""
+    starts = tuple(f'{{"type":"{kind}"'.encode() for kind in kinds)
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+            # A killed job may have left half a line at the end.
+            if line.startswith(starts) and line.endswith(b"\n"):
+                try:
+                    yield json.loads(line)
+                except ValueError as error:
+                    raise InputError(f"{path}, line {number}: damaged record ({error!r})") from None
 
 
 def _reaches(path: Path) -> dict[int, str | None]:

@@ -15,6 +15,7 @@ from .streams import Stream, as_text, csv_text, is_disk_full
 FORMAT = "online-dispatch-run"
 VERSION = 1
 RECORDS = "calls.jsonl"
+WATCH_FORMAT, WATCHED = "online-dispatch-watch", "watch.jsonl"
 TABLE = "calls.csv"
 PROCESSES = "processes"
 RANK_FOLDER = re.compile(r"rank(\d+)(?:-(\d+))?")
@@ -188,13 +189,16 @@ class RunWriter:
         self._table.write("".join(self._rows))
         self._rows.clear()
 
+    def write_settings(self, step: int, settings: dict[str, Any]) -> None:
+        self._write({"type": "settings", "step": step, "values": settings})
+
     def write_skip(self, skip: Skip) -> None:
         self._write({"type": "skip", **vars(skip)})
 
-    def close(self, skips: Iterable[Skip], notes: list[str]) -> None:
+    def close(self, skips: Iterable[Skip], notes: list[str], steps: int) -> None:
         for skip in skips:
             self.write_skip(skip)
-        self._write({"type": "end", "notes": notes})
+        self._write({"type": "end", "notes": notes, "steps": steps})
         self._write_table()
         self._records.close()
         self._table.close()

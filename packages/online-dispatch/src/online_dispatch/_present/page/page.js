@@ -1,8 +1,3 @@
-"use strict";
-// Everything from the run enters the page as text nodes, never as markup.
-
-const data = JSON.parse(document.getElementById("data").textContent);
-const $ = (selector) => document.querySelector(selector);
 const PAGE_SIZE = 200;
 const FACETS = ["status", "phase", "step", "rank"];
 const SEVERITY = { pass: 0, warn: 1, fail: 2 };
@@ -11,20 +6,6 @@ for (const row of data.rows) {
   row.worst = row.outputs[0];
   row.status = row.worst.status;
   row.text = [row.op, row.module, row.source, row.worst.kind, row.reason, row.worst.dtype].join(" ").toLowerCase();
-}
-
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children);
-  return node;
-}
-
-function figure(value, digits = 3) {
-  if (value === null || value === undefined) return "–";
-  const size = Math.abs(value);
-  if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(digits - 1);
-  return String(Number(value.toPrecision(digits)));
 }
 
 function place(row) {
@@ -88,7 +69,8 @@ function showDetail(row) {
     ["Fallback", row.replaced && "The job went on with the CPU's result."],
     ["Forward line", data.stacks[row.forward_stack].join("\n")],
     ["Call stack", data.stacks[row.stack].join("\n")],
-    ["Dump, for online-dispatch replay", row.dump],
+    [row.op.startsWith("torch.compile.") ? "Reproducer, for python" : "Dump, for online-dispatch replay", row.dump],
+    ["Reference", row.self_checked && "The very CPU kernel under test: there is no second opinion on this op."],
   ].filter(([, text]) => text);
   $("#detail-body").replaceChildren(
     element("h2", "", `#${row.index} ${row.op}`),
@@ -104,12 +86,13 @@ function showDetail(row) {
 function drawSummary() {
   document.title = $("#title").textContent = `online-dispatch: ${data.title}`;
   $("#headline").textContent = data.headline;
-  $("#headline").className = data.checked ? "" : "fail";
+  $("#headline").className = !data.checked || data.statuses.fail || data.firstNonFinite !== null ? "fail" : "";
   $("#notes").append(...data.notes.map((note) => element("p", "", `Note: ${note}`)));
   if (data.advice) $("#notes").append(element("p", "", data.advice));
   if (data.firstNonFinite !== null) {
     const row = data.rows[data.firstNonFinite];
-    $("#notes").append(opensDetail(element("p", "wrap", `First NaN or inf: ${row.op} (${place(row)})`), row));
+    const text = [`First NaN or inf: ${row.op} (${place(row)}).`, ...data.origin].join(" ");
+    $("#notes").prepend(opensDetail(element("p", "wrap harms", text), row));
   }
   $("#culprits-section").hidden = !data.culprits.length;
   for (const culprit of data.culprits) {
@@ -117,7 +100,7 @@ function drawSummary() {
     $("#culprits tbody").append(opensDetail(element(
       "tr", "",
       element("td", row.status, row.status),
-      element("td", "code", row.op),
+      element("td", "code wrap", row.op),
       element("td", "number", `${culprit.calls} of ${culprit.of}`),
       element("td", "wrap", `${place(row)}\n${row.source.split(/[\\/]/).pop()}`),
       element("td", "wrap", `${row.worst.kind}: ${row.reason}\n${culprit.contrast}`),
@@ -130,25 +113,41 @@ function drawSummary() {
   }
 }
 
+// Three lanes from the bottom up: calls that pass, warnings, and failures. So a healthy run has nothing above
+// the lowest lane, however near to its tolerance a right kernel comes.
 function drawChart() {
   const chart = $("#chart");
-  const add = (tag, attributes, text, parent = chart) => {
-    const node = document.createElementNS(chart.namespaceURI, tag);
-    for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-    node.textContent = text ?? "";
-    return parent.appendChild(node);
-  };
-  const [left, right, top, bottom, lowest, highest] = [70, 1185, 12, 268, -3, 4];
+  const add = (tag, attributes, text, parent = chart) => drawIn(parent, tag, attributes, text);
+  const [left, right, top, bottom] = [150, 1185, 8, 288];
+  const lanes = { pass: [bottom, 218], warn: [218, 148], fail: [148, top] };
   const points = data.points.map((position) => data.rows[position]);
   const last = points.reduce((most, row) => Math.max(most, row.index), 1);
-  const x = (index) => left + (index / last) * (right - left);
-  const y = (power) => bottom - ((Math.min(Math.max(power, lowest), highest) - lowest) / (highest - lowest)) * (bottom - top);
+  const x = (index) => left + 10 + (index / last) * (right - left - 20);
+  const within = (lane, share) => lanes[lane][0] + (lanes[lane][1] - lanes[lane][0]) * share;
+  const failure = (power) => within("fail", 0.08 + (0.62 * Math.min(power, 4)) / 4);
+  const [unmeasured, harmful, harmless] = [within("fail", 0.9), within("warn", 0.72), within("warn", 0.28)];
 
-  for (let power = lowest; power <= highest; power++) {
-    const label = `${power === lowest ? "≤ " : power === highest ? "≥ " : ""}${figure(10 ** power)}×`;
-    add("line", { x1: left, x2: right, y1: y(power), y2: y(power), class: power ? "" : "limit" });
-    add("text", { x: left - 8, y: y(power) + 4, "text-anchor": "end" }, power ? label : "tolerance");
+  function y(row) {
+    const ratio = row.worst.ratio ?? 0;
+    if (row.status === "pass") return within("pass", 0.1 + 0.5 * Math.min(ratio, 1));
+    if (row.status === "warn") return row.harms ? harmful : harmless;
+    return ratio > 1 && !row.harms ? failure(Math.log10(ratio)) : unmeasured;
   }
+
+  for (const [name, [low, high]] of Object.entries(lanes)) {
+    const isEmpty = !data.statuses[name];
+    add("rect", { x: left, y: high, width: right - left, height: low - high, class: `lane ${isEmpty ? "" : name}` });
+    if (isEmpty && name !== "pass") {
+      const words = name === "fail" ? "no failures" : "no warnings";
+      add("text", { x: (left + right) / 2, y: (low + high) / 2 + 4, "text-anchor": "middle" }, words);
+    }
+  }
+  add("line", { x1: left, x2: right, y1: lanes.fail[0], y2: lanes.fail[0], class: "limit" });
+  for (const [height, label] of [
+    [unmeasured, "NaN, shape or dtype"], [failure(4), "≥ 10,000× tolerance"], [failure(2), "100× tolerance"],
+    [failure(0), "1× tolerance"], [harmful, "NaN or inf does harm"], [harmless, "precision is lost"],
+    [within("pass", 0.35), "within tolerance"],
+  ]) add("text", { x: left - 8, y: height + 4, "text-anchor": "end" }, label);
   let [labelled, step] = [-Infinity, null];
   for (const row of points.filter((point) => point.rank === points[0].rank)) {
     if (row.step !== step && x(row.index) - labelled > 80 && x(row.index) < right - 40) {
@@ -159,11 +158,9 @@ function drawChart() {
     }
   }
   for (const row of points.sort((a, b) => SEVERITY[a.status] - SEVERITY[b.status])) {
-    // A wrong shape or a misplaced NaN is beyond measuring.
-    const unmeasured = row.status === "fail" && !(row.worst.ratio > 1);
-    const power = unmeasured ? highest : Math.log10(row.worst.ratio ?? 0);
-    const dot = add("circle", { cx: x(row.index), cy: y(power), r: row.status === "pass" ? 2.2 : 4.5, class: row.status });
-    add("title", {}, `#${row.index} ${row.op}\n${place(row)}`, dot);
+    const className = row.status + (row.harms ? " harms" : "");
+    const dot = add("circle", { cx: x(row.index), cy: y(row), r: row.status === "pass" ? 2 : 5, class: className });
+    add("title", {}, `#${row.index} ${row.op}\n${place(row)}\n${row.reason}`, dot);
     dot.addEventListener("click", () => showDetail(row));
   }
   const each = data.callsPerPoint > 1 ? `the worst of ${data.callsPerPoint} calls` : "a call";
@@ -174,7 +171,7 @@ function drawChart() {
 const COLUMNS = [
   ["#", "number", (row) => row.index],
   ["Status", "", (row) => SEVERITY[row.status], (_, row) => element("span", row.status, row.status)],
-  ["Op", "code", (row) => row.op],
+  ["Op", "code wrap", (row) => row.op],
   ["Module", "wrap", (row) => row.module],
   ["Phase", "", (row) => row.phase],
   ["Step", "number", (row) => row.step],
