@@ -5,6 +5,7 @@ import re
 import pytest
 
 from online_dispatch._config import load_config
+from online_dispatch._judge.inexact import BOUNDS
 from online_dispatch._judge.references import BUILT_IN, ON_ASCEND
 from tests.harness.docs import code_blocks, run_commands, run_examples, wording
 from tests.harness.processes import REPOSITORY
@@ -13,11 +14,14 @@ from tests.online_dispatch.saved import saved_calls
 
 README = "packages/online-dispatch/README.md"
 MANUAL = "docs/online-dispatch.md"
+WATCH, COMPILED = "docs/online-dispatch-watch.md", "docs/online-dispatch-compiled.md"
 FROM_MSPROBE = "docs/migrating.md#From msprobe"
 EXAMPLE = REPOSITORY / "examples/online_dispatch_find_the_nan.py"
 
 
-@pytest.mark.parametrize("page", [README, MANUAL])
+@pytest.mark.parametrize(
+    "page", [README, MANUAL, *(pytest.param(page, marks=pytest.mark.slow) for page in (WATCH, COMPILED))]
+)
 def test_python_prints_what_its_comments_say(page, tmp_path):
     promised = re.findall(r"print\(.*\)  # (.*)", "".join(code_blocks(page, "python")))
     assert run_examples(page, tmp_path).stdout.splitlines() == promised
@@ -43,6 +47,21 @@ def test_the_manuals_commands(tmp_path):
     assert re.search(r"The values part at the first of these:\n.* aten\.bmm\.default", printed)
     assert "output: right" in printed
     assert {call.rank for call in saved_calls(tmp_path / "ranks")} == {0, 1}
+
+
+@pytest.mark.slow
+def test_watching_prints_what_its_page_shows(tmp_path):
+    (shown,) = code_blocks(WATCH, "text")
+    printed = run_commands(WATCH, tmp_path).stderr.replace(f"{tmp_path}/", "")
+    assert (
+        shown in printed and "First NaN or inf: aten.div.Tensor in Sequential.0 (rank 0, step 300" in printed
+    )
+
+
+def test_the_verdicts_page_lists_the_ops_that_are_inexact_by_design():
+    page = (REPOSITORY / "docs/online-dispatch-verdicts.md").read_text().split("### Ops that are inexact")[1]
+    rows = re.findall(r"(?m)^\| (`.*?) \|", page.split("\n## ")[0])
+    assert {name for row in rows for name in re.findall(r"`(\w+)`", row)} == BOUNDS.keys()
 
 
 def test_the_config(tmp_path):

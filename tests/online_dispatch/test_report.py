@@ -127,7 +127,7 @@ def test_a_glance_tells_a_sick_run_from_a_healthy_one(checked, page, browser):
     (failure,), (nan,), (excused,) = (
         heights(find, kind) for kind in (".fail", ".harms", ".warn:not(.harms)")
     )
-    assert failure < limit < nan < excused < min(heights(find, ".pass"))
+    assert max(failure, excused) < limit < nan < min(heights(find, ".pass"))
 
 
 def test_the_page_of_a_watched_run(page, tmp_path, monkeypatch):

@@ -263,6 +263,22 @@ def test_a_loop_with_no_optimizer_is_watched_call_by_call(watched):
     assert (alarm.step, alarm.kind, alarm.module) == (9, "spike", "Sequential.1")
 
 
+def test_a_spike_that_a_norm_hides_from_the_loss(watched):
+    model, step = make_trainer("llama", layers=1, width=32)
+
+    def program():
+        for number in range(12):
+            model.model.layers[0].mlp.up_proj.weight.data *= 1e4 if number == 10 else 1
+            step()
+
+    (alarm,) = watched(program).alarms
+    assert (alarm.step, alarm.stage, alarm.module) == (
+        10,
+        "forward",
+        "LlamaForCausalLM.model.layers.0.mlp.up_proj",
+    )
+
+
 def test_the_budget_holds(watched):
     def trouble(step, job):
         job.gate.forward_factor = 1e4 if step % 40 == 39 else NAN if step == 140 else 1.0

@@ -173,7 +173,7 @@ class Batches:
         if module is model:
             self._thread.model = None
             # A mode that came or went in the midst of compiled code would upset Dynamo's own account of them.
-            if torch.is_grad_enabled() and not _is_in_compiled_code():
+            if torch.is_grad_enabled() and not _is_below_compiled_code():
                 self._catch(True)
 
     def _loss_called(self, function: str, tensors: list[torch.Tensor]) -> None:
@@ -209,5 +209,5 @@ skip_code(Batches._call_backward.__code__)
 skip_code(Batches._call_engine.__code__)
 
 
-def _is_in_compiled_code() -> bool:
+def _is_below_compiled_code() -> bool:
     return any(frame.f_code.co_name == "compile_wrapper" for frame in _frames())

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._dynamo.eval_frame import skip_code
 from torch.utils import _python_dispatch as modes
 
 from .._config import Config
@@ -19,6 +20,7 @@ from .._ops.kinds import COLLECTIVE
 from .._ops.names import is_named
 from .._records import FILTERED, TRACED
 from .attachment import Aside, AttachedMode
+from .compiled import is_in_compiled_code
 from .fallback import Fallback
 from .selection import Selection
 from .sites import Site
@@ -62,11 +64,13 @@ class CheckingMode(AttachedMode):
         """Only newer versions of torch do that for us, so it is done below."""
         return False
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        dispatch = _dispatch_uncompiled if is_in_compiled_code() else CheckingMode._dispatch
+        return dispatch(self, func, types, args, kwargs or {})
+
+    def _dispatch(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_checking = self._is_checking
         if not isinstance(func, torch._ops.OpOverload):
             if is_checking:
@@ -134,6 +138,12 @@ class CheckingMode(AttachedMode):
     def _check(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.skip_reason is COLLECTIVE and op.stem != "wait_tensor":
             return self._call_collective(op, args, kwargs)
+        if not op.is_computing:
+            # Views are a third of all calls, and need no hiding from other modes.
+            with self._lock:
+                self._locator.note_autograd_node()
+                self._skip(op.name, op.skip_reason or "")
+            return self._call(op, args, kwargs)
         evidence = expected = None
         with Aside(self, op.name) as other_modes:
             if site := self._select(op, other_modes):
@@ -186,6 +196,10 @@ class CheckingMode(AttachedMode):
         self._locator.note_autograd_node()
         self._skip(op.name, reason)
         return None
+
+
+_dispatch_uncompiled = torch.compiler.disable(CheckingMode._dispatch)
+skip_code(CheckingMode.__torch_dispatch__.__code__)
 
 
 def _would_decompose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

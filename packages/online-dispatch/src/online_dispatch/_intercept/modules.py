@@ -10,7 +10,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from .compiled import OWN_WORK
+from .compiled import OWN_WORK, is_in_compiled_code
 
 _FIRES_TWICE = r"Using `torch\.compile\(module\)` when there are global hooks"
 # The hooks are always the same functions under the same key. Otherwise torch.compile would compile the model
@@ -27,7 +27,7 @@ class ModuleHook:
 
         def hook(module: torch.nn.Module, inputs: object, *result: object) -> None:
             if not is_dynamo_compiling():
-                tell(module, *result)
+                (tell if is_in_compiled_code() else self._tell)(module, *result)
 
         skip_code(hook.__code__)
         self._hook = hook

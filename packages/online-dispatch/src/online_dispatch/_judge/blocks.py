@@ -1,6 +1,6 @@
 """A pointwise op's reference, by its NumPy formula, in blocks that stay in the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from .._ops.tensors import Array, flat_values
 from .reference import find_reference, widen_options
 from .second_opinion import formula_of
 
-BLOCK = 1 << 15
+BLOCK = 1 << 16
 # IEEE 754 has these round just once, so float32 gives what float64 would give after rounding.
 _ROUNDED_ONCE = names("add sub mul div sqrt reciprocal")
 _IN_BLOCKS = _ROUNDED_ONCE | names("""
@@ -35,12 +35,16 @@ def can_rerun_in_blocks(evidence: Evidence, like: torch.Tensor) -> bool:
     )
 
 
-def blocks_of(values: torch.Tensor) -> Iterator[Array]:
+def blocks_of(values: torch.Tensor) -> Iterable[Array]:
     """Flat, and in float32 at the least."""
     if values.dtype.itemsize < 4:
         return map(flat_values, values.reshape(-1).split(BLOCK))
     flat = values.numpy().ravel()
-    return (flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK))
+    return (
+        [flat]
+        if flat.size <= BLOCK
+        else [flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK)]
+    )
 
 
 def rerun_in_blocks(evidence: Evidence, wide: torch.dtype | None) -> Iterator[Array]:

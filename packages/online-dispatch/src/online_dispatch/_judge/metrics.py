@@ -63,6 +63,8 @@ def norm(values: Array, largest: float) -> float:
 def statistics(values: Array) -> Stats:
     if not values.size:
         return Stats()
+    if values.size == 1 and math.isfinite(value := values.item()):
+        return Stats(value, value, value, min(abs(value), LARGEST))
     high, low = values.item(values.argmax()), values.item(values.argmin())
     if not (math.isfinite(high) and math.isfinite(low)):
         finite = values[np.isfinite(values)]
@@ -84,9 +86,9 @@ def largest_magnitude(stats: Stats) -> float:
     return max(stats.max or 0.0, -(stats.min or 0.0))
 
 
-def typical_magnitude(magnitudes: Array, rms: float) -> float:
+def typical_magnitude(values: Array, rms: float) -> float:
     """The root mean square, unless a few huge values (an attention mask, say) are all that it shows."""
-    sample = magnitudes[:: magnitudes.size // 61 | 1].copy()
+    sample = np.abs(values[:: values.size // 61 | 1])
     sample.sort()
     zeros = sample.size - np.count_nonzero(sample)
     if zeros == sample.size:

@@ -5,12 +5,13 @@ plainly right is left to `floats`, which alone fails or warns.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
-from .._ops.tensors import Array, dtype_name, same_memory
+from .._ops.tensors import Array, dtype_name
 from .._records import Output, Stats
 from .bias import may_be_biased
 from .blocks import BLOCK, blocks_of, rerun_in_blocks
@@ -44,8 +45,9 @@ class _Comparison:
         self.floor = 0.0
         """The first block's, which `ratio` assumes. The whole output's is known only at the end."""
 
-    def add(self, ours: Array, best: Array, reference: Stats) -> None:
-        error, magnitude = ours - best, np.abs(best)
+    def add(self, ours: Array, best: Array, reference: Stats, places: Any) -> None:
+        theirs = best[places]
+        error, magnitude = ours[places] - theirs, np.abs(theirs)
         errors = errors_of(np.abs(error, error), magnitude, self._form, self._ulps)
         self.errors.append(errors)
         self._ulps, allowed = max(self._ulps, errors.ulps), self.tolerance.relative
@@ -53,15 +55,16 @@ class _Comparison:
             self.ratio = max(self.ratio, errors.unbounded / allowed)
             return
         if not self.floor:
-            self.floor = self.tolerance.floor(magnitude, (reference.norm or 0.0) / math.sqrt(best.size))
+            self.floor = self.tolerance.floor(best, (reference.norm or 0.0) / math.sqrt(best.size))
         if errors.absolute > self.ratio * self.floor:
             magnitude *= allowed
             magnitude += self.floor
             self.ratio = max(self.ratio, peak(np.divide(error, magnitude, error)))
 
 
-def _best_blocks(expected: Expectation, name: str, dtype: torch.dtype) -> Iterator[Array]:
+def _best_blocks(expected: Expectation, name: str, dtype: torch.dtype) -> Iterable[Array]:
     """The reference, rounded to the output's dtype."""
+    blocks: Iterable[Array]
     if expected.is_in_blocks:
         blocks = rerun_in_blocks(expected.evidence, expected.wide)
     else:
@@ -85,12 +88,14 @@ def screen(expected: Expectation, name: str) -> Output | None:
         device.append((stats := statistics(ours), ours.size))
         if stats.nan or stats.inf:
             return None
-        if not same_memory(ours, best):
+        differs = ours != best
+        if count := np.count_nonzero(differs):
             stats = statistics(best)
             if stats.nan or stats.inf:
                 return None
             comparison = comparison or _Comparison(expected, dtype)
-            comparison.add(ours, best, stats)
+            # A pointwise op is often right to the last bit in nearly every element.
+            comparison.add(ours, best, stats, differs.nonzero()[0] if count < ours.size // 8 else slice(None))
         reference.append((stats, ours.size))
     form, stats = format_of(dtype), joined_statistics(device)
     theirs = joined_statistics(reference) if comparison else stats
@@ -106,7 +111,7 @@ def screen(expected: Expectation, name: str) -> Output | None:
         return None
     output.ratio, size = comparison.ratio, actual.numel()
     if comparison.floor and size > BLOCK:
-        sample = np.abs(actual.reshape(-1)[:: size // 61 | 1].float().numpy())
+        sample = actual.reshape(-1)[:: size // 61 | 1].float().numpy()
         floor = comparison.tolerance.floor(sample, (theirs.norm or 0.0) / math.sqrt(size))
         output.ratio *= max(comparison.floor / floor, 1)
     return output if output.ratio <= 1 else None

@@ -1,6 +1,7 @@
 """The verdict on each of a call's outputs: its shape and dtype, and then its values."""
 
 import dataclasses
+import math
 
 import numpy as np
 import torch
@@ -61,6 +62,16 @@ def summarise(name: str, tensor: torch.Tensor) -> Output:
 def _compare(expected: Expectation, name: str) -> Output:
     if (value := expected.evidence.outputs.get(name)) is None:
         return flag(Output(name, "", (), Stats(), Stats()), FAIL, "shape", "it is missing")
+    if (
+        type(value) is float
+        and type(expected.reference[name]) is float
+        and value == expected.reference[name]
+        and math.isfinite(value)
+    ):
+        # An optimizer reads each of its step counts with `item()`.
+        figures = statistics(np.array([value]))
+        record_agreement(output := Output(name, "float64", (), figures, figures))
+        return output
     actual, reference = as_tensor(value), as_tensor(expected.reference[name])
     output = Output(name, dtype_name(actual.dtype), tuple(actual.shape), Stats(), Stats())
     if actual.shape != reference.shape:

@@ -161,6 +161,7 @@ class PtdbgDispatch(Checker):
     def _record(self, call: Call, task: Task, places: Places, outcome: Outcome) -> None:
         name = task.name
         self._settle(call, outcome.outputs)
+        call.self_checked = outcome.is_self_checked
         self._keep(call, task.evidence, places)
         self._details.write_rows(outcome.details)
         # Backward ops have rows of their own, so msprobe's third column has always been "Nan".

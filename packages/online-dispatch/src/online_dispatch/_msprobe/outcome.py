@@ -37,6 +37,7 @@ class Outcome:
     outputs: list[Output]
     details: list[list[object]] = field(default_factory=list)
     save_error: str | None = None
+    is_self_checked: bool = False
 
 
 def perform(task: Task) -> Outcome:
@@ -45,6 +46,7 @@ def perform(task: Task) -> Outcome:
     for position, output in enumerate(outcome.outputs):
         pair = (task.evidence.outputs.get(output.name), expected.reference.get(output.name))
         outcome.details.append([f"{task.name}_output.forward.output.{position}", *_details(output, *pair)])
+    outcome.is_self_checked = expected.is_self_checked
     failed = any(output.status == FAIL for output in outcome.outputs)
     if task.dump == "always" or (task.dump == "on failure" and failed):
         outcome.save_error = _save_all(task, expected.reference)

@@ -145,13 +145,6 @@ def same_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:
     return not size or bool(_memcmp(left.data_ptr(), right.data_ptr(), size) == 0)
 
 
-def same_memory(left: Array, right: Array) -> bool:
-    """For flat arrays of one dtype and size, without gaps."""
-    if left.size <= _WORTH_SHARING // 16:
-        return left.tobytes() == right.tobytes()
-    return not _memcmp(left.ctypes.data, right.ctypes.data, left.nbytes)
-
-
 def is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
     """Whether a tensor still holds what its host copy does."""
     if tensor.shape != copy.shape or tensor.dtype is not copy.dtype:

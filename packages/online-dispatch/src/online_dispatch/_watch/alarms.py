@@ -54,6 +54,25 @@ class History:
         return median if has_jumped or has_crept or has_left else None
 
 
+class Peaks:
+    """Each module's largest output so far. A norm further on can hide a huge one from the loss."""
+
+    def __init__(self) -> None:
+        self._peaks: dict[str, float] = {}
+        self._steps = 0
+
+    def add_step(self, figures: dict[str, float]) -> None:
+        self._steps += 1
+        peaks = self._peaks
+        peaks.update((name, value) for name, value in figures.items() if value > peaks.get(name, 0.0))
+
+    def judge(self, figures: Figures) -> tuple[str, str] | None:
+        for name, value in figures if self._steps >= _MIN_HISTORY else ():
+            if math.inf > value > _CREEP * (peak := self._peaks.get(name, math.inf)):
+                return SPIKE, f"the output of {name} jumps from at most {peak:.3g} to {value:.3g}"
+        return None
+
+
 class Origin(NamedTuple):
     position: int
     name: str

@@ -1,70 +1,45 @@
 """Measuring activations, gradients and updates. The figures stay on the device until they are all read."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._ops.tensors import is_plain_type, local_part
 
 # Copying all weights would cost more than the optimizer does, so an update is measured on this many of each.
-_SAMPLE = 64
-_WIDE = (torch.float32, torch.float64)
-_MEASURED = (*_WIDE, torch.bfloat16, torch.float16)
-_Entry = tuple[str, Tensor, bool, float]
-"""A name, a norm or its square, which of the two it is, and a factor for the square."""
+_SAMPLE = 32
+# For the norm. Only float16 has too small a range for one, and widening costs a copy on the CPU.
+_MEASURED = {torch.float32: None, torch.float64: None, torch.bfloat16: None, torch.float16: torch.float32}
+_vector_norm = torch.linalg.vector_norm
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class Norms:
     """Figures on their way from the device, in the order in which they were taken."""
 
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
+        self.entries: list[tuple[str, Tensor, int]] = []
 
     def add(self, name: str, tensor: Tensor, *, is_mean: bool = False) -> None:
         """Its norm or, with `is_mean`, its root mean square."""
-        if type(tensor) is not Tensor:
-            tensor = local_part(tensor)
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            tensor = tensor._values() if tensor.layout is torch.sparse_coo else local_part(tensor)
             if not is_plain_type(tensor):
                 return
-        if tensor.layout is torch.sparse_coo:
-            tensor = tensor._values()
         dtype = tensor.dtype
-        if (
-            dtype not in _MEASURED
-            or tensor.layout is not torch.strided
-            or tensor.is_nested
-            or tensor.is_meta
-            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-            or not (size := tensor.numel())
-        ):
-            return
-        values = tensor.detach()
-        is_squared = dtype in _WIDE and values.is_cpu and (values.is_contiguous() or _is_transposed(values))
-        if is_squared:
-            values = values.as_strided((size,), (1,))
-            figure = values.dot(values)  # BLAS does this several times as fast as a norm.
-        else:
-            # Only float16 has too small a range for a norm, and widening costs a copy on the CPU.
-            figure = torch.linalg.vector_norm(values, dtype=torch.float32 if dtype is torch.float16 else None)
-        self.entries.append((name, figure, is_squared, 1 / size if is_mean else 1.0))
+        if dtype in _MEASURED and not (tensor.is_nested or tensor.is_meta or _is_wrapped(tensor)):
+            norm = _vector_norm(tensor.detach(), dtype=_MEASURED[dtype])
+            self.entries.append((name, norm, (tensor.numel() or 1) if is_mean else 1))
 
     def read(self) -> list[tuple[str, float]]:
         """Each name with its figure. This waits once for each device."""
         entries, self.entries = self.entries, []
         values = read_scalars([entry[1] for entry in entries])
-        return [
-            (name, math.sqrt((value if is_squared else value * value) * factor))
-            for (name, _, is_squared, factor), value in zip(entries, values, strict=True)
-        ]
-
-
-def _is_transposed(values: Tensor) -> bool:
-    return values.dim() == 2 and values.stride() == (1, len(values))
+        return [(name, value / size**0.5) for (name, _, size), value in zip(entries, values, strict=True)]
 
 
 def read_scalars(scalars: list[Tensor]) -> list[float]:
@@ -86,38 +61,41 @@ class Updates:
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
-        self._groups: list[tuple[list[str], list[Tensor]]] = []
-        self._before: list[Tensor] = []
+        self._views: list[list[Tensor]] = []
+        """For each device and dtype."""
+        self._names: dict[str, int] = {}
+        self._owners = np.zeros(0, int)
+        """For each sampled element, its module's place among the names."""
+        self._samples: list[Tensor] = []
 
-    def begin(self, parameters: list[Tensor], name_of: Any) -> None:
+    def begin(self, parameters: list[Tensor], name_of: Callable[[Tensor], str]) -> None:
+        self._aim(parameters, name_of)
+        self._samples = [torch.cat(views) for views in self._views]
+
+    def _aim(self, parameters: list[Tensor], name_of: Callable[[Tensor], str]) -> None:
+        """Find the elements anew if the parameters have moved to other memory."""
         tensors = [local_part(parameter) for parameter in parameters]
-        if (addresses := _addresses(tensors)) != self._addresses:
-            self._addresses, groups = addresses, defaultdict(list)
-            for parameter, tensor in zip(parameters, tensors, strict=True):
-                if is_plain_type(tensor) and tensor.dtype in _MEASURED and (size := tensor.numel()):
-                    spacing = max(size // _SAMPLE - 1, 1) | 1
-                    view = tensor.detach().as_strided((min(size, _SAMPLE),), (spacing,))
-                    groups[tensor.device, tensor.dtype].append((name_of(parameter), view))
-            self._groups = [
-                ([name for name, _ in group], [view for _, view in group]) for group in groups.values()
-            ]
-        self._before = [torch.cat(views) for _, views in self._groups]
+        addresses = [tensor.data_ptr() if type(tensor) in (Tensor, Parameter) else 0 for tensor in tensors]
+        if addresses == self._addresses:
+            return
+        self._addresses, self._names, groups = addresses, {}, defaultdict(list)
+        for parameter, tensor in zip(parameters, tensors, strict=True):
+            if is_plain_type(tensor) and tensor.dtype in _MEASURED and (size := tensor.numel()):
+                view = tensor.detach().as_strided((min(size, _SAMPLE),), (max(size // _SAMPLE - 1, 1) | 1,))
+                owner = self._names.setdefault(name_of(parameter), len(self._names))
+                groups[tensor.device, tensor.dtype].append((view, owner))
+        self._views = [[view for view, _ in group] for group in groups.values()]
+        self._owners = np.array(
+            [owner for group in groups.values() for view, owner in group for _ in range(len(view))], int
+        )
 
-    def end(self, parameters: list[Tensor], name_of: Any) -> dict[str, float]:
+    def end(self, parameters: list[Tensor], name_of: Callable[[Tensor], str]) -> dict[str, float]:
         """The root mean square of each module's change."""
-        before = self._before
-        self.begin(parameters, name_of)  # An optimizer may give a parameter new memory.
-        squares: defaultdict[str, float] = defaultdict(float)
-        counts: defaultdict[str, int] = defaultdict(int)
-        for (names, views), old, new in zip(self._groups, before, self._before, strict=True):
-            change = np.square((new - old).cpu().double().numpy())
-            sizes = [view.numel() for view in views]
-            sums = np.add.reduceat(change, np.cumsum([0, *sizes[:-1]])).tolist()
-            for name, total, size in zip(names, sums, sizes, strict=True):
-                squares[name] += total
-                counts[name] += size
-        return {name: math.sqrt(total / counts[name]) for name, total in squares.items()}
-
-
-def _addresses(tensors: Iterable[Tensor]) -> list[int]:
-    return [tensor.data_ptr() if type(tensor) in (Tensor, torch.nn.Parameter) else 0 for tensor in tensors]
+        self._aim(parameters, name_of)  # An optimizer may give a parameter new memory.
+        before, self._samples = self._samples, [torch.cat(views) for views in self._views]
+        if not before:
+            return {}
+        changes = [(new - old).cpu().double().numpy() for old, new in zip(before, self._samples, strict=True)]
+        with np.errstate(all="ignore"):
+            squares = np.bincount(self._owners, np.concatenate(changes) ** 2) / np.bincount(self._owners)
+        return dict(zip(self._names, np.sqrt(squares).tolist(), strict=True))

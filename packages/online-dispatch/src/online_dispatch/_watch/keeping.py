@@ -40,12 +40,12 @@ class Keeper:
         self._bytes = self._idle_calls = 0
         self._is_wanted = True
 
-    def model_called(self, key: str, name: str, model: Module) -> None:
+    def model_called(self, key: str, name: str, model: Module, devices: set[torch.device]) -> None:
         self._idle_calls += not torch.is_grad_enabled()
         self._is_wanted = torch.is_grad_enabled() or self._idle_calls <= _MAX_CALLS_WITHOUT_GRADIENTS
         if self._is_wanted and self._bytes <= self._budget:
             self._models[name] = weakref.ref(model)
-            states = self.held.random_states[key] = RandomState(devices_of(model)).states
+            states = self.held.random_states[key] = RandomState(devices).states
             self._bytes += sum(state.nbytes for state in states.values())
 
     def hold(self, key: str, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -19,7 +19,7 @@ from .._intercept.settings import Settings, SettingsRecorder, fingerprint
 from .._ops.evidence import is_capturing_graph
 from .._ops.tensors import is_plain_type, local_part
 from .._records import RECEIVED, Alarm, StepFigures, worse
-from .alarms import NAN, Figures, History, first_unusual, trace
+from .alarms import NAN, Figures, History, Peaks, first_unusual, trace
 from .gauges import Norms, Updates, read_scalars
 from .keeping import Keeper, devices_of
 
@@ -70,6 +70,7 @@ class Observer(BatchListener):
             weakref.WeakKeyDictionary()
         )
         self._histories: dict[object, History] = {}
+        self._peaks = Peaks()
         self._results: set[str] = set()
         self._latest: weakref.ref[Tensor] | None = None
         self._unscaled: Tensor | None = None
@@ -83,11 +84,12 @@ class Observer(BatchListener):
         self._batch_sizes: dict[str, float] = {}
         self._losses: list[float] = []
         self._alarm: str | None = None
-        self._has_updated = False
+        self._has_updated = self._has_gradients = False
 
     def end_step(self, next_step: int) -> StepFigures:
         self._inspect()
         ended = self.figures
+        self._peaks.add_step(ended.activations)
         if self._alarm is None and ended.activations:
             self._calm, self._calm_batch = ended, self._batch_sizes
         self._start(next_step)
@@ -103,9 +105,8 @@ class Observer(BatchListener):
 
     def model_called(self, key: str, model: Module) -> None:
         # Work that is being captured in a device graph does not run now, and cannot be waited for.
-        self._is_paused = any(
-            device.type != "cpu" and is_capturing_graph(device) for device in devices_of(model)
-        )
+        devices = devices_of(model)
+        self._is_paused = any(device.type != "cpu" and is_capturing_graph(device) for device in devices)
         if self._is_paused:
             return
         if len(self._activations.entries) > _MAX_UNREAD:
@@ -117,16 +118,17 @@ class Observer(BatchListener):
                 for parameter in module.parameters(recurse=False):
                     self._follow(parameter, names.name(module, model))
         self._settings.model_called(key, model)
-        self.keeper.model_called(key, names.name(model), model)
+        self.keeper.model_called(key, names.name(model), model, devices)
 
     def _follow(self, parameter: Tensor, name: str) -> str:
-        """A hook sees a gradient before it is clipped, added to, or averaged with other ranks'."""
+        """Where there are several ranks, a hook sees a gradient before it is averaged with the others'."""
         key = id(parameter)
         known = self._parameters.get(key)
         if known is None or known[0]() is not parameter:
             self._hooks.pop(key, None)
             known = self._parameters[key] = weakref.ref(parameter), name
-        if key not in self._hooks and parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+        is_trained = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
+        if is_trained and key not in self._hooks and _is_distributed():
             hook = unserializable_hook(partial(self._gradient_seen, known[1]))
             self._hooks[key] = parameter.register_hook(hook)
         return known[1]
@@ -166,24 +168,22 @@ class Observer(BatchListener):
         scalars = [item.reshape(()) for item in (root, unscaled) if item is not None and root is not None]
         values = read_scalars(scalars)
         scaled, loss = values[:-1], values[-1] if values else None
-        reduced = Norms()
-        if _is_distributed() or not self._gradients.entries:
-            for reference, name in self._parameters.values():
-                if (
-                    (parameter := reference()) is not None
-                    and parameter.is_leaf
-                    and parameter.grad is not None
-                ):
-                    reduced.add(name, parameter.grad)
-        final = reduced.read()
-        # A sharded parameter's hook is never called.
+        self._has_gradients, reduced = True, Norms()
+        for reference, name in self._parameters.values():
+            if (parameter := reference()) is not None and (gradient := parameter.grad) is not None:
+                reduced.add(name, gradient)
+        # Backward meets the modules in about the opposite order to forward.
+        order = {entry[0]: position for position, entry in enumerate(self._activations.entries)}
+        final = sorted(reduced.read(), key=lambda figure: order.get(figure[0], -1))[::-1]
+        # There are hooks only where there are several ranks, and a sharded parameter's is never called.
         own = self._gradients.read() or final
+        is_alone = own is final
         if scaled:
             # A gradient scaler lets gradients overflow now and then, and skips that update itself.
             scale = scaled[0] / loss if loss and scaled[0] else math.nan
             is_kept = math.isfinite(_total(own) + _total(final) + scale)
             own, final = ([(name, norm / scale) for name, norm in each if is_kept] for each in (own, final))
-        self._inspect(loss, own, final if _is_distributed() else ())
+        self._inspect(loss, own, () if is_alone else final)
 
     def _judge(
         self, key: object, what: str, value: float, *, is_steady: bool = False
@@ -216,6 +216,7 @@ class Observer(BatchListener):
             # A model may return masked logits, and in training the loss speaks for a spike.
             if name in self._results and (math.isnan(value) or not (self._has_trained or math.isinf(value))):
                 causes.append(("forward", self._judge(name, f"the output of {name}", value)))
+        causes.append(("forward", self._peaks.judge(activations)))
         found = [(stage, *cause) for stage, cause in causes if cause]
         if found:
             stage, kind, reason = min(found, key=lambda cause: cause[1] != NAN)
@@ -260,13 +261,20 @@ class Observer(BatchListener):
         if self._is_paused:
             return
         self.batches.stop_catching()
-        if self._gradients.entries and torch._C._current_graph_task_id() == -1:
-            self.backward_ended([])  # The job has used `torch.autograd.grad`.
         self._settings.optimizer_steps(optimizer)
         parameters, name_of = self._trained_by(optimizer)
-        for parameter in parameters:
-            if parameter.requires_grad and id(parameter) not in self._hooks:
-                name_of(parameter)  # It has been thawed since its model was first called.
+        if self._hooks or optimizer not in self._updates:
+            for parameter in parameters:
+                if id(parameter) not in self._hooks:
+                    name_of(parameter)  # It may have been thawed, or belong to no model that was seen.
+        # The job may have used `torch.autograd.grad`. With a closure, its backward is still to come.
+        is_due = not self._has_gradients and self._activations.entries
+        if (
+            is_due
+            and torch._C._current_graph_task_id() == -1
+            and any(each.grad is not None for each in parameters)
+        ):
+            self.backward_ended([])
         if optimizer not in self._updates:
             self._updates[optimizer] = Updates(), History()
         self._updates[optimizer][0].begin(parameters, name_of)

@@ -6,10 +6,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from torch import _C
 from torch._dynamo.eval_frame import skip_code
 
 from .._console import first_line, say
@@ -39,19 +41,18 @@ _open_watches: list["Watch"] = []
 class _Aside:
     """The watch's own work: unseen by the job's modes, and never the cause of an exception in its code."""
 
+    __slots__ = ("_guards", "_watch")
+
     def __init__(self, watch: "Watch") -> None:
-        self._watch, self._guards = watch, []  # type: ignore[var-annotated]
+        self._watch = watch
 
     def __enter__(self) -> None:
         self._watch._lock.acquire()
-        if torch._C._len_torch_dispatch_stack():
-            self._guards.append(torch._C._DisableTorchDispatch())
-        if torch._C._len_torch_function_stack():
-            self._guards.append(torch._C.DisableTorchFunction())
-        if torch._C._is_any_autocast_enabled():
-            self._guards.append(torch._C._DisableAutocast())
-        for guard in self._guards:
-            guard.__enter__()
+        self._guards: list[Any] = []
+        if _C._len_torch_dispatch_stack() or _C._len_torch_function_stack():
+            self._guards += _C._DisableTorchDispatch(), _C.DisableTorchFunction()
+            for guard in self._guards:
+                guard.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         while self._guards:
@@ -77,7 +78,7 @@ class Watch:
         self._lock, self._patches = threading.RLock(), contextlib.ExitStack()
         self._steps = Steps(self._go_to_step)
         self._observer = Observer(
-            keep_mb * 2**20, lambda: _Aside(self), self._write_settings, self._raise_alarm
+            keep_mb * 2**20, partial(_Aside, self), self._write_settings, self._raise_alarm
         )
         self._files: tuple[Path, WatchWriter] | None = None
         self._invitation: processes.Invitation | None = None

@@ -32,6 +32,14 @@ def _mean(x: Array, dims: Dims = None, keepdim: bool = False) -> Any:
     return sums / (x.size // sums.size)
 
 
+@formula("var")
+def _variance(x: Array, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    if isinstance(dims, bool) or not np.isfinite(x).all():
+        raise NoOpinion  # Another overload, or an infinity, which a running mean turns into NaN.
+    squares = total((x - _mean(x, dims, True)) ** 2, dims, keepdim)
+    return squares / max(x.size // squares.size - (1 if correction is None else correction), 0)
+
+
 @formula("linalg_vector_norm norm")
 def _norm(x: Array, order: float = 2, dims: Dims = None, keepdim: bool = False) -> Any:
     if order == 0 or math.isinf(order):

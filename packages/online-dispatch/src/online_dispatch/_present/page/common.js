@@ -7,7 +7,10 @@ const $ = (selector) => document.querySelector(selector);
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
-  node.append(...children);
+  // A module's path may break after any dot.
+  const parts = (text) => text.split(/(?<=\w\.)(?=[A-Za-z_])/).flatMap((part) => [part, element("wbr", "")]);
+  const isBroken = (child) => className.includes("wrap") && typeof child === "string";
+  node.append(...children.flatMap((child) => (isBroken(child) ? parts(child) : child)));
   return node;
 }
 

@@ -130,8 +130,9 @@ function drawChart() {
   function y(row) {
     const ratio = row.worst.ratio ?? 0;
     if (row.status === "pass") return within("pass", 0.1 + 0.5 * Math.min(ratio, 1));
-    if (row.status === "warn") return row.harms ? harmful : harmless;
-    return ratio > 1 && !row.harms ? failure(Math.log10(ratio)) : unmeasured;
+    // An error that is excused is still drawn at its true size.
+    if (ratio > 1 && !row.harms) return failure(Math.log10(ratio));
+    return row.status === "fail" ? unmeasured : row.harms ? harmful : harmless;
   }
 
   for (const [name, [low, high]] of Object.entries(lanes)) {
@@ -177,7 +178,7 @@ const COLUMNS = [
   ["Step", "number", (row) => row.step],
   ["Rank", "number", (row) => row.rank],
   ["Dtype", "", (row) => row.worst.dtype],
-  ["Error / tol.", "number", (row) => row.worst.ratio, (value) => figure(value)],
+  ["Error / tol.", "number", (row) => row.worst.ratio, (value, row) => figure(row.harms && !value ? null : value)],
   ["Max abs", "number", (row) => row.worst.max_abs_error, (value) => figure(value)],
   ["Cosine", "number", (row) => row.worst.cosine, (value) => figure(value, 6)],
 ];
