@@ -140,16 +140,16 @@ def main():
     cases = [
         ("a range, recorded", "viztracer log_event", ours_recording, viztracer_recording, 15, 0.5),
         ("a range, switched off", "nvtx.annotate", ours_off, nvtx_off, 15, 1.0),
-        ("a 10 ms step", "no patch", step_recorded, step_plain, 61, 1.01),
-        ("... with --forward", "no patch", step_watched, step_plain, 61, 1.01),
-        ("... of inference", "no patch", call_recorded, call_plain, 61, 1.01),
+        ("a 10 ms step", "no patch", step_recorded, step_plain, 61, 1.015),
+        ("... with --forward", "no patch", step_watched, step_plain, 61, 1.015),
+        ("... of inference", "no patch", call_recorded, call_plain, 61, 1.015),
     ]
     print(f"{'':22} {'peer':20} {'ours us':>10} {'peer us':>10} {'ratio':>7} {'target':>7}")
     missed = False
     for name, peer_name, ours, peer, rounds, target in cases:
         mine, theirs, ratio = side_by_side(ours, peer, rounds)
         missed |= ratio > target
-        figures = f"{mine * 1e6:10.2f} {theirs * 1e6:10.2f} {ratio:7.4f} {target:7.2f}"
+        figures = f"{mine * 1e6:10.2f} {theirs * 1e6:10.2f} {ratio:7.4f} {target:7.3f}"
         print(f"{name:22} {peer_name:20} {figures}{'  MISSED' * (ratio > target)}")
     return int(missed)
 

@@ -44,7 +44,7 @@ class SlowToSave:
 
 
 def slow_collate(samples):
-    time.sleep(FORWARD_SECONDS)
+    time.sleep(2 * FORWARD_SECONDS)
     return default_collate(samples)
 
 

@@ -50,6 +50,13 @@ def test_a_job_in_which_nothing_stands_out(trace):
             loop(50) + [span("barrier", at + 0.2, 3.5, COLLECTIVE) for at, _ in steps_of(loop(50))],
             "barrier takes",
         ),
+        (
+            sampled(
+                loop(50),
+                *[(1 + at / 9, (at, "forward", ""), {"within": "traceback.extract"}) for at in range(9)],
+            ),
+            "40% of a step in Python code that is not torch's, such as traceback.extract",
+        ),
         (loop(50, backward=60), "backward takes 15 times as long as forward"),
         (
             sampled(loop(50), (1, (12, "forward", ""), {})),

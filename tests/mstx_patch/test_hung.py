@@ -166,6 +166,12 @@ def test_a_trace_that_only_names_its_open_ranges(trace):
     assert "Rank 0 has waited for 20 s in gradient_sync" in printed("summary", trace)
 
 
+def test_a_hang_that_has_outlasted_the_oldest_files(trace):
+    samples = [sample(at, 7, "upload") for at in range(500_000, 590_001, 400)]
+    write(trace, samples, segment=9, status={"closed": False})
+    assert [(each["kind"], each["seconds"]) for each in summary(trace)["verdicts"]] == [("hung", 90)]
+
+
 def test_watch_sees_a_living_process_that_writes_nothing(trace):
     """It may be stuck with the GIL held."""
     header = {"host": socket.gethostname(), "pid": os.getpid(), "offset_ms": int(time.time() * 1e3) - 30_000}

@@ -36,10 +36,16 @@ def test_a_plain_loop(trace, planted, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("planted", "kind"),
-    [("evaluation", "slow_evaluation"), ("stall", "stalled_steps"), ("memory", "memory_growth")],
+    [
+        ("evaluation", "slow_evaluation"),
+        ("stall", "stalled_steps"),
+        ("memory", "memory_growth"),
+        ("module", "slow_module"),
+        ("hook", "slowing_down"),
+    ],
 )
 def test_a_plain_loops_other_problems(trace, planted, kind):
-    run_python(*RUN, "-o", trace, EXAMPLE, "--slow", planted)
+    run_python(*RUN, "-o", trace, EXAMPLE, "--slow", planted, env={"OMP_NUM_THREADS": "1"})
     assert verdicts(trace) == [(kind, [0])]
 
 

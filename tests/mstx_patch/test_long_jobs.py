@@ -13,6 +13,7 @@ STEP = "".join(
     f',\n{{"ph":"{kind}","name":"{name}","cat":"mstx_patch.{category}",{args}"pid":1,"tid":{tid},"ts":%d,"dur":{length}}}'
     for kind, name, category, args, tid, length in [
         ("X", "dataloader", "phase", '"args":{"dataset":"Samples"},', 1, 500),
+        ("M", "mstx_patch_batch", "reading", '"args":{"model":"Net","shape":[8,16]},', 1, 0),
         ("M", "mstx_patch_model", "reading", "", 1, 3000),
         ("X", "gradient_sync", "collective", "", 1, 1000),
         ("X", "backward", "phase", "", 1, 5000),
@@ -42,7 +43,9 @@ def summarize(trace, steps):
         file.seek(path.stat().st_size - len("\n]\n"))
         for step in range(steps):
             at = step * 10_000
-            file.write(STEP % (at, at + 600, at + 8000, at + 4000, at + 9000, at + 10_000, step, at))
+            file.write(
+                STEP % (at, at + 550, at + 600, at + 8000, at + 4000, at + 9000, at + 10_000, step, at)
+            )
     try:
         done = run_python(
             "-c",

@@ -1,6 +1,7 @@
 """Time by module and line, and that finding it leaves the job as it was."""
 
 import contextlib
+import math
 import sys
 import time
 import warnings
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 @pytest.fixture(autouse=True)
 def short_jobs_with_many_samples(monkeypatch):
     monkeypatch.setattr(corpus, "SECONDS", 0.4)
-    monkeypatch.setattr(sampler, "SHORTEST_SECONDS", 0.003)
+    monkeypatch.setattr(sampler, "PACE", [(0.003, math.inf)])
 
 
 def modules(trace):

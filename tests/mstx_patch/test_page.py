@@ -1,5 +1,6 @@
 """`summary --html`, as a file and in a browser."""
 
+import itertools
 import json
 import re
 
@@ -9,7 +10,7 @@ from selenium.webdriver.common.by import By
 from tests.harness.browser import *  # noqa: F403
 
 from .support import FIXTURES, cli, summary
-from .written import every, loop, memory, span, write, write_ranks
+from .written import every, loop, memory, sample, span, steps_of, write, write_ranks
 
 HOSTILE = """</title></svg><img src=x onerror="document.title='run'">&amp;"""
 
@@ -101,7 +102,7 @@ def drawn(browser, chart):
 @pytest.mark.tools
 def test_the_charts_show_the_stalls_the_ranks_and_the_memory_to_scale(trace, browser, show):
     find = show(job(trace))
-    assert [each.text[:12] for each in find(".finding")] == ["46% of the t", "Stalled step", "Memory grows"]
+    assert [each.text[:12] for each in find(".finding")] == ["Stalled step", "Memory grows", "46% of the t"]
 
     steps = drawn(browser, "Step times of rank 1")
     stall, usual = steps["step 9: no phase 800.000 ms"], steps["step 9: backward 5.000 ms"]
@@ -134,5 +135,34 @@ def test_a_ranges_name_stays_text_even_on_a_narrow_screen(trace, browser, show):
 
 @pytest.mark.tools
 def test_a_stored_version_1_trace_has_its_charts(show):
-    labels = [chart.get_attribute("aria-label") for chart in show(FIXTURES / "trace-v1")("svg")]
+    labels = [chart.get_attribute("aria-label") for chart in show(FIXTURES / "trace-v1")("div > svg")]
     assert labels == ["Step times of rank 0", "Step times of rank 1", "Ranks side by side"]
+
+
+@pytest.mark.tools
+def test_the_flame_graph_is_to_scale_and_its_names_stay_text(trace, browser, show):
+    events = loop(50)
+    for start, _ in steps_of(events):
+        events += [sample(start + at, 7, HOSTILE, "block.norm") for at in (1, 2, 3)]
+        events.append(sample(start + 3.5, 9, "forward", "head"))
+    write(trace, events)
+    find = show(trace, width=700)
+    script = """return [...document.querySelectorAll('.frame')].map(
+        each => [each.firstChild.textContent, each.querySelector('rect').getBoundingClientRect().toJSON()])"""
+    boxes = dict(browser.execute_script(script))
+    names = [
+        "forward (derived): 40.0%",
+        "Net (Net): 40.0%",
+        "Net.block.norm (Norm): 30.0%",
+        f"train.py:7 in {HOSTILE}: 30.0%",
+    ]
+    column, head = [boxes[name] for name in names], boxes["Net.head (Head): 10.0%"]
+    assert len({box["left"] for box in column}) == 1
+    assert all(
+        upper["bottom"] <= lower["top"] < upper["bottom"] + 2 for upper, lower in itertools.pairwise(column)
+    )
+    assert (
+        column[2]["width"] / head["width"] == pytest.approx(3, rel=0.02)
+        and head["left"] >= column[2]["right"]
+    )
+    assert not find("img")

@@ -24,6 +24,37 @@ def test_so_does_one_with_memory_samples_compiles_closures_evaluation_and_genera
     assert {name: result[name] for name in stored} == stored
 
 
+def test_and_one_with_modules_batches_flops_cores_and_device_times():
+    stored = json.loads((FIXTURES / "summary-v1-code.json").read_text())
+    result = summary(FIXTURES / "trace-v1-code")
+    assert {name: result[name] for name in stored} == stored
+    assert result["device"] and result["throughput"]["flops_per_step"] and result["code"]["modules"]
+    assert (
+        cli(
+            "compare", "--threshold", "0", FIXTURES / "summary-v1-code.json", FIXTURES / "trace-v1-code"
+        ).status
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"shape":[', '"shape":["x",'),
+        ('"marks":[', '"marks":[1,'),
+        ('"cores":"0x', '"cores":"zz'),
+        ('"weights":', '"weights":-1,"was":'),
+        ('"count":', '"count":NaN,"was":'),
+    ],
+)
+def test_a_damaged_reading_is_named(trace, old, new):
+    (stored,) = (FIXTURES / "trace-v1-code").iterdir()
+    trace.mkdir()
+    (trace / stored.name).write_text(stored.read_text().replace(old, new))
+    done = cli("summary", trace)
+    assert done.status == 2 and f"{stored.name} is damaged" in done.err
+
+
 @pytest.mark.parametrize("block", [300, 333, 1000])
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_trace_reads_the_same_wherever_its_blocks_end(trace, monkeypatch, block, indent):

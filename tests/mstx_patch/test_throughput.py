@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import warnings
 
 import pytest
 import torch
@@ -123,7 +124,7 @@ def test_an_unusual_step_is_not_the_one_that_is_counted(trace, unusual):
         expected,
         unusual == "compile",
     )
-    assert ("A step has at least" in printed("summary", trace)) == (unusual == "compile")
+    assert ("The step that was counted has at least" in printed("summary", trace)) == (unusual == "compile")
 
 
 @pytest.mark.parametrize("registered", ["before", "during the count"])
@@ -165,7 +166,7 @@ def test_rates_leave_out_the_examined_step_and_follow_the_size_of_the_batches(tr
     write(trace, [*steps, *batches, reading("examined", start, length)], status={"flops": count})
     assert summary(trace)["steady_steps"] == {"count": 10, "p50_ms": 10, "mean_ms": 10}
     said = printed("summary", trace, "--peak-tflops", "0.8")
-    assert "400 samples and 10,000 tokens a second. A step has 4 GFLOP, " in said
+    assert "400 samples and 10,000 tokens a second. The step that was counted has 4 GFLOP, " in said
     assert "the job does 200 GFLOP/s: 25.0% of the peak of 800 GFLOP/s." in said
 
 
@@ -211,6 +212,26 @@ def test_samples_tokens_and_padding(trace, call):
     assert result["samples_per_second"] == pytest.approx(6 / seconds, rel=1e-3)
     assert result["tokens_per_second"] == pytest.approx(30 / seconds, rel=1e-3)
     assert result["padding_share"] == pytest.approx(0.3)
+
+
+def test_tracing_and_vmap_do_not_see_us_look_at_a_batch(trace):
+    model, ids = Text(), torch.ones(2, 3, dtype=torch.long)
+    plain = str(torch.jit.trace(model, (ids, ids)).inlined_graph).count("aten::")
+    with apply_mstx_patch(trace), warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        model(ids, ids)
+        assert str(torch.jit.trace(model, (ids, ids)).inlined_graph).count("aten::") == plain
+        assert torch.vmap(model)(ids[None], ids[None]) == model(ids, ids)
+
+
+def test_a_model_that_the_counted_step_did_not_call_adds_no_flops(trace):
+    steps = loop(11)
+    batches = [reading("batch", at + 1, model="UNet", shape=[1, 10]) for at, _ in steps_of(steps)]
+    count = {"count": 1e9, "step": 1, "ts": 10e3, "dur": 10e3, "compiled": False}
+    write(
+        trace, [*steps, *batches, reading("batch", 53, model="VAE", shape=[1, 9000])], status={"flops": count}
+    )
+    assert throughput(trace)["flops_per_second"] == pytest.approx(1e11)
 
 
 def test_the_jobs_modes_do_not_see_us_read_a_mask(trace):

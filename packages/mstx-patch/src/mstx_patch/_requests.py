@@ -32,8 +32,10 @@ class Request:
 
 def read_request(directory: str) -> Request | None:
     """Anything but a whole request in a version that we know counts as none."""
+    if not os.access(path := os.path.join(directory, REQUEST_FILE), os.R_OK):
+        return None
     try:
-        with open(os.path.join(directory, REQUEST_FILE), "rb") as file:
+        with open(path, "rb") as file:
             found = json.loads(file.read(_MAX_BYTES))
     except (OSError, RecursionError, ValueError):
         return None

@@ -88,8 +88,6 @@ class _Session:
         self._start_writer(forked=True, lazy=True)
 
     def close(self) -> None:
-        # Python sets `last_value` before it exits for an exception that nothing has caught.
-        self.job.raised |= hasattr(sys, "last_value")
         self._patches.undo()
         with contained("finish the open ranges"):
             self.hooks.evaluation.finish()
@@ -172,7 +170,7 @@ def start_session(
         _session = _Session(options, launched_run or new_run_id(), imports, lazy=launched_run is not None)
         if model is not None:
             _session.hooks.models.measure(model)
-        atexit.register(remove_mstx_patch)
+        atexit.register(_at_exit)
         return _session
 
 
@@ -182,8 +180,15 @@ def remove_mstx_patch() -> None:
     with _lock:
         session, _session = _session, None
         if session is not None:
-            atexit.unregister(remove_mstx_patch)
+            atexit.unregister(_at_exit)
             session.close()
+
+
+def _at_exit() -> None:
+    if _session is not None:
+        # Python sets `last_value` before it exits for an exception that nothing has caught.
+        _session.job.raised = hasattr(sys, "last_value")
+    remove_mstx_patch()
 
 
 def _before_fork() -> None:

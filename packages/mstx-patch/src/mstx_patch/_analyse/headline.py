@@ -82,9 +82,16 @@ def _where_it_went(recording: Recording, summary: Summary) -> str:
     text = f"Most of the time went to {', '.join(named[:-1])}{' and ' * (len(named) > 1)}{named[-1]}."
     details = []
     if branches := module_tree(recording.all_hotspots):
-        branch = branches[0]
-        while branch.children and time_in(branch.children[0].rows) > time_in(branch.rows) / 2:
-            branch = branch.children[0]
+        # The largest module of those whose time is not mostly that of one part.
+        branch = max(
+            (
+                each
+                for model in branches
+                for _, each in model.walk()
+                if not each.children or time_in(each.children[0].rows) <= time_in(each.rows) / 2
+            ),
+            key=lambda each: time_in(each.rows),
+        )
         if (share := time_in(branch.rows) / whole) >= 0.2:
             details.append(f"module {branch.name} takes {share:.0%}")
     line, rows = next(iter(by_line(recording.all_hotspots).items()), (None, []))
@@ -159,7 +166,14 @@ def _large_places(step: list[Hotspot]) -> Iterator[str]:
     own = [row for row in computing if row.line and row not in told and not _is_torchs(row.line.within)]
     for line, rows in by_line(own).items():
         if is_large(rows):
+            told += rows
             yield f"One line takes {time_in(rows) / time_in(step):.0%} of a step: {line}."
+    # As when anomaly detection formats a traceback for each operator, or every layer logs.
+    rows = [row for row in own if row.line and row.line.within and row not in told]
+    if is_large(rows):
+        within = next(iter(grouped(rows, lambda row: row.line and row.line.within)))
+        share = time_in(rows) / time_in(step)
+        yield f"The model spends {share:.0%} of a step in Python code that is not torch's, such as {within}."
 
 
 def _is_torchs(within: str | None) -> bool:

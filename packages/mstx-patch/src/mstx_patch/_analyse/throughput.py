@@ -42,10 +42,17 @@ def _rates(timeline: Timeline) -> _Rates:
         return _Rates(None, None, None)
     flops = None
     if counted := timeline.status.flops:
-        steps = float(len(timeline.steady_steps))
-        # Other steps are taken to do as much more work as their inputs are larger.
-        if size := timeline.input_sizes(between(counted.start, counted.start + counted.duration))[0]:
-            steps = float(timeline.step_sizes.sum() / size)
+        steps, step = (
+            float(len(timeline.steady_steps)),
+            between(counted.start, counted.start + counted.duration),
+        )
+        # Other steps are taken to do as much more work as their inputs are larger. Nothing is known of a
+        # model that the counted step did not call.
+        if callers := [key for key in timeline.batches if timeline.input_sizes(step, key)[0]]:
+            steps = float(
+                timeline.input_sizes(timeline.steady_stretches(), *callers).sum()
+                / timeline.input_sizes(step, *callers)[0]
+            )
         flops = counted.flops * steps / seconds
     if len(timeline.generations[0]):  # It has its own figures, and a call there is a token and not a sample.
         return _Rates(flops, None, None)

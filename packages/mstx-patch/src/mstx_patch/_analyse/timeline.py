@@ -27,16 +27,15 @@ from .._format import (
     SAVE,
     STEP,
 )
-from .events import CALL, INFERRED, Events, Key
+from .events import CALL, INFERRED, Caller, Events, Key
 from .intervals import BATCH, NOTHING, Intervals, Mask, Times, between
 from .reader import blaming, read_events, read_tail
+from .rollouts import are_rollouts
 from .runs import Process
 
 # A range is named in the status once it has been open for this long, and the file may be this far behind.
 LONG_OPEN_US = 1_000_000
 FLUSH_US = 1_500_000
-ENVIRONMENT_US = 100_000
-FEWEST_ROLLOUTS = 8
 
 
 class Timeline:
@@ -95,7 +94,6 @@ class Timeline:
         # Nor do the steps count that we slowed ourselves, unless they are all that there is.
         if len(examined) and (usual := examined.cover(self.steady_steps) < 1).any():
             self.steady_steps, self.steady_numbers = self.steady_steps[usual], self.steady_numbers[usual]
-        self.examined = examined
 
     def _last_seen(self, *, live: bool) -> float:
         """The last moment at which the process is known to have been there."""
@@ -164,7 +162,6 @@ class Timeline:
 
     @cached_property
     def _are_rollouts(self) -> Mask:
-        """Which asides gather data for reinforcement learning. They look like evaluation with no loader."""
         asides = self.asides
         announced = Intervals.union(
             each for key, each in self.each(PHASE, EVALUATION) if key.detail not in (INFERRED, CALL)
@@ -173,21 +170,10 @@ class Timeline:
         found: Mask = (announced.cover(asides) == 0) & (loading.cover(asides) == 0)
         if not found.any():
             return found
-        some = asides[found]
-        in_model = self.calls.cover(some).sum()
-        in_environment = some.durations.sum() - in_model >= max(in_model, ENVIRONMENT_US)
-        in_most_steps = len(some) >= max(len(self.steps) / 2, FEWEST_ROLLOUTS)
-        # An evaluation may come before the first update too, but its batches are no smaller than training's.
-        feeds_first = len(self.steps) > 0 and some.starts[0] < self.steps.ends[0] and len(some) > 1
-        inside, outside = [], []
-        for moments, samples, _ in self.batches.values():
-            inside.append(samples[some.contain(moments)])
-            outside.append(samples[~asides.contain(moments)])
-        usual = [
-            np.median(each) if len(each := np.concatenate([[], *side])) else np.nan
-            for side in (inside, outside)
-        ]
-        return found & bool(in_environment or in_most_steps or (feeds_first and usual[0] < usual[1]))
+        batches = list(self.batches.values())
+        return found & are_rollouts(
+            asides[found], asides=asides, steps=self.steps, calls=self.calls, batches=batches
+        )
 
     @cached_property
     def evaluations(self) -> Intervals:
@@ -213,7 +199,9 @@ class Timeline:
         work = [each for key, each in self.ranges.items() if key[:2] not in ((PHASE, GC), (CONTROL, PAUSED))]
         work = work or list(self.ranges.values())
         if not (work := [*work, *(each for each in self._model_calls.values() if not self.status.closed)]):
-            return 0.0, 0.0
+            # After a long hang, samples may be all that is left of the trace.
+            hangs = self.cut and len(self.samples[0]) and not self.status.closed
+            return (float(self.samples[0][0]), self.last_seen) if hangs else (0.0, 0.0)
         start = min(float(ranges.starts[0]) for ranges in work)
         end = max(float(ranges.ends.max()) for ranges in work)
         quiet = not self.status.closed and self.status.recording and self.last_seen - end >= LONG_OPEN_US
@@ -259,10 +247,10 @@ class Timeline:
                 noted[places[later]], owners[places[later]] = moments[later], models.index(key.model)
         return {model: calls[owners[:-1] == index] for index, model in enumerate(models)}
 
-    def input_sizes(self, stretches: Intervals) -> Times:
-        """For each stretch, the elements of the batches that it gave to models in training."""
+    def input_sizes(self, stretches: Intervals, *callers: Caller) -> Times:
+        """For each stretch, the elements of the batches that it gave in training, to these callers or all."""
         total = np.zeros(len(stretches))
-        for moments, _, sizes in self.batches.values():
+        for moments, _, sizes in (self.batches[key] for key in callers or self.batches):
             sums = np.append(0, np.cumsum(sizes * ~self.asides.contain(moments), dtype=float))
             total += sums[np.searchsorted(moments, stretches.ends)]
             total -= sums[np.searchsorted(moments, stretches.starts)]

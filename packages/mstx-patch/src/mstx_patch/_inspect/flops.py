@@ -44,7 +44,7 @@ class Flops(Inspection):
     def __init__(self, job: Job) -> None:
         self._job = job
         job.flops = None
-        self._attempts = 0
+        self._attempts = self._thread = 0
         self._lock = threading.RLock()
         # The observer's file, from when it is added until it is removed.
         self._file: IO[bytes] | None = None
@@ -57,7 +57,9 @@ class Flops(Inspection):
             if (began := self._counting) is not None:
                 self._disable()
                 note_examined(began.moment, turn.moment)
-                self._whole, self.due = (began, turn.moment), NEVER
+                # Where a server's threads take turns, the operators were those of parts of several steps.
+                if self._thread == threading.get_ident():
+                    self._whole, self.due = (began, turn.moment), NEVER
             elif self._attempts >= ATTEMPTS:
                 self.due = NEVER
             # The first step sets things up, and in generation it reads the prompt.
@@ -76,7 +78,7 @@ class Flops(Inspection):
             file.close()
             self.due = NEVER
             return
-        self._file, self._counting = file, turn
+        self._file, self._counting, self._thread = file, turn, threading.get_ident()
         _quietly(_profiler._enable_execution_trace_observer)
 
     def _disable(self) -> None:

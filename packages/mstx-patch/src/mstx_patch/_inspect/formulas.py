@@ -5,6 +5,7 @@ import json
 import math
 import mmap
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -79,18 +80,24 @@ def _formulas() -> tuple[dict[bytes, Formula], dict[bytes, Formula]]:
 def count_flops(file: IO[bytes]) -> int:
     """An operator is written after the ones that it calls, so their count is known when its turn comes."""
     whole, undecomposed = _formulas()
-    beneath: dict[bytes, int] = {}
+    beneath: dict[bytes, Counter[bytes]] = defaultdict(Counter)
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as trace:
         if _END not in trace[-100:]:
             raise OSError("its temporary file was cut short, as on a full disk")
         for node in _NODE.finditer(trace):
             number, name, parent = node.group(1, 2, 3)
-            count = beneath.pop(number, 0)
-            if formula := whole.get(name) or (None if count else undecomposed.get(name)):
-                count = _apply(formula, name, *node.group(4, 5, 6)) or count
-            if count:
-                beneath[parent] = beneath.get(parent, 0) + count
-    return sum(beneath.values())
+            counts = beneath.pop(number) if number in beneath else None
+            formula = whole.get(name) or (None if counts else undecomposed.get(name))
+            # A tensor subclass calls the operator again on what it holds, such as a DTensor's own shard.
+            if (
+                formula
+                and name not in (counts or ())
+                and (count := _apply(formula, name, *node.group(4, 5, 6)))
+            ):
+                counts = Counter({name: count})
+            if counts:
+                beneath[parent].update(counts)
+    return sum(counts.total() for counts in beneath.values())
 
 
 def _apply(formula: Formula, name: bytes, inputs: bytes, outputs: bytes, attributes: bytes) -> int:

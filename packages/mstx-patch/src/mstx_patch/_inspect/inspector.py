@@ -17,7 +17,7 @@ from .profiles import Profiles
 from .sampler import Sampler
 
 LONGEST_WAIT_NS = 2_000_000_000
-REQUEST_WAIT_NS = 500_000_000
+REQUEST_WAIT_NS = 1_000_000_000
 
 
 class Inspector:
@@ -39,7 +39,7 @@ class Inspector:
             self._inspections.append(DeviceSteps(self._job))
         self._sampler: Sampler | None = None
         self._next_request = 0
-        self._taking_turns = threading.Lock()
+        self._taking_turns = threading.RLock()
 
     def start(self, turn: Turn) -> None:
         if self._options.directory is None:
@@ -63,10 +63,9 @@ class Inspector:
             self._sampler.thread = local.thread
 
     def between_steps(self, turn: Turn) -> None:
-        # A server's threads end steps at the same time.
-        if self._sampler is None or not self._taking_turns.acquire(blocking=False):
+        if self._sampler is None:
             return
-        try:
+        with self._taking_turns:  # A server's threads end steps at the same time.
             # OpenMP keeps the number for each thread, so the sampler cannot ask for it.
             self._job.threads = torch.get_num_threads()
             for each in self._inspections:
@@ -77,8 +76,6 @@ class Inspector:
                         report(f"{each.action}, and has stopped trying", error)
                         self._stop(each)
             self.due = min(turn.moment + LONGEST_WAIT_NS, *(each.due for each in self._inspections))
-        finally:
-            self._taking_turns.release()
 
     def _chores(self, moment: int) -> None:
         try:

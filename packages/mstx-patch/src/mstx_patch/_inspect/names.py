@@ -50,20 +50,20 @@ class Names:
 
     def _add_model(self, model: nn.Module) -> Module:
         parts = {id(part): (part, path, classes) for part, path, classes in [*_parts(model)][::-1]}
-        self._known = {
-            key: each
-            for key, each in self._known.copy().items()
-            if each[0]() is not None and key not in parts
-        }
+        for key, (reference, _) in self._known.copy().items():
+            if reference() is None or key in parts:
+                self._known.pop(key, None)
         title = _title(model, {name.model for _, name in self._known.copy().values()})
         weights: dict[int, int] = {}
         whole = max(_count_weights(model, weights), 1)
+        names = {}
         for key, (part, path, classes) in parts.items():
             stock = type(part).__module__.startswith("torch.")
             # A share that is rounded to 0 would say that the module has no weights.
             share = float(f"{weights.get(key, 0) / whole:.2g}")
-            self._known[key] = weakref.ref(part), Module(title, ".".join(path), classes, share, stock)
-        return self._known[id(model)][1]
+            names[key] = weakref.ref(part), Module(title, ".".join(path), classes, share, stock)
+        self._known.update(names)
+        return names[id(model)][1]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -86,8 +86,10 @@ def read_stack(frame: FrameType | None, names: Names, *, backward: bool = False)
                 module = names.get(stranger)
         elif named is None:
             source = _sources.get(code.co_filename) or _source(frame, code.co_filename)
-            # Our own work, such as a search of a large heap for the optimizer, is not their line's fault.
-            if source is _USER or (source is _OURS and is_callback(frame)):
+            # Our own work, such as a search of a large heap for the optimizer, is no fault of their model.
+            if source is _OURS and is_callback(frame):
+                return Stack(Place(_line(frame, innermost), None), False, None, False)
+            if source is _USER:
                 named = frame
             elif source is not _OURS:
                 innermost = innermost or frame

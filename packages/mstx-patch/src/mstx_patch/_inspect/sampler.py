@@ -1,7 +1,7 @@
 """Looking now and then at the training thread's stack, to name the modules and lines that take the time."""
 
 import functools
-import queue
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -19,10 +19,9 @@ from .nodes import BackwardNodes
 from .places import Place, checksum, read_stack
 
 # A sample costs a hundred times what a range does. A short job needs many, and a long one gathers enough at a
-# slow pace. So the wait for the next is a part of the time that has been sampled, within these bounds.
-SHORTEST_SECONDS = 0.025
-LONGEST_SECONDS = 0.25
-PART_OF_THE_TIME = 0.0125
+# slow pace. Each pair is the seconds between samples, and the seconds of recording until which that holds.
+PACE = ((0.025, 1), (0.05, 2.5), (0.1, 600), (0.4, math.inf))
+PAUSED_SECONDS = 0.1
 SAMPLES_FOR_A_MEMORY_READING = 3
 SAMPLES_FOR_A_CORES_READING = 12
 # The sampler may be held up by a disk that hangs.
@@ -35,7 +34,9 @@ class Sampler:
         self.thread = local.thread
         self._job, self._names, self._nodes, self._chores = job, names, nodes, chores
         self._count = 0
-        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # It is held until the sampler is to stop. No other wait with a timeout costs as little.
+        self._stop = threading.Lock()
+        self._stop.acquire()
         self._worker = threading.Thread(target=self._run, name="mstx-patch sampler", daemon=True)
 
     def start(self) -> None:
@@ -43,7 +44,7 @@ class Sampler:
 
     def stop(self) -> None:
         if self._worker.is_alive():
-            self._stop.put(None)
+            self._stop.release()
             self._worker.join(STOP_SECONDS)
 
     def _run(self) -> None:
@@ -53,12 +54,12 @@ class Sampler:
             for turn, jitter in enumerate(golden_sequence()):
                 if turn % SAMPLES_FOR_A_CORES_READING == 0:
                     cores.read(self.thread)
-                wait = min(max(sampled * PART_OF_THE_TIME, SHORTEST_SECONDS), LONGEST_SECONDS)
-                try:
-                    self._stop.get(timeout=wait * (0.5 + jitter))
+                wait = (
+                    next(each for each, until in PACE if sampled < until) if recorder.on else PAUSED_SECONDS
+                )
+                if self._stop.acquire(timeout=wait * (0.5 + jitter)):
                     break
-                except queue.Empty:
-                    moment = now()
+                moment = now()
                 if recorder.on:
                     sampled += wait
                     try:

@@ -8,6 +8,8 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_tracing
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from .._format import BATCH, PADDING, READING, Module, event_head
 from .._inspect.names import unwrapped
@@ -28,7 +30,7 @@ class Batches:
 
     def __init__(self, module: nn.Module, name: Module) -> None:
         self._name = name
-        code = getattr(inspect.unwrap(unwrapped(module).forward), "__code__", None)
+        code = getattr(inspect.unwrap(getattr(unwrapped(module), "forward", len)), "__code__", None)
         parameters = code.co_varnames[1 : code.co_argcount] if code else ()
         self._mask_places = [(place, each) for place, each in enumerate(parameters) if each in _MASKS]
         self._shape: object = None
@@ -38,6 +40,8 @@ class Batches:
         self._unread: tuple[Any, Tensor, int, bool, int] | None = None
 
     def note(self, args: Args, keywords: Keywords) -> None:
+        if _is_tracing():  # torch.jit.trace would put our look at a shape into its graph.
+            return
         named: Mapping[Any, Any] = keywords
         # Subclasses are left alone, since asking for their shape may run the job's own code.
         if not args or type(inputs := args[0]) is not Tensor or inputs.is_nested:
@@ -57,6 +61,8 @@ class Batches:
                     break
 
     def _read_mask(self, mask: Tensor, marks_padding: bool) -> None:
+        if is_functorch_wrapped_tensor(mask):  # Under vmap, its values cannot be read.
+            return
         self._masks += 1
         weight = 1 if self._masks <= FIRST_MASKS else THEN_ONE_MASK_IN
         device = None if mask.is_cpu else accelerator_in_use()

@@ -9,7 +9,7 @@ import torch
 
 from .._format import DEFAULT_DOMAIN, GENERATE, PHASE, event_head
 from .._record.dynamo import never_compiled
-from .._record.recorder import Label, local
+from .._record.recorder import Label
 from .._record.span import span_of
 from .groups import GENERATIONS
 from .intercept import Args, Keywords, Probe
@@ -81,7 +81,7 @@ class Generations:
 
     def model_returned(self, model: torch.nn.Module) -> bool:
         """Whether this call made a token, if it was part of a generation. An encoder's did not."""
-        generation = self._running.get(threading.get_ident()) if local.thread.inside & GENERATIONS else None
+        generation = self._running.get(threading.get_ident())
         if generation is None:
             return True
         if generation.encodes and not hasattr(model, "generate"):

@@ -20,7 +20,7 @@ from . import slots
 from .batches import Batches
 from .evaluation import Evaluation
 from .generation import Generations
-from .groups import EVALUATIONS, FORWARDS
+from .groups import EVALUATIONS, FORWARDS, GENERATIONS
 from .intercept import Args, Block, Keywords, Probe
 from .leader import Leader
 from .steps import Steps
@@ -59,17 +59,24 @@ class _Model:
         self.probe = Probe(_UNMEASURED, FORWARDS, before=self._before, after=self._after)
         self._models = models
         self._batches = Batches(module, models.names.of_called(module))
-        self._has_returned = False
+        self._has_returned = self._ends_steps = False
         self._may_have_optimizer = models.optimizers_unseen
         self._steps, self._evaluation = models.steps, models.evaluation
 
     def measure(self, measured: bool) -> None:
         self.probe.span = _FORWARD if measured else _UNMEASURED
+        self._ends_steps = False
 
     def _before(self, args: Args, keywords: Keywords) -> Block | None:
         module: Any = self.reference()
-        usual = recorder.routine is not None and module.training and is_grad_enabled()
-        block = None if usual else self._classify(module)
+        block: Block | None
+        # The usual calls of training and of inference come first, and call nothing else of ours.
+        if recorder.routine is not None and module.training and is_grad_enabled():
+            block = None
+        elif self._ends_steps and self._steps.by_calls and self._steps.begun and not is_grad_enabled():
+            block = _FORWARD
+        else:
+            block = self._classify(module)
         if recorder.on:
             self._batches.note(args, keywords)
         return block
@@ -84,7 +91,8 @@ class _Model:
                 self._steps.count_updates()
                 self._steps.begin()
         if self._steps.by_calls:
-            return _FORWARD if self._is_root() else None
+            self._ends_steps = self.probe.span is _FORWARD or not self._models.has_root()
+            return _FORWARD if self._ends_steps else None
         self.probe.after = None
         if local.thread.inside & EVALUATIONS:
             return _FORWARD
@@ -98,12 +106,9 @@ class _Model:
         return self._evaluation.calling(module, self.probe.span, _FORWARD, trained=self.trained)
 
     def _after(self, _args: Args, _result: object) -> None:
-        if self._steps.by_calls and self._is_root():
+        if self._steps.by_calls and self._ends_steps:
             first, self._has_returned = not self._has_returned, True
             self._models.returned_without_optimizer(self.reference(), first)
-
-    def _is_root(self) -> bool:
-        return self.probe.span is _FORWARD or not self._models.has_root()
 
 
 class Models:
@@ -217,7 +222,7 @@ class Models:
         return any(id(parameter) in self._updated for parameter in module.parameters())
 
     def returned_without_optimizer(self, module: Any, first: bool) -> None:
-        if not self._generations.model_returned(module):
+        if local.thread.inside & GENERATIONS and not self._generations.model_returned(module):
             return
         leader = self._leader
         # A part may be called before the whole, as when a prompt is embedded.

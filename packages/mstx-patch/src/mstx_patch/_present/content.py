@@ -10,6 +10,7 @@ from .._format import FORWARD, Line
 
 MAX_RECOMPILES_SHOWN = 10
 MAX_LINES_SHOWN = 8
+FEWEST_SAMPLES_SHOWN = 4
 _BOUNDS = {
     "device": ", so the device is the bound",
     "host": ", so the host is the bound",
@@ -75,6 +76,8 @@ def breakdown_table(summary: Summary) -> Table:
 def module_table(summary: Summary) -> Table:
     """Each row is indented by two spaces for each module above it."""
     whole, modules = summary["breakdown"]["total_ms"], summary["code"]["modules"]
+    # A share that rests on fewer samples is mostly chance.
+    smallest = max(SMALLEST_SHARE_SHOWN, FEWEST_SAMPLES_SHOWN / max(summary["code"]["samples"], 1))
     phases = [
         name for name in ("forward", "backward", "evaluation") if any(each[f"{name}_ms"] for each in modules)
     ]
@@ -85,7 +88,7 @@ def module_table(summary: Summary) -> Table:
             *(f"{each[f'{name}_ms'] / whole:.0%}" for name in phases),
         ]
         for each in modules
-        if each["share"] >= SMALLEST_SHARE_SHOWN
+        if each["share"] >= (smallest if each["depth"] else SMALLEST_SHARE_SHOWN)
     ]
     return Table(["time by module", "share", *phases], rows)
 
@@ -180,7 +183,7 @@ def _throughput(summary: Summary) -> list[str]:
     if figures["flops_per_second"]:
         peak = figures["peak_flops_per_second"]
         found.append(
-            f"A step has {'at least ' * partial}{_flops(figures['flops_per_step'])}"
+            f"The step that was counted has {'at least ' * partial}{_flops(figures['flops_per_step'])}"
             f"{' on each rank' * (len(summary['ranks']) > 1)}, "
             f"and the job does {_flops(figures['flops_per_second'])}/s"
             + (f": {figures['share_of_peak']:.1%} of the peak of {_flops(peak)}/s." if peak else ".")

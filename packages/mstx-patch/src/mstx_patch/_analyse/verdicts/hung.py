@@ -39,7 +39,7 @@ class _Silence(NamedTuple):
 
 def _last_quiet_stretch(timeline: Timeline) -> tuple[float, float]:
     moment = timeline.last_seen - ENDING_US * timeline.status.closed
-    start, end = min(timeline.extent[0], moment), timeline.last_seen
+    start, end = min(timeline.extent[0] if timeline.extent[1] else moment, moment), timeline.last_seen
     for key, ranges in [*timeline.ranges.items(), (None, timeline.model_calls)]:
         if key is None or (timeline.holds_up_training(key) and key.category != CONTROL and key.name != GC):
             for edges in (ranges.starts, ranges.ends):
