@@ -220,6 +220,9 @@ def test_in_our_code_it_is_not_taken_for_a_fault(trace, terminated, monkeypatch,
 
 @pytest.mark.parametrize("freed", ["model", "optimizer", "generator", "batches"])
 def test_as_something_that_we_follow_is_freed(trace, terminated, freed):
+    if freed == "generator" and sys.version_info < (3, 11):
+        pytest.skip("Python 3.10 runs the handler in the job's own generator, as for any `with` block there")
+
     class Loader(torch.utils.data.DataLoader):
         def __iter__(self):
             return map(int, "123")
@@ -268,7 +271,8 @@ def test_a_job_that_makes_much_garbage_never_trains_on(trace, handler, nothing_e
         with apply_mstx_patch(trace):
             train(3, model, optimizer)
             for microseconds in range(100, 3000, 15):
-                with pytest.raises((SystemExit, TimeoutError)):
+                # An optimizer that is interrupted may leave gradients switched off.
+                with torch.enable_grad(), pytest.raises((SystemExit, TimeoutError)):
                     signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
                     for _ in range(1000):
                         kept = [*kept[-3000:], *[{"step": []} for _ in range(1500)]]

@@ -183,7 +183,7 @@ def evaluation_now_and_then():
 
 
 def epochs(persistent_workers):
-    model = Net(nn.ReLU())
+    model = Net(nn.ReLU(), 0.04)
     optimizer = torch.optim.SGD(model.parameters())
     loader = DataLoader(
         torch.randn(5, 8),
@@ -191,7 +191,7 @@ def epochs(persistent_workers):
         persistent_workers=persistent_workers,
         worker_init_fn=lambda _: time.sleep(0.25),
     )
-    for _ in range(5):
+    for _ in range(4):
         for inputs in loader:
             model(inputs).sum().backward()
             optimizer.step()

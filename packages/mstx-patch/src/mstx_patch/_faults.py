@@ -82,5 +82,5 @@ def _was_given(frame: FrameType, caller: FrameType) -> bool:
     given = [values.get(name) for name in names]
     if rest and isinstance(values.get(rest), tuple):
         given += values[rest]
-    deleted = len(names) >= 2 and values.keys().isdisjoint(names[-2:])
+    deleted = len(names) >= 2 and not any(name in values for name in names[-2:])
     return deleted or any(each is caller for each in given)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .owners import Owners
+from .owners import NO_PHASE, Owners
 from .timeline import Timeline
 
 # A device that is this far behind at the end of a phase, as a part of its time in it, was at work throughout.
@@ -49,7 +49,9 @@ def device_times(timeline: Timeline, owners: Owners) -> DeviceTimes | None:
     device = np.maximum(host + last - first, 0)
     # Otherwise it is only known to have been at work until it reached the stretch's first mark.
     idle = np.where(last >= BEHIND * device, 0, np.maximum(host - first, 0))
-    found = owners.at(middles[kept])
+    # A phase's last mark is made within its range. A user's range has no marks, and may lie between two.
+    found = owners.at(moments[kept + 1])
+    found = np.where(found == owners.names.index(NO_PHASE), owners.at(middles[kept]), found)
     tables = [
         {owners.names[owner]: float(times[found == owner].sum()) for owner in np.unique(found)}
         for times in (host, device, idle)

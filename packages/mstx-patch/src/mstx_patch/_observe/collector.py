@@ -21,16 +21,18 @@ class GarbageCollection:
     @never_compiled
     @reaches_its_try
     def __call__(self, event: str, details: dict[str, int]) -> RaiseWhenDropped | None:
+        # All of it is within the `try`, since Python 3.10 also runs signal handlers at a branch.
         try:
             if event == "start":
                 self._begin(details["generation"])
-            else:
-                self._end()
+                return None
+            self._end()
+            return self._interrupts.pop() if self._interrupts else None
         except BaseException as error:  # The collector would swallow it.
             self._end()
             self._interrupts.append(settle("time a garbage collection", error))
-        # An exception is held until the collection has ended, or one of its finalizers would swallow it.
-        return self._interrupts.pop() if self._interrupts and event == "stop" else None
+            # It is held until the collection has ended, or one of its finalizers would swallow it.
+            return self._interrupts.pop() if event == "stop" else None
 
     def _begin(self, generation: int) -> None:
         # Young collections are too many and too brief for the other tools' timelines.

@@ -1,6 +1,7 @@
 """Timing data loaders, each under its dataset's name."""
 
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -85,8 +86,5 @@ class Loading:
 
 @transparent
 def _batches(iterator: Iterator[Any], timed_next: Callable[..., Any]) -> Iterator[Any]:
-    try:
-        while True:
-            yield timed_next(iterator)
-    except StopIteration:
-        return
+    # With no `try`, no code runs as it is freed, where Python would ignore a signal handler's exception.
+    yield from map(timed_next, itertools.repeat(iterator))
