@@ -9,10 +9,7 @@ import torch.nn.functional as F
 from online_dispatch._judge.second_opinion import products
 from tests.online_dispatch.saved import saved_calls
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:(?s).*[Oo]verrid"),
-    pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="wraps the kernels that it replaces"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*[Oo]verrid")
 aten = torch.ops.aten
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -20,6 +17,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 @contextlib.contextmanager
 def overridden(ops, spoil, dtypes=DTYPES):
     """The first result of each op's CPU kernel is spoilt, in these dtypes."""
+    if not hasattr(torch.library, "get_kernel"):
+        pytest.skip("this torch cannot wrap a kernel that it replaces")
 
     def wrong(right):
         def kernel(keys, *args, **kwargs):
@@ -150,6 +149,7 @@ LAYERS = {
     "depthwise": lambda r: F.conv2d(r(8, 6, 20, 20), r(6, 1, 7, 7), r(6), 1, 3, groups=6),
     "transposed": lambda r: F.conv_transpose2d(r(16, 6, 9, 9), r(6, 4, 4, 4), r(4), 2, 1, 1),
     "dilated": lambda r: F.conv1d(r(16, 32, 90), r(6, 32, 5), r(6), dilation=3),
+    "sharp softmax": lambda r: (r(3000, 6) * 30).softmax(1),
     "softmax down": lambda r: r(3000, 9).softmax(0),
     "cross entropy": lambda r: F.cross_entropy(r(3000, 50) * 4, torch.randint(50, (3000,))),
     "cross entropy of pixels": lambda r: F.cross_entropy(r(4, 20, 30, 30), torch.randint(20, (4, 30, 30))),
@@ -190,3 +190,55 @@ def test_long_sums_in_the_cpus_right_kernels_raise_no_alarm(checked, layer, dtyp
 
     run = checked(program, skip_ops="rand*")
     assert not run.failures, run.summary()
+
+
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    -2.5,
+    3.0,
+    1e-30,
+    -1e-42,
+    20.0,
+    -20.0,
+    100.0,
+    -100.0,
+    800.0,
+    -800.0,
+    3e38,
+    -3e38,
+]
+UNARY = """abs sqrt exp expm1 exp2 log log2 log10 log1p sin cos tan tanh floor ceil trunc neg reciprocal
+    rsqrt relu sigmoid silu gelu mish softplus elu erf hardswish log_sigmoid"""
+BINARY = """add sub rsub mul div maximum minimum pow eq lt ge tanh_backward sigmoid_backward silu_backward
+    gelu_backward"""
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "more", [[], [float("inf"), -float("inf"), float("nan")]], ids=["finite", "not finite"]
+)
+def test_the_second_opinion_agrees_with_right_kernels_on_special_values(checked, dtype, more):
+    values = torch.tensor(SPECIAL + more).to(dtype)
+    values = values if more else values[values.isfinite()]
+    x, y = torch.cartesian_prod(values, values).T.contiguous()
+    rows = torch.stack((x, y, torch.ones_like(x)), 1)
+
+    def program():
+        for _ in range(2):  # The second call of a pointwise op is checked in blocks.
+            for name in UNARY.split():
+                getattr(aten, name)(x)
+            for name in BINARY.split():
+                getattr(aten, name)(x, y)
+            for number in (0, 2, 3, 0.5, -0.5, -1, 0.3):
+                x.pow(number), x.lerp(y, number), x.add(y, alpha=number), x.addcmul(y, y, value=number)
+                x.addcdiv(x, y, value=number), x / number, x * number
+        for name in ("softmax", "log_softmax", "sum", "mean", "amax", "argmax", "cumsum", "var", "logsumexp"):
+            getattr(rows, name)(1)
+        rows.norm(dim=1), F.layer_norm(rows, [3]), rows @ rows[:9].T, F.gelu(x, approximate="tanh")
+
+    run = checked(program)
+    assert not run.failures and "error in online-dispatch" not in run.summary(), run.summary()

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from online_dispatch import check, watch
+from online_dispatch._intercept.compiled import COMPILES_UNDER_MODES
 from online_dispatch._store.kept_steps import load_step
 from online_dispatch._store.reader import open_watch
 from online_dispatch._store.watched import steps_of
 from tests.harness.processes import run_python
-from tests.online_dispatch.saved import saved_calls
+from tests.online_dispatch.saved import SAMPLES, saved_calls
 from tests.online_dispatch.training import make_trainer
 
 
@@ -207,6 +208,7 @@ JOBS = {
     "a second gradient": lambda model, x: (
         torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0].square().sum()
     ),
+    "a traced model": lambda model, x: torch.jit.trace(model, x, check_trace=False)(x).sum(),
     "a direct forward": lambda model, x: model.forward(x).sum(),
 }
 
@@ -220,6 +222,9 @@ def in_context(context, model, x):
 @pytest.mark.parametrize("tool", [watch, check])
 @pytest.mark.parametrize("job", [*JOBS, "a compiled step"])
 def test_no_kind_of_job_is_changed_and_nothing_is_left_behind(tmp_path, capsys, job, tool):
+    if "compiled" in job and tool is check and not COMPILES_UNDER_MODES:
+        pytest.skip("this torch runs checked steps uncompiled")
+
     def results(context):
         torch._dynamo.reset()
         torch.manual_seed(0)
@@ -277,6 +282,14 @@ def test_a_spike_that_a_norm_hides_from_the_loss(watched):
         "forward",
         "LlamaForCausalLM.model.layers.0.mlp.up_proj",
     )
+
+
+def test_version_1_stays_readable(cli, tmp_path):
+    status, printed = cli("report", SAMPLES / "watch-v1", "-o", tmp_path / "page.html")
+    assert status == 0 and "3 steps watched: 1 alarm" in printed and "It begins in the batch" in printed
+    kept = load_step(SAMPLES / "watch-v1/rank0/steps/00000002.npz")
+    assert kept.step == 2 and kept.batch["input[0] of Linear"].isnan().all()
+    assert kept.weights["Linear"]["weight"].shape == (1, 2)
 
 
 def test_the_budget_holds(watched):

@@ -21,8 +21,8 @@ from ._store.reader import open_watch
 from ._version import __version__
 
 _BAD_INPUT = 2
-_RUN_STATUS = """exit status: the program's own if that is not 0; otherwise 1 if an op failed, 3 if nothing
-was checked, and 0 if all is well. Bad arguments give 2."""
+_RUN_STATUS = """exit status: the program's own if that is not 0; otherwise 1 if an op failed or -x stopped
+it, 3 if nothing was checked, and 0 if all is well. Bad arguments give 2."""
 
 
 def _load_torch() -> None:

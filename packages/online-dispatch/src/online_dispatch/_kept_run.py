@@ -81,7 +81,7 @@ class KeptRun(Run):
     _offset = 0
 
     def restore(self, kept: KeptStep) -> None:
-        self._kept, self._restorer = kept, _Restorer(kept, self)
+        self._kept, self._restorer, self._had_batch = kept, _Restorer(kept, self), bool(kept.batch)
         if not kept.weights and kept.step and not self._options["quiet"]:
             steps = counted(kept.step, "step")
             say(f"online-dispatch: the weights were not kept, so the job first trains for {steps}")
@@ -128,6 +128,8 @@ class KeptRun(Run):
             notes.append(
                 f"the job never made the kept step's call of {next(iter(self._kept.random_states), '')}."
             )
+        elif not self._had_batch:
+            notes.append("no batch was kept for this rank, so the step ran on the job's own.")
         elif unused := [
             *restorer.misfits,
             *(key for key in self._kept.batch if "without gradients" not in key),

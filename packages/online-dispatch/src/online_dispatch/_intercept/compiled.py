@@ -16,8 +16,6 @@ from .._graphs.graph import Graph, captured
 from .._patches import wrapped
 
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
-is_in_compiled_code = torch._C._dynamo.eval_frame.get_eval_frame_callback
-"""Whether Dynamo would look at a function that is called now. Asking costs less than switching it off."""
 GraphRunner = Callable[[Graph, Callable[..., Any], Sequence[Any]], Any]
 """Gets the graph, its compiled form and the inputs, and makes the call."""
 

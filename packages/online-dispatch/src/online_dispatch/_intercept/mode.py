@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.utils import _python_dispatch as modes
 
@@ -20,7 +21,6 @@ from .._ops.kinds import COLLECTIVE
 from .._ops.names import is_named
 from .._records import FILTERED, TRACED
 from .attachment import Aside, AttachedMode
-from .compiled import is_in_compiled_code
 from .fallback import Fallback
 from .selection import Selection
 from .sites import Site
@@ -67,8 +67,12 @@ class CheckingMode(AttachedMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        dispatch = _dispatch_uncompiled if is_in_compiled_code() else CheckingMode._dispatch
-        return dispatch(self, func, types, args, kwargs or {})
+        # As `torch.compiler.disable` does, at a fraction of its cost.
+        dynamo = set_eval_frame(None)
+        try:
+            return self._dispatch(func, types, args, kwargs or {})
+        finally:
+            set_eval_frame(dynamo)
 
     def _dispatch(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_checking = self._is_checking
@@ -198,7 +202,6 @@ class CheckingMode(AttachedMode):
         return None
 
 
-_dispatch_uncompiled = torch.compiler.disable(CheckingMode._dispatch)
 skip_code(CheckingMode.__torch_dispatch__.__code__)
 
 

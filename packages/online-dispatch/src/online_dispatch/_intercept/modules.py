@@ -1,16 +1,18 @@
 """Seeing modules begin and end. The hooks are global, so they are in place only while they are needed."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from .compiled import OWN_WORK, is_in_compiled_code
+from .compiled import OWN_WORK
 
 _FIRES_TWICE = r"Using `torch\.compile\(module\)` when there are global hooks"
 # The hooks are always the same functions under the same key. Otherwise torch.compile would compile the model
@@ -23,18 +25,19 @@ class ModuleHook:
     def __init__(self, table: dict[int, Any]) -> None:
         self._table = table
         self._listeners: tuple[_Listener, ...] = ()
-        tell = torch.compiler.disable(self._tell)
 
         def hook(module: torch.nn.Module, inputs: object, *result: object) -> None:
             if not is_dynamo_compiling():
-                (tell if is_in_compiled_code() else self._tell)(module, *result)
+                # As `torch.compiler.disable` does, at a fraction of its cost.
+                dynamo = set_eval_frame(None)
+                try:
+                    for listener in () if OWN_WORK.is_under_way else self._listeners:
+                        listener(module, *result)
+                finally:
+                    set_eval_frame(dynamo)
 
         skip_code(hook.__code__)
         self._hook = hook
-
-    def _tell(self, *event: object) -> None:
-        for listener in () if OWN_WORK.is_under_way else self._listeners:
-            listener(*event)
 
     def switch(self, listener: _Listener, on: bool, *, is_first: bool = False) -> None:
         others = tuple(other for other in self._listeners if other != listener)
@@ -67,6 +70,9 @@ def tensors_of(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_of(item, f"{name}[{key}]")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from tensors_of(getattr(value, field.name, None), f"{name}.{field.name}")
 
 
 def results_of(value: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -54,7 +54,8 @@ class _History(threading.local):
 
 
 def own_class(module: torch.nn.Module) -> str:
-    return type(module._modules.get(_COMPILED, module)).__name__
+    """Not that of torch.compile's wrapper. A scripted module's table of children has no `get`."""
+    return type(module._modules[_COMPILED] if _COMPILED in module._modules else module).__name__  # noqa: SIM401
 
 
 class ModuleNames:

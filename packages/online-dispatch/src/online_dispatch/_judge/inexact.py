@@ -58,7 +58,7 @@ def _scattered(case: _Case) -> Any:
 
 
 def _spread(case: _Case) -> Any:
-    """Each of the gradient's elements goes to the corners of a cell."""
+    """Each element of the first argument goes to the corners of a cell."""
     grad = next(iter(case.expected.evidence.tensors.values()))
     corners = (4 if "cubic" in case.expected.op.stem else 2) ** max(grad.dim() - 2, 1)
     return _running_sum(case, corners * max(grad.numel() / case.magnitude.size, 1)) + _few_eps(case)
@@ -86,6 +86,21 @@ def _sampled(case: _Case) -> Any:
     return np.inf if has_few_jumps and case.error.size > 16 else smooth
 
 
+def _has_subnormal_terms(case: _Case) -> Any:
+    """Where the kernel's first product keeps only a few bits."""
+    terms = case.argument("tensor1")
+    if not isinstance(terms, torch.Tensor) or terms.numel() != case.magnitude.size:
+        return 0.0
+    return np.abs(flat_values(terms)) < format_of(terms.dtype).smallest_normal
+
+
+def _lone_value(case: _Case) -> Any:
+    """The kernel subtracts the scaled mean from the scaled value, and no nudge parts those two."""
+    if math.prod(case.argument("normalized_shape")) > 1:
+        return 0.0
+    return 2.0**-16 * np.abs(flat_values(case.argument("input"))).max() / math.sqrt(case.argument("eps") or 1)
+
+
 def _quotient(case: _Case) -> Any:
     return float(case.expected.op.stem == "floor_divide" or bool(case.argument("rounding_mode")))
 
@@ -104,7 +119,8 @@ SUMMING_IN_THE_DTYPE: dict[str, Callable[[_Case], Any]] = {
             upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
             upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
             upsample_trilinear3d_backward avg_pool2d_backward avg_pool3d_backward replication_pad1d_backward
-            replication_pad2d_backward replication_pad3d_backward
+            replication_pad2d_backward replication_pad3d_backward _adaptive_avg_pool3d
+            _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
         """),
         _spread,
     ),
@@ -128,6 +144,10 @@ BOUNDS: dict[str, Callable[[_Case], Any]] = {
         names("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward"), _sampled
     ),
     **dict.fromkeys(names("div floor_divide"), _quotient),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda case: case.eps * case.largest,
+    "native_layer_norm": _lone_value,
+    "erf": lambda case: 2.0**-21,
+    "addcdiv": lambda case: case.magnitude * _has_subnormal_terms(case),
     "round": lambda case: 10.0 ** -case.argument("decimals") if case.argument("decimals") else 0.0,
     "histc": lambda case: 2 + 4 * case.eps * case.argument("self").numel(),
     "_ctc_loss_backward": lambda case: 2**14 * case.eps * case.largest,

@@ -27,6 +27,15 @@ def compare_non_finite(
     at_edge = (np.abs(wide) >= edge) & (np.abs(ours) >= edge) & (np.sign(ours) == np.sign(wide))
     involved = ~(np.isfinite(ours) & np.isfinite(best))
     wrong = involved & ~same(ours, best) & ~(at_edge & np.isfinite(wide))
+    if (
+        expected.op.stem == "pow"
+        and isinstance(exponent := expected.evidence.arguments.get("exponent"), float)
+        and abs(exponent) == 0.5
+        and output.name == "output"
+    ):
+        # A square root and a general power are both right, and differ at -0.0 and -inf.
+        base = flat_values(expected.evidence.tensors["self"].expand(actual.shape))
+        wrong &= (base != 0) & ~np.isneginf(base)
     overflowed = involved & np.isfinite(wide) & ~wrong
     if wrong.any():
         example = example_of(output, ours, best, int(wrong.argmax()))

@@ -143,6 +143,10 @@ class Tolerance:
         stem = self._evidence.op.stem
         if reference.is_complex():
             return np.repeat(flat_values(reference.abs()), 2)
+        if self._evidence.op.family is Family.SOFTMAX:
+            # A small result is the exponential of a large difference, and that was rounded.
+            values = np.maximum(flat_values(reference), self._underflow)
+            return np.nan_to_num(np.abs(values * np.log(values)))  # type: ignore[no-any-return]
         if stem in _CANCELS_AGAINST_FIRST_INPUT:
             return np.abs(flat_values(next(iter(self._evidence.tensors.values())).expand(reference.shape)))
         return float(stem in _CANCELS_AGAINST_ONE)

@@ -48,7 +48,7 @@ RECURRENT = names("""
     mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_npu _gru_npu npu_lstm _thnn_fused_lstm_cell
     _thnn_fused_gru_cell
 """)
-BOUND_TO_DTYPE = names("nextafter nan_to_num frexp linalg_pinv")
+BOUND_TO_DTYPE = names("nextafter nan_to_num frexp linalg_pinv _pdist_backward _cdist_backward")
 OVERWRITING = names("copy fill zero uniform normal bernoulli random exponential geometric cauchy log_normal")
 _NOT_COMPARABLE = {
     "returns uninitialised memory": names("""

@@ -13,8 +13,8 @@ from .._console import counted, figure
 from .._errors import InputError
 from .._records import COMPILED, FAIL, Call, Output, place_of
 from .._store.reader import SavedRank, open_run, open_watch
-from .._store.watched import FIGURES, steps_of
 from .causes import describe_causes, find_causes
+from .watch_diff import diff_watched
 
 Pair = tuple[Call | None, Call | None]
 Key = Callable[[Call], object]
@@ -24,7 +24,6 @@ _WINDOWS = (128, 1024, 4096)
 # The figures of two right runs drift apart by this much, relative to the largest value.
 _DRIFT = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-3, "complex64": 1e-3}
 _DRIFT |= {"float64": 1e-8, "complex128": 1e-8}
-_WATCHED_DRIFT = 1e-2
 _CASTS = (
     "_to_copy",
     "npu_dtype_cast",
@@ -157,20 +156,28 @@ class _Findings:
         return [title, *self.lines, *more] if self.count else []
 
 
-def _coarsest_drift(saved: SavedRank) -> float:
-    """A value that was once in bfloat16 keeps that error when it is cast up, and so does all that follows."""
-    calls = dataclasses.replace(saved, skips={}, notes=[]).calls()
-    return max((_drift(output) for call in calls for output in call.outputs), default=0.0)
+def _survey(saved: SavedRank) -> tuple[float, bool]:
+    """The drift of its coarsest dtype, and whether it has compiled graphs.
+
+    A value that was once in bfloat16 keeps that error when it is cast up, and so does all that follows.
+    """
+    drift, is_compiled = 0.0, False
+    for call in dataclasses.replace(saved, skips={}, notes=[]).calls():
+        drift, is_compiled = (
+            max(drift, *map(_drift, call.outputs)),
+            is_compiled or call.op.startswith(COMPILED),
+        )
+    return drift, is_compiled
 
 
 def _diff_ranks(
     a: SavedRank, b: SavedRank, rtol: float | None, limit: int, by_module: bool
 ) -> tuple[list[str], bool]:
     has_sites = a.has_sites and b.has_sites
-    drifts = _coarsest_drift(a), _coarsest_drift(b)
+    drifts, are_compiled = zip(_survey(a), _survey(b), strict=True)
 
-    if _is_compiled(a) != _is_compiled(b):
-        return _diff_with_compiled(a, b, rtol, limit, max(drifts))
+    if are_compiled[0] != are_compiled[1]:
+        return _diff_with_compiled(a, b, a if are_compiled[0] else b, rtol, limit, max(drifts))
 
     def key(call: Call) -> object:
         # The root's class may differ, as under DDP. msprobe knows only an op's bare name.
@@ -213,14 +220,8 @@ def _diff_ranks(
     return lines, bool(values.count or structure.count)
 
 
-def _is_compiled(saved: SavedRank) -> bool:
-    return any(
-        call.op.startswith(COMPILED) for call in dataclasses.replace(saved, skips={}, notes=[]).calls()
-    )
-
-
 def _diff_with_compiled(
-    a: SavedRank, b: SavedRank, rtol: float | None, limit: int, floor: float
+    a: SavedRank, b: SavedRank, compiled: SavedRank, rtol: float | None, limit: int, floor: float
 ) -> tuple[list[str], bool]:
     """The ops of a compiled run are not eager's. But each of its graphs has been checked against eager."""
     failures, values, aligned = _Findings(limit), _Findings(limit), 0
@@ -239,7 +240,7 @@ def _diff_with_compiled(
                 firsts.setdefault((call.step, call.phase, call.op), call)
             yield from firsts.items()
 
-    compiled, eager = (a, b) if _is_compiled(a) else (b, a)
+    eager = b if compiled is a else a
     shown = dict(results(compiled))
     for place, call in results(eager):
         if place in shown:
@@ -255,27 +256,6 @@ def _diff_with_compiled(
         *(f"Note on {side}: {note}" for side, saved in (("A", a), ("B", b)) for note in saved.notes),
     ]
     return lines, bool(failures.count or values.count)
-
-
-def _diff_watched(a: SavedRank, b: SavedRank, rtol: float | None, limit: int) -> tuple[list[str], bool]:
-    aligned, lines = 0, []
-    for ours, theirs in zip(steps_of(a), steps_of(b), strict=False):
-        aligned += 1
-        tables = [(name[:-1], getattr(ours, name), getattr(theirs, name)) for name in FIGURES]
-        tables.insert(1, ("loss", {"the model": ours.loss}, {"the model": theirs.loss}))
-        for what, left, right in tables:
-            largest = max((abs(x) for x in left.values() if x and math.isfinite(x)), default=0.0)
-            for module, x in left.items():
-                y, bound = right.get(module), _WATCHED_DRIFT if rtol is None else rtol
-                if x is None or y is None or (math.isnan(x) and math.isnan(y)):
-                    continue
-                # A gradient that is zero by construction is noise, and so is the update that follows from it.
-                if not math.isclose(x, y, rel_tol=bound, abs_tol=bound * largest * (what != "activation")):
-                    lines.append(f"  the {what} of {module} is {figure(x)} in A and {figure(y)} in B")
-        if lines:
-            more = [f"  and {len(lines) - limit:,} more"] * (len(lines) > limit)
-            return [f"the figures part in step {ours.step}:", *lines[:limit], *more], True
-    return [f"the figures of {counted(aligned, 'step')} agree"], False
 
 
 def _depends_on_dtypes(call: Call) -> bool:
@@ -310,7 +290,7 @@ def diff(
             a, b = ours[part], theirs[part]
             causes = find_causes(a, b)
             lines, found = (
-                _diff_watched(a, b, rtol, limit) if is_watched else _diff_ranks(a, b, rtol, limit, by_module)
+                diff_watched(a, b, rtol, limit) if is_watched else _diff_ranks(a, b, rtol, limit, by_module)
             )
             found |= any(cause.is_deciding for cause in causes)
             if causes:

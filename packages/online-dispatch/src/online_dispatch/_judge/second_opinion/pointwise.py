@@ -51,7 +51,7 @@ FORMULAS |= {
     "cat": lambda parts, dim=0: np.concatenate(parts, dim),
     "embedding": lambda weight, indices, *_: weight[indices],
     "index": lambda x, indices: x[tuple(slice(None) if index is None else index for index in indices)],
-    "index_select": lambda x, dim, index: x.take(index.ravel(), dim),
+    "index_select": lambda x, dim, index: x.take(index.ravel(), dim) if x.ndim else x.copy(),
     "fill": lambda x, value: np.full_like(x, value),
     "zeros_like": lambda x: np.zeros_like(x),
     "ones_like": lambda x: np.ones_like(x),
@@ -89,6 +89,15 @@ def _power(x: Any, exponent: Any) -> Any:
         # torch takes these ways too. They are quicker than the general one, and differ from it at -inf.
         return x * x * x if exponent == 3 else np.sqrt(x) if exponent > 0 else 1 / np.sqrt(x)
     return x**exponent
+
+
+@formula("erf")
+def _erf(x: Any) -> Any:
+    """Near zero the complement has too few digits left, and there the series converges quickly."""
+    series = (
+        sum((-x * x) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)) * x * 2 / math.sqrt(math.pi)
+    )
+    return np.where(abs(x) < 0.1, series, 1 - 2 * _normal_share(x * -math.sqrt(2)))
 
 
 @formula("sigmoid")
