@@ -48,7 +48,7 @@ class Owners:
         def phase(name: str) -> list[tuple[str, Intervals]]:
             return [(name, ranges) for _, ranges in timeline.each(PHASE, name)]
 
-        # Where the model's own call was not seen, as in a compiled function, the gap must stand for it.
+        # Where the model's call was not seen, as in a compiled function, the gap before backward stands in.
         gaps = timeline.derived_forwards
         # Where several are open, the earliest in this list has the time.
         layers = [

@@ -47,7 +47,7 @@ class Probe:
     """What to do around a call. The usual case needs no callback, which keeps a step's cost low."""
 
     span: Span | None = None
-    # Sets of bits. A call is not observed beneath another that has, or hides, its group.
+    # Sets of bits from `groups`. While this call runs, no call whose `group` is in either set is observed.
     group: int = 0
     hides: int = 0
     # Gets the arguments, and may change them. It may answer with another span, or False to have none.

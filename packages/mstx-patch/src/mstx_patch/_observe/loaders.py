@@ -55,7 +55,7 @@ class Loading:
 
     def _fetching(self, args: Args, _: Keywords) -> Block:
         block = self._reading(getattr(args[0], "_dataset", None))
-        if isinstance(block, Span):  # It feeds training.
+        if isinstance(block, Span):  # This iterator feeds training, so its later batches need no checks.
             self.fetch.span, self.fetch.routine = block, id(args[0])
         return block
 

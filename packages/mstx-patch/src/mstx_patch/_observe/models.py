@@ -25,10 +25,12 @@ from .intercept import Args, Block, Keywords, Probe
 from .leader import Leader
 from .steps import Steps
 
-# A search slows every module's call a little, so it ends when it is unlikely to find more.
+# To find the job's models, we watch every module's call for a while: see `slots.Search`. That slows each call
+# a little, so a search ends after this many updates, or this many calls of models that are known already.
 UPDATES_IN_A_SEARCH = 2
 CALLS_IN_A_SEARCH = 256
-# Nor may a job that gives cause for one in every step keep them going.
+# Each new epoch or `eval()` starts a search. For a job that has one in every step, they are rationed: so many
+# at once, and then one for each such number of seconds.
 SEARCHES_AT_ONCE = 16
 SECONDS_FOR_A_SEARCH = 10
 
@@ -36,7 +38,8 @@ _FORWARD = span_of(Label(FORWARD, DEFAULT_DOMAIN, PHASE))
 
 
 def _unmeasured() -> Span:
-    """Without --forward, a call in training is no range. Its times tell the model's work from the loop's."""
+    """Without --forward, a call in training is no range that other tools see. Its times are still written, so
+    that the summary can tell the model's work from the rest of the loop's."""
     label = Label(FORWARD, DEFAULT_DOMAIN, PHASE)
     label.head, label.for_tools = event_head("M", MODEL_CALL, READING), False
     return span_of(label)
@@ -171,14 +174,15 @@ class Models:
             self.evaluation.eval_called()
             self.search()
             module = args[0]
-            # A single layer is the model only if nothing else trains: jobs freeze layers one by one.
+            # Jobs call `eval()` on single layers to freeze them. So a module without children is taken for
+            # a model only if it holds all the weights that are trained.
             if slots.dynamo_has_compiled() and (
                 module._modules or self._updated <= set(map(id, module.parameters()))
             ):
                 self._watch_if_harmless(module)
 
     def compiled_in_place(self, args: Args, _result: object) -> None:
-        """`Module.compile` has taken the slot."""
+        """`Module.compile` has replaced the attribute through which we see the module's calls."""
         if model := self._models.get(id(args[0])):
             slots.attach(args[0], model.probe)
 
@@ -189,7 +193,7 @@ class Models:
             self._scan()
 
     def optimizer_returned(self, optimizer: torch.optim.Optimizer, first: bool) -> bool:
-        """Gives whether later updates are of no interest."""
+        """Gives whether the search for models has ended, so that later updates need not call this."""
         if first:
             self._updated.update(id(each) for each in parameters_of(optimizer) if each.grad is not None)
             for model in list(self._models.values()):
@@ -278,7 +282,7 @@ class Models:
         return root is not None and _contains(module, root) and not self._in_root(module)
 
     def _scan(self) -> None:
-        """No search can run beside compiled code, so watch the modules that it might have found."""
+        """A search would fail compiled code's guards. So look through the heap for the models instead."""
         self._has_scanned = True
         for root in _roots():
             if _has_weights(root):

@@ -72,7 +72,8 @@ def dynamo_has_compiled() -> bool:
 
 
 def hidden_from_dynamo(module: nn.Module) -> bool:
-    """Whether Dynamo goes straight to the module's `forward`. If not, it has a guard on the slot."""
+    """Whether Dynamo goes straight to the module's `forward`. If it does not, it guards on
+    `_compiled_call_impl`, and our setting that would make it recompile."""
     if hasattr(type(module), "_opt_mod_attributes"):  # What torch.compile returns, and Dynamo unwraps.
         return True
     hooks = (

@@ -30,7 +30,8 @@ _HIGH_WATER = re.compile(rb"VmHWM:\s*(\d+)")
 
 
 class StepReading:
-    """An event's head. Its text is left to the writer, which makes many at once with warm caches."""
+    """Stands in for the text of a `memory` event. The writer's thread parses and formats it later, which
+    costs less there than at the end of a step, when the processor's caches are cold."""
 
     __slots__ = ("device", "statm")
     statm: bytes
@@ -53,7 +54,7 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        # How many more ends of phases are to get a reading.
+        # The number of readings that are still to be taken, one at each start or end of a phase.
         self.wanted = 0
         self._statm: int | None = None
         self._status: int | None = None

@@ -126,7 +126,7 @@ def _shared_stalls(recording: Recording) -> dict[int, _Stalls]:
     for timeline in ranks.values():
         places = np.searchsorted(timeline.steady_numbers, common).clip(max=len(timeline.steady_steps) - 1)
         np.minimum(least, timeline.intervals(COLLECTIVE).cover(timeline.steady_steps)[places], out=least)
-    # On top of a usual step, against which a stall is measured.
+    # A stall is measured against a step's length, so the waits are added to that of a usual step.
     stalls = (
         _find(timeline, least + np.median(timeline.step_times(waits=False)), places) if len(common) else None
     )
