@@ -198,6 +198,13 @@ def test_the_jobs_own_anomaly_detection_works(trace, switched_on):
     assert anomaly_state() == before
 
 
+@pytest.mark.parametrize("left_on", [False, True])
+def test_anomaly_detection_that_is_left_on_stands_out(trace, left_on):
+    with torch.autograd.set_detect_anomaly(left_on), apply_mstx_patch(trace):
+        train(4)
+    assert ("anomaly detection is on" in printed("summary", trace)) == left_on
+
+
 def test_a_graph_that_is_kept_loses_our_hooks_and_a_huge_one_is_left_alone(trace, monkeypatch):
     model, calls = make_model(), []
     optimizer = torch.optim.SGD(model.parameters())

@@ -132,6 +132,7 @@ class Status:
     open_ranges: list[tuple[Key, float]] = field(default_factory=list)
     recording: bool = True
     raised: bool = False
+    detects_anomalies: bool = False
     flops: FlopCount | None = None
     profile: dict[str, Any] = field(default_factory=dict)
 
@@ -301,6 +302,7 @@ def _status(args: dict[str, Any]) -> Status:
         ],
         recording=bool(args.get("recording", True)),
         raised=bool(args.get("raised")),
+        detects_anomalies=bool(args.get("detects_anomalies")),
         flops=flops
         and FlopCount(
             _amount(flops["count"]), _amount(flops["ts"]), _amount(flops["dur"]), bool(flops["compiled"])

@@ -115,6 +115,8 @@ def _stands_out(recording: Recording, summary: Summary) -> Iterator[str]:
         yield from _uneven_steps(recording)
     if (padding := summary["throughput"]["padding_share"] or 0) >= PADDING_SHARE:
         yield f"{padding:.0%} of the tokens are padding. Try batching samples of like length."
+    if any(each.status.detects_anomalies for each in recording.ranks.values()):
+        yield "Autograd's anomaly detection is on, which slows every operator. It is meant for debugging."
     if "hung" not in kinds:
         yield from _outside_the_steps(recording)
 

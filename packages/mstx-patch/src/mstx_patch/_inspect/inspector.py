@@ -68,6 +68,8 @@ class Inspector:
         with self._taking_turns:  # A server's threads end steps at the same time.
             # OpenMP keeps the number for each thread, so the sampler cannot ask for it.
             self._job.threads = torch.get_num_threads()
+            # Our own use of anomaly mode does not check for NaN.
+            self._job.detects_anomalies = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
             for each in self._inspections:
                 if each.due <= turn.moment:
                     try:

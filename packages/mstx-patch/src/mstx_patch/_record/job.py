@@ -24,6 +24,7 @@ class Job:
         self.why_never_on: str | None = None
         self.threads = 1
         self.raised = False
+        self.detects_anomalies = False
         # These two go into the status as they are.
         self.flops: dict[str, Any] | None = None
         self.profile: dict[str, Any] | None = None

@@ -161,6 +161,7 @@ class TraceWriter:
             "wants_forward": job.wants_forward,
             "never_on": job.why_never_on,
             "raised": job.raised,
+            "detects_anomalies": job.detects_anomalies,
             "flops": job.flops,
             "profile": job.profile,
         }
