@@ -16,7 +16,7 @@ from tests.harness.ascend import cann, stubbed
 from tests.harness.models import build_model, make_batch
 
 from .support import on_npu
-from .test_online_dispatch_kernels import KERNELS
+from .test_online_dispatch_kernels import KERNELS, is_950
 
 pytestmark = [pytest.mark.every_chip, pytest.mark.filterwarnings("ignore::UserWarning")]
 npu = torch_npu
@@ -290,6 +290,11 @@ PROGRAMS = {
 }
 
 
+def runs_here(name):
+    """The 950 has no kernels for these."""
+    return not (is_950() and name in ("mish", "layer norm in eval", "sort"))
+
+
 def off_by_a_tenth(kernel):
     def wrong(*args, **kwargs):
         first, *rest = tree_leaves(kernel(*args, **kwargs))
@@ -300,6 +305,8 @@ def off_by_a_tenth(kernel):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_right_call_passes_and_a_wrong_one_is_blamed(checked, name):
+    if not runs_here(name):
+        pytest.skip("this chip lacks the op")
     run = checked(PROGRAMS[name])
     assert not run.failures and {reason for _, reason in run.skipped} <= ROUTINE, run.summary()
     for op in checked_ops(run) & {*BUILT_IN, *ON_ASCEND} if cann.is_simulated() else ():
@@ -310,12 +317,11 @@ def test_a_right_call_passes_and_a_wrong_one_is_blamed(checked, name):
 
 
 def test_every_reference_for_ascend_is_among_those_calls(checked):
-    reached = set().union(*(checked_ops(checked(program)) for program in PROGRAMS.values()))
+    reached = set().union(*(checked_ops(checked(PROGRAMS[name])) for name in filter(runs_here, PROGRAMS)))
     unreached = {op for op in (*BUILT_IN, *ON_ASCEND) if op.startswith("npu.") or op in ON_ASCEND} - reached
     # Which of these a chip uses varies, and tests/online_dispatch has the format casts.
-    assert all(re.search("lstm|_v3|format_cast|npu.npu_moe_token_unpermute$", op) for op in unreached), (
-        unreached
-    )
+    varying = "lstm|_v3|format_cast|npu.npu_moe_token_unpermute$" + "|mish|norm_eval|sort_v2" * is_950()
+    assert all(re.search(varying, op) for op in unreached), unreached
 
 
 @pytest.mark.parametrize("name", ["llama", "resnet"])

@@ -94,6 +94,7 @@ model(**make_batch("llama")).loss.backward()
 """
 
 
+@pytest.mark.slow
 def test_a_wrong_pass_in_a_llama_is_named_and_reproduced(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     done = run_python("-m", "online_dispatch", "run", "-o", "out", "train.py", cwd=tmp_path, check=False)

@@ -6,7 +6,7 @@ import torch
 from tests.online_dispatch.conftest import checked  # noqa: F401
 from tests.online_dispatch.test_compiled import assert_no_false_alarm
 
-QUICK = [("dvm", "gpt2", "bfloat16"), ("inductor_npu", "gpt2", "float32")]
+QUICK = [("dvm", "gpt2", "bfloat16")]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for backend in ("dvm", "inductor_npu")

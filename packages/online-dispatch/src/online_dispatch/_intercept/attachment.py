@@ -143,7 +143,8 @@ class AttachedMode(modes.TorchDispatchMode):
 
     def _after_module(self, module: torch.nn.Module, result: Any) -> None:
         with Aside(self, "a module's output") as other_modes:
-            if self._is_checking and not any(mode.is_infra_mode() for mode in other_modes):
+            is_traced = torch._C._get_tracing_state() or any(mode.is_infra_mode() for mode in other_modes)
+            if self._is_checking and not is_traced:
                 self._module_returned(result)
 
     def _has_step(self, step: int) -> bool:

@@ -146,6 +146,8 @@ BOUNDS: dict[str, Callable[[_Case], Any]] = {
     **dict.fromkeys(names("div floor_divide"), _quotient),
     "_scaled_dot_product_flash_attention_for_cpu_backward": lambda case: case.eps * case.largest,
     "native_layer_norm": _lone_value,
+    "binary_cross_entropy_with_logits": lambda case: 2 * case.eps * float(case.argument("self").abs().max()),
+    "polygamma": lambda case: 32 * case.eps * case.magnitude,
     "erf": lambda case: 2.0**-21,
     "addcdiv": lambda case: case.magnitude * _has_subnormal_terms(case),
     "round": lambda case: 10.0 ** -case.argument("decimals") if case.argument("decimals") else 0.0,
