@@ -195,6 +195,7 @@ def test_ctrl_c_in_a_hung_job(trace, monkeypatch):
     assert (verdict["kind"], verdict["line"]["function"]) == ("hung", "upload_metrics")
 
 
+@pytest.mark.slow
 def test_two_real_ranks_while_it_lasts_and_after_they_are_killed(trace):
     meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = [sys.executable, "-m", "mstx_patch", "run", "-o", trace, EXAMPLE, "--slow", "hang"]

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import json
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
-from mstx_patch import apply_mstx_patch
+from mstx_patch import _session, apply_mstx_patch
 from mstx_patch._inspect import flops
+from mstx_patch._inspect.inspection import Turn
 from tests.harness.models import build_model, make_batch
 
 from .support import cli, events, make_model, printed, summary, train, wait_until
@@ -143,6 +146,18 @@ def test_the_jobs_own_execution_trace_is_whole(trace, tmp_path, registered):
         observer.unregister_callback()
     names = [node["name"] for node in json.loads((tmp_path / "theirs.json").read_text())["nodes"]]
     assert names.count("aten::addmm") == 6 and throughput(trace)["flops_per_step"] is None
+
+
+def test_a_thread_that_overtakes_the_counted_step_spoils_neither_the_count_nor_the_trace(trace):
+    model = make_model()
+    with apply_mstx_patch(trace), torch.no_grad(), ThreadPoolExecutor(1) as pool:
+        model(torch.ones(4))
+        # Its step ended before this thread's did, but its turn comes after.
+        late = Turn(time.perf_counter_ns() - 10**9, 2, recorded=True, trains=False)
+        pool.submit(_session._session._steps.inspector.between_steps, late).result()
+        for _ in range(3):
+            model(torch.ones(4))
+    assert throughput(trace)["flops_per_step"] == 2 * (4 * 8 + 8)
 
 
 def test_a_step_that_never_ends_does_not_fill_the_disk(trace, monkeypatch):

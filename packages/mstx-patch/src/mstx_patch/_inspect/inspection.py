@@ -39,7 +39,7 @@ class Inspection:
 
 def note_examined(start: int, end: int) -> None:
     """We slowed the job between these moments, so those steps say nothing of its speed."""
-    if recorder.on:
+    if recorder.on and start < end:  # A server's threads may overtake one another.
         recorder.emit(_EXAMINED_HEAD, local.thread.track, start, end - start)
 
 
