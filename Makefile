@@ -11,7 +11,7 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
 .PHONY: demo bench dist lint lint-workflows native
 .PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
-.PHONY: test-models test-torchao
+.PHONY: test-models test-torchao test-sanitizers
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
@@ -35,11 +35,13 @@ test-slow: native
 test-tools: native
 	$(RUN) test-tools
 
+# `make test-programs PERCENT=2` runs that share of them.
+PERCENT ?= 100
 test-programs: native
-	$(RUN) python -m tests.harness.fuzz --count 5000
-	$(RUN) python -m tests.harness.fuzz --kind unfused --only dvm --count 500
-	$(RUN) python -m tests.harness.fuzz --kind unfused --only vm --count 500 --seed 100000
-	$(RUN) python -m tests.harness.fuzz --kind contractions --count 2000
+	$(RUN) python -m tests.harness.fuzz --count $$((50 * $(PERCENT)))
+	$(RUN) python -m tests.harness.fuzz --kind unfused --only dvm --count $$((5 * $(PERCENT)))
+	$(RUN) python -m tests.harness.fuzz --kind unfused --only vm --count $$((5 * $(PERCENT))) --seed 100000
+	$(RUN) python -m tests.harness.fuzz --kind contractions --count $$((20 * $(PERCENT)))
 
 test-models: native
 	$(RUN) python -m tests.harness.sweep
@@ -54,6 +56,10 @@ test-ascend: $(HATCH)
 # isolinux, syslinux-common, genisoimage and cpio.
 test-builds: native
 	$(RUN) test-builds
+
+# The part of test-builds that needs only the C++ compiler.
+test-sanitizers: native
+	$(RUN) test-builds -k sanitizers
 
 test-torchao: native
 	$(RUN) pip install --quiet --no-deps --upgrade --target .envs/torchao torchao==0.18.0

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from dvm_fusion._entry.pipeline import make_plan
 from dvm_fusion._loader import LoadedPlan
 from dvm_fusion._options import Options
-from dvm_fusion._planning.editing import retrace
 
 Block = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -53,7 +52,9 @@ def repeated(block: Block, nodes: int, *, in_parallel: bool) -> fx.GraphModule:
     graph.output(() if in_parallel else (results[-1],))
     for node in graph.nodes:
         if node.op == "call_function":
-            retrace(node, fake_mode)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+            with fake_mode:
+                node.meta["val"] = node.target(*args, **kwargs)
     return fx.GraphModule({}, graph)
 
 

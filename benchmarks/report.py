@@ -1,20 +1,20 @@
 #!/usr/bin/env python3
-"""`make bench`: measure both compilers, and write the tables and the chart of docs/performance.md."""
+"""`make bench`: measure both compilers, and write the figures of docs/performance.md and the README."""
 
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+from headlines import PAGE, README, fill, headlines
 from tables import BACKENDS, OURS, PLACES, draw_chart
 from timing import COPY
 
 HERE = Path(__file__).parent
-PAGE, TIMES = HERE.parent / "docs" / "performance.md", HERE.parent / "build" / "bench"
+TIMES = HERE.parent / "build" / "bench"
 FEATURES = torch.cpu.get_capabilities()
 
 # A script and its arguments.
@@ -51,13 +51,6 @@ def measure(name):
     return json.loads((TIMES / f"{name}.json").read_text())
 
 
-def fill(place, text):
-    pattern = rf"(?s)(<!-- {place} -->\n).*?(<!-- end -->)"
-    page, found = re.subn(pattern, rf"\g<1>{text}\n\2", PAGE.read_text())
-    assert found == 1, f"{PAGE.name} has no place for {place!r}"
-    PAGE.write_text(page)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS, help="the other tables stay")
@@ -68,7 +61,8 @@ def main():
         runs[name] = measure(name)
         for place, (write, needed) in PLACES.items():
             if name in needed and runs.keys() >= set(needed):
-                fill(place, f"{write(*map(runs.get, needed))}\n\nMeasured on {processor}.")
+                fill(PAGE, place, f"{write(*map(runs.get, needed))}\n\nMeasured on {processor}.")
+        fill(README, "headlines", headlines())
     if runs.keys() >= {"small", "medium", "large"}:
         draw_chart(runs, PAGE.with_suffix(".svg"))
 

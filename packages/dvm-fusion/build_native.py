@@ -21,6 +21,12 @@ _flags = runpy.run_path(str(SOURCES / "flags.py"))
 # GCC only: interleave the vectors of a block, and leave short copies inline. Matmul would spill its sums.
 HANDLER_TUNING = ["-fschedule-insns", "-fsched-pressure", "-fno-tree-loop-distribute-patterns"]
 PYTHON_FLAGS = ["-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include")]
+_LAYERS = "jit", "vm", "gemm", "ops", "runtime"
+
+
+def kernel_sources() -> list[Path]:
+    """Those that are built once for each instruction set."""
+    return [*SOURCES.glob("handlers/*.cpp"), *SOURCES.glob("*/kernels/*.cpp")]
 
 
 def _shell(words: Sequence[str]) -> str:
@@ -30,19 +36,17 @@ def _shell(words: Sequence[str]) -> str:
 def link(
     target: Path, folder: Path, compiler: Sequence[str], machine: str, program: Path | None = None
 ) -> Path:
-    """Build the extension in `folder`, or, given a `program`'s source, that program with the VM alone."""
+    """Build the extension in `folder`, or, given a `program`'s source, that program as the runtime's host."""
     try:
         is_clang = b"clang" in subprocess.check_output([*compiler, "--version"])
     except FileNotFoundError:
         sys.exit(f"dvm-fusion needs a C++17 compiler to build, and {compiler[0]!r} was not found. Set CXX.")
-    plain = [path for name in ("stitching", "vm", "contractions") for path in SOURCES.glob(f"{name}/*.cpp")]
-    plain += filter(None, [program])
+    plain = [path for name in _LAYERS for path in SOURCES.glob(f"{name}/*.cpp")]
     units = {f"{path.parent.name}_{path.stem}": (path, []) for path in plain}
-    if not program:
-        for path in (SOURCES / "module.cpp", *SOURCES.glob("bridge/*.cpp"), *SOURCES.glob("runner/*.cpp")):
-            units[f"{path.parent.name}_{path.stem}"] = path, PYTHON_FLAGS
+    for path in [program] if program else SOURCES.glob("python/*.cpp"):
+        units[f"host_{path.stem}"] = path, PYTHON_FLAGS * (not program)
     sets = {"baseline": [], **(_flags["INSTRUCTION_SET_FLAGS"] if machine == "x86_64" else {})}
-    for path in (*SOURCES.glob("handlers/*.cpp"), *SOURCES.glob("microkernels/*.cpp")):
+    for path in kernel_sources():
         tuning = HANDLER_TUNING * (path.parent.name == "handlers" and not is_clang)
         for isa, flags in sets.items():
             units[f"{isa}_{path.stem}"] = path, [f"-DDVM_ISA={isa}", *flags, *tuning]
@@ -57,13 +61,9 @@ def link(
         writer.rule(
             "link", f"{common} -pthread $in {'' if program else _shell(['-shared', *loader])} -o $out", "$out"
         )
-        # By name. The linker keeps the first copy of an inline function, which must need no extension.
-        names = sorted(units, key=lambda name: (name.startswith("avx"), name))
-        for name in names:
-            writer.build(
-                f"{name}.o", "compile", str(units[name][0]), variables={"flags": _shell(units[name][1])}
-            )
-        writer.build(str(target), "link", [f"{name}.o" for name in names])
+        for name, (path, flags) in sorted(units.items()):
+            writer.build(f"{name}.o", "compile", str(path), variables={"flags": _shell(flags)})
+        writer.build(str(target), "link", [f"{name}.o" for name in sorted(units)])
     subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", folder], check=True)
     return target
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import dvm_fusion as dvm
 import inductor_npu
+from dvm_fusion._ir import graph
 from dvm_fusion._targets.ascend.runtime import current_chip
 from tests.harness.compilers import tensors_in
 from tests.harness.model_checks import assert_each_close
@@ -185,9 +186,9 @@ def test_model(name, dtype, launches, monkeypatch):
 
     def counts(node):
         moves = ("mm.", "matmul", "embedding", "cat", "index", "getitem", "arange", "pad", "slice_backward")
-        results = tensors_in(node.meta.get("val"))
+        results = graph.tensors_in(node.type)
         return (
-            results and results[0].is_floating_point() and not any(word in str(node.target) for word in moves)
+            results and results[0].dtype.is_floating_point and not any(word in str(node.op) for word in moves)
         )
 
     fused = [

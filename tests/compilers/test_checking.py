@@ -141,7 +141,7 @@ def test_check_sees_each_contraction(backend, folder, monkeypatch, name):
     assert not folder.exists()
 
     def spoiling(got, reference, args):
-        is_chosen = name in str(reference.plan.steps[0].target)
+        is_chosen = any(name in str(step.target) for step in reference.plan.steps)
         return right([got[0] + is_chosen, *got[1:]], reference, args)
 
     monkeypatch.setattr(checker, "first_difference", spoiling)

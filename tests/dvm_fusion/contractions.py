@@ -4,7 +4,6 @@ import contextlib
 
 import torch
 
-from dvm_fusion import _vm
 from dvm_fusion._ir.contractions import Packing, name_of
 from dvm_fusion._ir.plan import Contraction, External, Origin, Plan
 from dvm_fusion._loader import LoadedPlan
@@ -14,16 +13,23 @@ from tests.harness.compilers import assert_same_bits, threads
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def contract(instruction_set, operation, operands, results):
+def contraction_plan(operation, operands, results):
+    """It takes the operands and then the results. Only their dtypes count here."""
     tensors = [*operands, *results]
     numbers = tuple(None if tensor is None else number for number, tensor in enumerate(tensors))
     dtypes = tuple(getattr(tensor, "dtype", torch.float32) for tensor in tensors)
     step = Contraction(
         operation, numbers[: len(operands)], numbers[len(operands) :], dtypes, Origin(name_of(operation))
     )
-    LoadedPlan(
-        Plan(len(tensors), (External(),) * len(tensors), (), (step,), ()), Options(isa=instruction_set)
-    )(*tensors)
+    return Plan(len(tensors), (External(),) * len(tensors), (), (step,), ())
+
+
+def loaded_contraction(instruction_set, operation, operands, results):
+    return LoadedPlan(contraction_plan(operation, operands, results), Options(isa=instruction_set))
+
+
+def contract(instruction_set, operation, operands, results):
+    loaded_contraction(instruction_set, operation, operands, results)(*operands, *results)
     return results
 
 
@@ -38,8 +44,8 @@ def expected(operation, operands, results):
 
 def packing(instruction_set, dtype):
     """None where weights are not packed in advance."""
-    terms = {torch.float32: 1, torch.bfloat16: 2 * Options(isa=instruction_set).multiplies_pairs}.get(dtype)
-    return Packing(_vm.PANEL_COLUMNS[_vm.INSTRUCTION_SETS.index(instruction_set)], terms) if terms else None
+    row = Options(isa=instruction_set).microkernel(dtype)
+    return Packing(row.nr, row.kr) if row.dtype == dtype else None
 
 
 @contextlib.contextmanager

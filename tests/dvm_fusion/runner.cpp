@@ -1,81 +1,108 @@
-// The native core without Python, for other processors. test_builds.py writes its input, as lists of int64 words.
-// A job is a contraction's name, its settings and its number of operands, or else no name, bytecode and sizes.
-// Then come each tensor's shape, strides and memory. The answer is a status, and then the tensors' memory.
+// The runtime with a host that has neither Python nor torch. test_builds.py writes its input, as int64 words.
+// First come the processor's features. Then each job is a plan's description, and the dtype, shape, strides and memory
+// of each input. The answer to a job is the memory of the inputs afterwards.
+#include "runtime/runner.h"
+
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
-#include <memory>
 
-#include "contractions/contraction.h"
-
+using namespace dvm;
 using Words = std::vector<int64_t>;
 
-static int64_t word() {
-  int64_t value;
+struct host::Opaque {
+  int64_t dtype;
+  Words shape, strides;
+  std::vector<char> memory;
+  int references = 1;
+};
+
+[[noreturn]] static void unsupported(const char* what) { throw Error{Error::kValueError, what}; }
+
+namespace dvm::host {
+
+void release(Opaque* object) {
+  if (!--object->references) delete object;
+}
+Object share(Opaque* object) { return ++object->references, Object(object); }
+
+Operand view_tensor(Opaque* tensor, size_t, DType dtype, bool, std::vector<Object>&) {
+  if (tensor->dtype != int(dtype)) unsupported("a tensor has the wrong dtype");
+  return {tensor->memory.data(), {int(tensor->shape.size()), tensor->shape.data(), tensor->strides.data()}};
+}
+bool has_layout(Opaque* tensor, const Layout& layout) {
+  return tensor->strides == Words(layout.strides, layout.strides + layout.rank);
+}
+void* data_of(Opaque* tensor) { return tensor->memory.data(); }
+Object empty_tensor(const Layout& layout, DType dtype) {
+  return Object(new Opaque{int(dtype), Words(layout.sizes, layout.sizes + layout.rank),
+                           Words(layout.strides, layout.strides + layout.rank),
+                           std::vector<char>(span_of(layout) * dtype_bytes(dtype))});
+}
+Number read_number(Opaque* tensor, Attribute attribute, int dimension) {
+  return Number::integer((attribute == Attribute::kSize ? tensor->shape : tensor->strides).at(dimension));
+}
+
+// Only callbacks and the profiler need these.
+Object view_of(Opaque*, const Layout&, int64_t) { unsupported("a view became a tensor"); }
+Object tensor_over(const Operand&, DType, std::shared_ptr<void>) { unsupported("the arena became a tensor"); }
+bool in_inference_mode() { return false; }
+bool profiler_is_running() { return false; }
+ProfilerRange::ProfilerRange(const std::string&, const std::vector<Object>&, const char*) {}
+ProfilerRange::~ProfilerRange() {}
+
+Execution threads() { return {nullptr}; }
+void check_signals() {}
+Unlocked::Unlocked(bool) : state_(nullptr) {}
+Unlocked::~Unlocked() noexcept(false) {}
+
+}  // namespace dvm::host
+
+template <class T = int64_t>
+static T word() {
+  T value;
   if (std::fread(&value, sizeof value, 1, stdin) != 1) std::exit(0);
   return value;
 }
 
-static Words list() {
-  Words words(word());
-  for (int64_t& each : words) each = word();
-  return words;
+template <class Read>
+static auto list(Read read) {
+  std::vector<decltype(read())> items(word());
+  for (auto& each : items) each = read();
+  return items;
 }
 
-struct Given {
-  int64_t dtype = word();
-  Words shape = list(), strides = list();
-  int64_t bytes = word();
-  std::unique_ptr<char[]> memory{new char[bytes]};
-  Given() {
-    if (int64_t(std::fread(memory.get(), 1, bytes, stdin)) != bytes) std::abort();
-  }
-};
-
-static int64_t launch(const Words& bytecode, const Words& sizes, const std::vector<Given>& tensors) {
-  using namespace dvm;
-  try {
-    const Program program = decode(instruction_sets().front(), bytecode.data(), bytecode.size());
-    // What the Python module checks.
-    if (program.tensors.size() != tensors.size() || size_t(program.size_count) != sizes.size() ||
-        program.scalars.size())
-      return 1;
-    std::vector<Layout> layouts;
-    std::vector<void*> data;
-    for (const Given& tensor : tensors) {
-      if (int64_t(program.tensors[data.size()].dtype) != tensor.dtype) return 1;
-      layouts.push_back({int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()});
-      data.push_back(tensor.memory.get());
-    }
-    const Tiling tiling = make_tiling(program, sizes.data(), layouts.data(), 0);
-    return execute(program, tiling, data.data(), nullptr, {nullptr}).fault != Fault::kNone;
-  } catch (const Error&) {
-    return 1;
-  }
+static std::string text() {
+  const std::vector<char> bytes = list(word<char>);
+  return {bytes.begin(), bytes.end()};
 }
 
-static int64_t contract(const Words& name, const Words& bits, size_t operand_count, const std::vector<Given>& all) {
-  std::vector<double> settings(bits.size());
-  std::memcpy(settings.data(), bits.data(), 8 * bits.size());
-  std::vector<dvm::Tensor> operands, results;
-  for (const Given& tensor : all) {
-    dvm::Tensor& made = (operands.size() < operand_count ? operands : results).emplace_back();
-    if (tensor.dtype < 0) continue;
-    made.data = tensor.memory.get(), made.dtype = dvm::DType(tensor.dtype), made.is_given = true;
-    made.layout = {int(tensor.shape.size()), tensor.shape.data(), tensor.strides.data()};
-  }
-  const dvm::Request request{
-      *dvm::instruction_sets().front().microkernels, false, {nullptr}, settings, operands, results, nullptr, nullptr};
-  dvm::contraction_named({name.begin(), name.end()})(request)->run();
-  return 0;
+static Description description() {
+  const std::string kind = text();
+  if (kind == "int") return {word()};
+  if (kind == "float") return {word<double>()};
+  if (kind == "str") return {text()};
+  if (kind == "tuple") return {list(description)};
+  if (kind == "dict") return {list([] { return std::pair<std::string, Description>{text(), description()}; })};
+  if (kind == "result") return {std::any(Callback([](Context&) { return nullptr; }))};
+  if (kind == "callback") return {std::any(Callback([](Context&) -> host::Object { unsupported("it called back"); }))};
+  if (kind != "kernel") return {};
+  const Words words = list(word<>);
+  const Program program = decode(processor().instruction_sets.front(), words.data(), words.size());
+  return {std::any(std::make_shared<Kernel>(Kernel{program, "kernel"}))};
 }
 
-int main() {
+int main() try {
+  const std::vector<std::string> features = list(text);
+  describe_processor({features.begin(), features.end()}, 0);
   for (;;) {
-    const Words name = list(), words = list(), sizes = list();
-    const std::vector<Given> tensors(word());
-    const int64_t status = name.empty() ? launch(words, sizes, tensors) : contract(name, words, sizes[0], tensors);
-    std::fwrite(&status, sizeof status, 1, stdout);
-    for (const Given& tensor : tensors) std::fwrite(tensor.memory.get(), 1, tensor.bytes, stdout);
+    Runner runner(description());
+    const std::vector<host::Object> tensors =
+        list([] { return host::Object(new host::Opaque{word(), list(word<>), list(word<>), list(word<char>)}); });
+    std::vector<host::Object> inputs;
+    for (const host::Object& tensor : tensors) inputs.push_back(host::share(tensor.get()));
+    runner.run(std::move(inputs));
+    for (const host::Object& tensor : tensors) std::fwrite(tensor->memory.data(), 1, tensor->memory.size(), stdout);
   }
+} catch (const Error& error) {
+  return std::fprintf(stderr, "%s: %s\n", error.step.c_str(), error.message.c_str()), 1;
 }

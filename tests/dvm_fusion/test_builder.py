@@ -96,6 +96,18 @@ def test_matmul_with_an_epilogue(dynamic, transposed):
     assert len(activity.kernels) == 1
 
 
+@pytest.mark.usefixtures("our_contractions")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shapes", [[(40, 50), (33, 50)], [(2, 3, 40, 50), (3, 33, 50)]])
+def test_matmul_runs_on_our_kernel(dynamic, shapes):
+    a, b = (torch.randint(-3, 4, shape).float().requires_grad_() for shape in shapes)
+    fn = build(lambda k, a, b: k.maximum(k.matmul(a, b, False, True), 0), a, b, dynamic=dynamic, ktype="mix")
+    activity = watch(fn, a, b)
+    assert torch.equal(activity.result, (a @ b.mT).relu())
+    assert (activity.contractions, len(activity.kernels)) == (["dvm::matmul"], 1)
+    assert not activity.aten & {"mm", "bmm", "matmul"}
+
+
 def test_scalars_follow_the_order_of_declaration():
     @dvm.kernel("vector", dyn_shape=True)
     def scale(k):

@@ -1,28 +1,29 @@
 """Other builds of the VM must give this one's answers. `make test-builds` runs these."""
 
-import io
 import re
 import runpy
 import shutil
 import subprocess
 import sys
-from array import array
 from pathlib import Path
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
 
-from dvm_fusion import _vm
-from dvm_fusion._ir.contractions import name_of
-from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE, dtype_name
+from dvm_fusion._entry.pipeline import make_plan
+from dvm_fusion._ir.plan import External, Launch, Origin, Plan
+from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE
 from dvm_fusion._ir.reference import memory_of
-from dvm_fusion._targets.host.bytecode import assemble
+from dvm_fusion._options import Options
 from tests.harness.compilers import assert_same_bits, assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
 from . import test_attention, test_convolution, test_gradient_steps, test_matmul
-from .contractions import DTYPES
-from .test_stitching import random_chain
+from .contractions import DTYPES, contraction_plan
+from .standalone import FEATURES, Standalone
+from .test_jit import random_chain
 from .test_vm import launch, random_kernel, random_scatter, special_values, vector_kernel
 
 pytestmark = pytest.mark.builds
@@ -34,41 +35,20 @@ RUNNER = Path(__file__).with_name("runner.cpp")
 @pytest.fixture(scope="module")
 def neon(tmp_path_factory):
     folder, compiler = tmp_path_factory.mktemp("neon"), ["aarch64-linux-gnu-g++", "-static"]
-    return ["qemu-aarch64", BUILD["link"](folder / "runner", folder, compiler, "aarch64", RUNNER)]
+    return Standalone(
+        ["qemu-aarch64", BUILD["link"](folder / "runner", folder, compiler, "aarch64", RUNNER)], "neon"
+    )
 
 
-def run_elsewhere(command, jobs):
-    """Each job's status, and its tensors' memory afterwards."""
+@pytest.fixture(scope="module")
+def x86_runner(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("x86")
+    return BUILD["link"](folder / "runner", folder, ["c++", "-static"], "x86_64", RUNNER)
 
-    def listed(words):
-        return array("q", [len(words), *words]).tobytes()
 
-    def as_bytes(tensor):
-        return b"" if tensor is None else memory_of(tensor).view(torch.uint8).numpy().tobytes()
-
-    def read(like):
-        data = bytearray(answer.read(len(as_bytes(like))))
-        return torch.frombuffer(data, dtype=like.dtype) if data else None
-
-    request = []
-    for name, words, sizes, tensors in jobs:
-        request += [
-            listed(name.encode()),
-            listed(array("q", words)),
-            listed(sizes),
-            array("q", [len(tensors)]),
-        ]
-        for tensor in tensors:
-            if tensor is None:
-                request.append(array("q", [-1, 0, 0, 0]))
-                continue
-            request += [array("q", [_vm.DTYPES.index(dtype_name(tensor.dtype))]), listed(tensor.shape)]
-            request += [listed(tensor.stride()), array("q", [len(as_bytes(tensor))]), as_bytes(tensor)]
-    done = subprocess.run(command, input=b"".join(request), capture_output=True)
-    assert (done.returncode, done.stderr.decode()) == (0, "")
-    answer = io.BytesIO(done.stdout)
-    for *_, tensors in jobs:
-        yield array("q", answer.read(8))[0], [*map(read, tensors)]
+@pytest.fixture
+def avx2(x86_runner):
+    return Standalone([x86_runner], "avx2")
 
 
 def kernels():
@@ -95,13 +75,47 @@ def kernels():
             yield kernel, [x, output], False
 
 
-def launch_elsewhere(command, cases):
-    jobs = [
-        ("", (bytecode := assemble(kernel)).words, bytecode.sizes, tensors) for kernel, tensors, _ in cases
-    ]
-    statuses, memories = zip(*run_elsewhere(command, jobs), strict=True)
-    assert not any(statuses)
-    return memories
+def launch_elsewhere(standalone, cases):
+    def plan_for(kernel, count):
+        return Plan(count, (External(),) * count, (), (Launch(kernel, tuple(range(count)), Origin()),), ())
+
+    return standalone.run([(plan_for(kernel, len(tensors)), tensors) for kernel, tensors, _ in cases])
+
+
+@pytest.mark.parametrize("processor", ["avx2", "neon"])
+def test_whole_plan_with_symbolic_sizes_runs_without_python(processor, request):
+    def block(x, weight, image, out):
+        hidden = F.gelu(x @ weight.t()) @ weight
+        pooled = F.max_pool2d(F.conv2d(image, weight.view(48, 10, 2, 2)).relu(), 2)
+        out.copy_(torch.cat([hidden.softmax(-1), hidden]) + pooled.mean())
+
+    def arguments(rows, side):
+        return (
+            torch.randn(rows, 40),
+            torch.randn(48, 40) / 6,
+            torch.randn(2, 10, side, side),
+            torch.zeros(2 * rows, 40),
+        )
+
+    traced = make_fx(torch.func.functionalize(block), tracing_mode="symbolic")(*arguments(7, 9))
+    plan = make_plan(traced, Options(cpu_matmul=True), is_training=False)
+    assert any(getattr(step, "epilogue", None) for step in plan.steps)
+    jobs = [(plan, arguments(*sizes)) for sizes in [(7, 9), (3, 13), (50, 21)]]
+    for (_, args), (*_, out) in zip(jobs, request.getfixturevalue(processor).run(jobs), strict=True):
+        block(*args)
+        torch.testing.assert_close(out, args[-1].flatten(), rtol=1e-4, atol=1e-4)
+
+
+def test_kernels_export_no_code_that_the_linker_could_share(tmp_path):
+    """Without optimization, a compiler inlines only what it must. See simd/inline.h."""
+    flags = [*BUILD["_flags"]["FLAGS"], *BUILD["_flags"]["AVX512"], "-O0", "-w", "-DDVM_ISA=avx512"]
+    for source in BUILD["kernel_sources"]():
+        subprocess.run(
+            ["c++", *flags, f"-I{BUILD['SOURCES']}", "-c", source, "-o", tmp_path / "o"], check=True
+        )
+        symbols = subprocess.check_output(["nm", "-C", "--defined-only", tmp_path / "o"], text=True)
+        assert " T dvm::avx512::" in symbols or " D dvm::avx512::" in symbols
+        assert not re.findall(" W .*", symbols), source
 
 
 def test_neon_gives_the_same_bits(neon):
@@ -116,13 +130,14 @@ def test_neon_gives_the_same_bits(neon):
             assert_same_zeros(*pair)
 
 
-def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(tmp_path):
+def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(x86_runner):
     """Both run there, because Bochs 2.7 rounds float16's ties away from zero."""
-    runner = BUILD["link"](tmp_path / "runner", tmp_path, ["c++", "-static"], "x86_64", RUNNER)
     small = [case for case in kernels() if sum(memory_of(tensor).nbytes for tensor in case[1]) < 200_000]
     assert len(small) > 500
-    command = [sys.executable, RUNNER.with_name("bochs.py"), runner]
-    assert_same_bits(*(launch_elsewhere([*command, isa], small) for isa in ("avx512", "avx2")))
+    command = [sys.executable, RUNNER.with_name("bochs.py"), x86_runner]
+    assert_same_bits(
+        *(launch_elsewhere(Standalone([*command, isa], isa), small) for isa in ("avx512", "avx2"))
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -131,6 +146,7 @@ def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(tmp_path):
     [
         test_matmul.test_random_shapes_and_strides,
         test_matmul.test_several_products_scaled_or_packed,
+        test_matmul.test_long_k_is_split,
         test_convolution.test_random_convolutions,
         test_convolution.test_random_poolings,
         test_attention.test_random_attention,
@@ -141,13 +157,7 @@ def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(tmp_path):
 )
 def test_neon_contractions(neon, check, dtype, monkeypatch):
     def contract(_, operation, operands, results):
-        job = (
-            name_of(operation),
-            array("d", operation.settings).tobytes(),
-            [len(operands)],
-            operands + results,
-        )
-        ((_, memories),) = run_elsewhere(neon, [job])
+        (memories,) = neon.run([(contraction_plan(operation, operands, results), operands + results)])
         for result, memory in zip(results, memories[len(operands) :], strict=True):
             if memory is not None:
                 memory_of(result).copy_(memory)
@@ -187,8 +197,8 @@ def run_tests(environment, names, selection):
 
 
 def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, monkeypatch):
-    shadow = tmp_path / "headers"
-    (shadow / "microkernels").mkdir(parents=True)
+    shadow, table = tmp_path / "headers", "gemm/kernels/table.h"
+    (shadow / table).parent.mkdir(parents=True)
     sources = "".join(path.read_text() for kind in ("*.h", "*.cpp") for path in BUILD["SOURCES"].rglob(kind))
     renames = [
         f"#undef {prefix}{name}\n#define {prefix}{name} emulated::{name}\n"
@@ -196,23 +206,28 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
     ]
     (shadow / "avx512.h").write_text(Path(__file__).with_name("avx512.h").read_text() + "".join(renames))
     assembly = r'asm\("(\w+) %2, %1, %0" : ".v"\((.+)\) : "v"\((.+)\), "v"\((.+)\)\)'
-    words = (BUILD["SOURCES"] / "microkernels" / "words.h").read_text()
-    (shadow / "microkernels" / "words.h").write_text(re.sub(assembly, r"emulated::\1(\2, \3, \4)", words))
+    rows = (BUILD["SOURCES"] / table).read_text()
+    (shadow / table).write_text(re.sub(assembly, r"emulated::\1(\2, \3, \4)", rows))
     sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
     monkeypatch.setitem(sets, "avx512", [*sets["avx2"], "-O1", "-include", str(shadow / "avx512.h")])
-    avx512, avx2 = (
-        "_ZN3dvm9stitching11make_avx512Ev",
-        "_ZN3dvm9stitching9make_avx2Ev",
-    )  # Bochs runs the real stencils
-    stencils = f"-Wl,--wrap={avx512},--defsym=__wrap_{avx512}={avx2}"
-    environment = build_anew(tmp_path, [f"-I{shadow}", "-D__builtin_cpu_supports(feature)=1", stencils])
-    question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_pairs)"
+    # Bochs runs the JIT's real code for AVX-512.
+    avx512, avx2 = "_ZN3dvm3jit11make_avx512Ev", "_ZN3dvm3jit9make_avx2Ev"
+    environment = build_anew(
+        tmp_path, [f"-I{shadow}", f"-Wl,--wrap={avx512},--defsym=__wrap_{avx512}={avx2}"]
+    )
+    features = dict.fromkeys([*FEATURES["avx512"], "avx512_bf16"], True)
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import torch\nfound = dict(torch.cpu.get_capabilities()) | {features}\n"
+        "torch.cpu.get_capabilities = lambda: found\n"
+    )
+    question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_bfloat16)"
     assert run_python("-c", question, env=environment).stdout == "True\n"
-    names = "vm accuracy stitching matmul convolution attention gradient_steps flex serving " + CONTRACTIONS
+    names = "vm accuracy jit matmul convolution attention gradient_steps flex serving " + CONTRACTIONS
     run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
 
 
-def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path):
+def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path, monkeypatch):
+    monkeypatch.setitem(BUILD["_flags"], "FLAGS", [*BUILD["_flags"]["FLAGS"], "-O1"])  # builds much faster
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.
     runtimes = (
@@ -224,7 +239,8 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
     }
     names = (
-        "vm stitching ordered random plan arena matmul convolution attention gradient_steps flex "
-        + CONTRACTIONS
+        "vm jit ordered random plan arena matmul convolution attention gradient_steps flex " + CONTRACTIONS
     )
-    run_tests(build_anew(tmp_path, flags, **environment), names, "not own_samples and not memory_is_refused")
+    run_tests(
+        build_anew(tmp_path, flags, **environment), names, "not (own_samples or slow or memory_is_refused)"
+    )

@@ -106,14 +106,14 @@ def test_random_poolings(instruction_set, dtype):
         x[0, 0, 3, 3], x[0, -1, 9, 20] = math.nan, -math.inf
         if rng.random() < 0.5:
             operation = Pooling(window)
-            eager = F.max_pool2d(x, window.taps, *window[:3], hangs_over)
+            eager = F.max_pool2d(x, window.kernel_size, *window[:3], hangs_over)
         else:
             operation = Pooling(
                 window._replace(dilation=(1, 1)), True, rng.random() < 0.5, rng.choice([0, 0, 3])
             )
             eager = F.avg_pool2d(
                 x.float(),
-                window.taps,
+                window.kernel_size,
                 *window[:2],
                 hangs_over,
                 operation.counts_padding,
@@ -171,7 +171,7 @@ def test_same_bits_for_any_number_of_threads(instruction_set, order, groups, dty
         (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (3,), (1, 4, 5, 5)], "shapes of a convolution"),
         (Convolution(PLAIN), [(1, 4, 5, 5), (4, 4, 3, 3), (4,), (2, 4, 5, 5)], "result does not fit"),
         (
-            Pooling(PLAIN._replace(steps=(1, 2**30))),
+            Pooling(PLAIN._replace(stride=(1, 2**30))),
             [(1, 4, 5, 5), (1, 4, 5, 5)],
             "windows are empty, or reach over",
         ),
@@ -181,12 +181,12 @@ def test_same_bits_for_any_number_of_threads(instruction_set, order, groups, dty
             "three dimensions, or all have four",
         ),
         (
-            Convolution(PLAIN, 1, (64, 1)),
+            Convolution(PLAIN, 1, packing(_vm.INSTRUCTION_SETS[0], torch.float32)),
             [(1, 4, 5, 5), (1, 5), (4,), (1, 4, 5, 5)],
             "shapes of packed weights",
         ),
         (Pooling(PLAIN), [(1, 4, 5, 5), (1, 5, 5, 5)], "result does not fit"),
-        (Pooling(PLAIN._replace(steps=(0, 1))), [(1, 4, 5, 5), (1, 4, 5, 5)], "setting is out of range"),
+        (Pooling(PLAIN._replace(stride=(0, 1))), [(1, 4, 5, 5), (1, 4, 5, 5)], "a number is out of range"),
     ],
 )
 def test_wrong_operands_are_refused(operation, shapes, message):

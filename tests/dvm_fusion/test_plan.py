@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import operator
 import random
 import weakref
@@ -13,10 +14,10 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._sympy import functions
 
-from dvm_fusion import _vm
+from dvm_fusion import _loader, _vm
 from dvm_fusion._entry.pipeline import make_plan
 from dvm_fusion._ir.evaluate import evaluated
-from dvm_fusion._ir.plan import Buffer, Call, Contraction, Launch, Ref, View
+from dvm_fusion._ir.plan import Binding, Buffer, Call, Contraction, External, Launch, Plan, Ref, View
 from dvm_fusion._ir.serialize import MissingObject, from_json, to_json
 from dvm_fusion._loader import LoadedPlan
 from dvm_fusion._options import Options
@@ -109,7 +110,7 @@ def test_json_refuses_what_it_cannot_read():
         from_json("[1,0,[],[]]")
     for item in ('{"function":["os","getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
         with pytest.raises(ValueError, match="holds the unknown item"):
-            from_json(f"[4,[],{item}]")
+            from_json(f"[5,[],{item}]")
 
 
 def with_step(plan, position, **changes):
@@ -160,19 +161,22 @@ def test_wrong_inputs_are_refused_and_the_runner_goes_on():
 
 def test_damaged_description_raises_or_runs_within_its_memory(monkeypatch):
     descriptions, runner = [], _vm.Runner
-    monkeypatch.setattr(_vm, "Runner", lambda *description: descriptions.append(description))
+    monkeypatch.setattr(_vm, "Runner", descriptions.append)
     LoadedPlan(plan_of(block, *arguments(), dynamic=True), OPTIONS)
     rng, outcomes = random.Random(0), collections.Counter()
 
     def damaged(part):
-        if type(part) is not tuple or not part or rng.random() < 0.05:
+        if type(part) not in (tuple, list, dict) or not part or rng.random() < 0.05:
             return rng.choice([-1, 0, 1, 2, 3, 4, 5, 6, 7, 99, None, ()])
+        if type(part) is dict:
+            key = rng.choice(list(part))
+            return part | {key: damaged(part[key])}
         place = rng.randrange(len(part))
-        return (*part[:place], damaged(part[place]), *part[place + 1 :])
+        return type(part)([*part[:place], damaged(part[place]), *part[place + 1 :]])
 
     for _ in range(1500):
         try:
-            runner(*damaged(descriptions[0])).run(*arguments())
+            runner(damaged(descriptions[0])).run(*arguments())
             outcomes["ran"] += 1
         except (TypeError, ValueError, IndexError, RuntimeError, AttributeError):
             outcomes["refused"] += 1
@@ -230,3 +234,49 @@ def test_expressions_have_pythons_meaning():
     for pair in [(x, y) for x in range(-7, 8) for y in (-3, -1, 2, 4)]:
         got = evaluated(tuple(forms), dict(zip((a, b), pair, strict=True)))
         assert repr(got) == repr(tuple(python(*pair) for python in forms.values()))
+
+
+def test_runtime_evaluates_sizes_as_python_does_and_without_it(monkeypatch):
+    a, b = sympy.symbols("a b", integer=True)
+    x = sympy.Symbol("x", real=True)
+    native = (
+        functions.PythonMod(a, b) - functions.FloorDiv(a, b) * a**2,
+        functions.Max(a, b, 1) - functions.Min(a, b),
+        functions.TruncToInt(functions.ToFloat(a) * 1.5) + functions.CeilToInt(x) * functions.FloorToInt(x),
+        functions.IntTrueDiv(a, b) + x,
+        functions.FloatPow(x * x + 1, functions.ToFloat(b)),
+    )
+    others = sympy.Abs(a), sympy.Eq(a, b), functions.PythonMod(a**40, 1000 + b)
+    asked, evaluate = [], _loader._evaluate
+    monkeypatch.setattr(_loader, "_evaluate", lambda *args: asked.append(args[0]) or evaluate(*args))
+    bindings = tuple(map(Binding, (a, b, x), range(3)))
+    run = LoadedPlan(Plan(3, (External(),) * 3, bindings, (), (*native, *others)), OPTIONS)
+    for values in itertools.product(range(-7, 8), (-3, -1, 2, 4), (-2.5, -0.0, 0.0, 1.25)):
+        assert repr(run(*values)) == repr(
+            evaluated((*native, *others), dict(zip((a, b, x), values, strict=True)))
+        )
+    assert set(asked) == set(others)
+    with pytest.raises(ZeroDivisionError):
+        run(1, 0, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("after", "is_epilogue"),
+    [
+        (lambda y: y.sin(), True),
+        (lambda y: y.flatten().sin(), True),
+        (lambda y: y.softmax(-1), True),
+        (lambda y: y.softmax(0), False),  # it needs whole columns
+        (lambda y: y.view(6, 4, 12).softmax(-1), False),
+        (lambda y: y.t().contiguous().sin(), False),
+        (lambda y: y + y.flip(1), False),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_plan_says_whether_a_kernel_is_an_epilogue(after, is_epilogue, dynamic):
+    def fn(x, weight):
+        return after(x @ weight.t())
+
+    plan = plan_of(fn, *(args := arguments()), dynamic=dynamic)
+    assert [bool(step.epilogue) for step in plan.steps if isinstance(step, Contraction)] == [is_epilogue]
+    torch.testing.assert_close(LoadedPlan(plan, OPTIONS)(*args), fn(*args), rtol=1e-4, atol=1e-4)

@@ -117,3 +117,25 @@ def test_kernels_appear_in_the_profiler():
     with torch.profiler.profile() as profile:
         compiled(x, x)
     assert "dvm_mul_add_relu" in [event.key for event in profile.key_averages()]
+
+
+def test_explain_names_a_function_that_dynamo_skips():
+    lstm = torch.nn.LSTM(4, 4)
+    for _ in range(2):  # Dynamo remembers what it has skipped
+        report = explain(lstm, torch.ones(3, 4))
+        assert [(each.skips_function, each.source) for each in report.breaks] == [(True, "")]
+        assert "1x skipped function: Dynamo does not support RNN, GRU, or LSTM" in str(report)
+
+
+def test_explain_lists_each_graph_break_with_its_line():
+    def fn(x):
+        print(end="")
+        y = x.sin()
+        return y * 2 if y.sum() > 0 else y
+
+    report, first = explain(fn, torch.ones(3)), fn.__code__.co_firstlineno
+    branch, printing = report.breaks
+    assert (branch.reason, branch.source) == ("it branches on a tensor's value", f"{__file__}:{first + 3}")
+    assert "`print`" in printing.reason
+    assert "Graph breaks: 2. Functions that Dynamo skipped: 0." in str(report)
+    assert not explain(lambda x: x.sin(), torch.ones(3)).breaks

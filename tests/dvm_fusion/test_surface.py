@@ -45,7 +45,7 @@ def test_fields_of_an_explanation():
     report = dvm_fusion.explain(lambda x: x.cumsum(0).sin() + 1, torch.ones(3))
     parts = report, *report.kernels, *report.fallbacks
     assert [" ".join(field.name for field in dataclasses.fields(part)) for part in parts] == [
-        "kernels fallbacks fused_ops",
+        "kernels fallbacks fused_ops breaks",
         "name phase ops sources bytes_moved bytes_unfused",
         "op phase reason source",
     ]

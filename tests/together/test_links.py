@@ -1,6 +1,7 @@
 """Every link between the pages leads somewhere."""
 
 import re
+import runpy
 
 import pytest
 
@@ -20,3 +21,8 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readmes_figures_follow_from_the_page_on_performance():
+    script = runpy.run_path(str(REPOSITORY / "benchmarks" / "headlines.py"))
+    assert script["headlines"]() in (REPOSITORY / "README.md").read_text()

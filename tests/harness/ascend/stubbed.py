@@ -22,6 +22,7 @@ def real_kernels():
     try:
         yield
     finally:
+        torch.npu.synchronize()  # an op that is still in torch_npu's queue would find its stub gone
         cann.stub_operators(False)
         eager.uninstall()
         eager.install()

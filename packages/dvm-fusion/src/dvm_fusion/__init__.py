@@ -6,8 +6,8 @@ from ._entry.builder.recorder import DataType, Kernel, bfloat16, bool_, float16,
 from ._entry.explain import Explanation, explain
 from ._entry.guards import keep_savable_guards
 from ._entry.patch.patch import DvmGraphFusionPatch
+from ._lowering.from_fx import is_fx_dynamic
 from ._lowering.registry import DVM_OP_REGISTRY, register_dvm_op
-from ._planning.symbols import is_fx_dynamic
 from ._version import __version__
 from ._vm import arena_bytes, empty_cache
 

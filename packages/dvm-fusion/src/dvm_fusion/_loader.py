@@ -1,4 +1,4 @@
-"""Loading a plan into the native runner. _native/runner/plan.h describes what that is given."""
+"""Loading a plan into the native runner. _native/runtime/plan.h describes what that is given."""
 
 import dataclasses
 import functools
@@ -13,12 +13,12 @@ from . import _vm
 from ._ir import contractions
 from ._ir import plan as ir
 from ._ir.constants import constants_of
-from ._ir.evaluate import evaluator, symbols_in
+from ._ir.evaluate import evaluator, formula, symbols_in
 from ._ir.plan import Plan, Ref
-from ._ir.primitives import dtype_name
 from ._ir.tensor import Graph
 from ._options import Options
 from ._planning.memory import share_memory
+from ._planning.neighbours import join_neighbours
 from ._planning.planner import plan_tensor_graph
 from ._targets.ascend.program import AscendProgram
 from ._targets.ascend.replay import Replaying
@@ -30,6 +30,9 @@ from ._torch import without_python_frame
 LauncherFor = Callable[[ir.Launch, Sequence[ir.Layout | None]], Launcher]
 # Gives what is called in the program's place.
 Watch = Callable[[ir.DeviceLaunch, AscendProgram], Callable[..., Any]]
+Record = dict[str, Any]
+
+_DTYPES = {getattr(torch, name): number for number, name in enumerate(_vm.DTYPES)}
 
 
 def _conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
@@ -38,13 +41,24 @@ def _conforming(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
 
-def _stacks(plan: Plan) -> list[list[int]]:
+def _evaluate(expression: Any, symbols: tuple[sympy.Symbol, ...], *values: Any) -> Any:
+    return evaluator(expression, symbols)(values)
+
+
+def _fields(value: Any) -> Any:
+    """Turns named tuples into dictionaries, at any depth."""
+    return (
+        {key: _fields(item) for key, item in value._asdict().items()} if hasattr(value, "_asdict") else value
+    )
+
+
+def _launched_together(plan: Plan) -> list[list[int]]:
     """The positions of the steps that run as one. The first stands for the inputs."""
-    stacks = [[-1]]
+    groups = [[-1]]
     for position, step in enumerate(plan.steps):
-        stacks += [[]] * (not getattr(step, "is_stacked", False))
-        stacks[-1].append(position)
-    return stacks
+        groups += [[]] * (not getattr(step, "joins_previous", False))
+        groups[-1].append(position)
+    return groups
 
 
 class LoadedPlan:
@@ -77,7 +91,9 @@ class LoadedPlan:
 
 
 def load_tensor_graph(graph: Graph, options: Options, *, allocates: bool = True) -> LoadedPlan:
-    return LoadedPlan(share_memory(plan_tensor_graph(graph, allocates=allocates)), options)
+    plan = plan_tensor_graph(graph, options, allocates=allocates)
+    # Results that the caller provides may share memory with a matmul's operands, which rules an epilogue out.
+    return LoadedPlan(share_memory(join_neighbours(plan, is_training=False) if allocates else plan), options)
 
 
 class _Loader:
@@ -94,23 +110,32 @@ class _Loader:
         self.launchers: list[Launcher] = []
         self.device_programs: list[AscendProgram] = []
 
+    def position(self, number: Any) -> int:
+        return self.numbers.setdefault(number, len(self.numbers))
+
     def positions(self, numbers: Sequence[Any]) -> tuple[int, ...]:
         return tuple([self.numbers.setdefault(number, len(self.numbers)) for number in numbers])
 
-    def value(self, value: ir.Value, is_base: bool) -> tuple[Any, ...]:
+    def value(self, value: ir.Value, is_base: bool) -> Record:
         if value.layout is None or (isinstance(value, ir.External) and not is_base):
-            return "external", -1, (), ()
+            return {"kind": "external", "dtype": -1, "shape": (), "strides": ()}
         dtype, shape, strides = value.layout
-        code = _vm.DTYPES.index(name) if (name := dtype_name(dtype)) in _vm.DTYPES else -1
-        place = (value.base, *self.positions([value.offset])) if isinstance(value, ir.View) else ()
-        return type(value).__name__.lower(), code, self.positions(shape), self.positions(strides), *place
+        record = {
+            "kind": type(value).__name__.lower(),
+            "dtype": _DTYPES.get(dtype, -1),
+            "shape": self.positions(shape),
+            "strides": self.positions(strides),
+        }
+        if isinstance(value, ir.View):
+            record.update(base=value.base, offset=self.position(value.offset))
+        return record
 
     def argument(self, value: Any, *, may_share: bool = True) -> tuple[Any, ...]:
-        """A container of constants is built once, unless the caller may change it."""
+        """Says how to build a value. Constant containers are built once, unless `may_share` is off."""
         if isinstance(value, Ref):
             return "value", value.value
         if isinstance(value, sympy.Basic):
-            return "number", *self.positions([value])
+            return "number", self.position(value)
         if not isinstance(value, tuple | list | dict):
             return "constant", self.body(value) if isinstance(value, Plan) else value
         items = value.items() if isinstance(value, dict) else value
@@ -120,29 +145,58 @@ class _Loader:
             return "constant", (make or tuple)(tuple(part[1] for part in parts))
         return "tuple", make, parts
 
-    def launch(self, step: ir.Launch, launcher: Launcher | None = None) -> tuple[Any, ...]:
-        launcher = launcher or self.launcher_for(step, [self.plan.values[v].layout for v in step.operands])
+    def callback(self, function: Any, args: Any, kwargs: Any = None) -> list[Any]:
+        """A call that the runtime makes back into Python."""
+        return [function, self.argument(args), self.argument(kwargs or None)]
+
+    def launch(self, step: ir.Launch, linked: Sequence[int | None] = (), is_mod: bool = False) -> Record:
+        """Describes a launch. For an epilogue, `linked` are the results; for a prologue, the operands."""
+        if is_mod:
+            launcher = self.on_vm(step.origin.name, step.kernel)
+        else:
+            launcher = self.launcher_for(step, [self.plan.values[v].layout for v in step.operands])
         self.launchers.append(launcher)
-        numbers = launcher.bytecode.sizes, launcher.bytecode.scalars, launcher.symbols
-        return launcher.native, launcher, step.operands, *map(self.positions, numbers)
+        links = {self.plan.root(value): at for at, value in enumerate(linked) if value is not None}
+        return {
+            "kind": "launch",
+            "kernel": launcher.native,
+            "operands": step.operands,
+            "sizes": self.positions(launcher.bytecode.sizes),
+            "scalars": self.positions(launcher.bytecode.scalars),
+            "symbols": self.positions(launcher.symbols),
+            "links": tuple([links.get(self.plan.root(value), -1) for value in step.operands]),
+            "diverted": self.callback(launcher, (*map(Ref, step.operands), *launcher.symbols)),
+        }
 
-    def contraction(self, step: ir.Contraction) -> tuple[Any, ...]:
-        values = [
-            tuple(-1 if value is None else value for value in each) for each in (step.arguments, step.results)
-        ]
-        dtypes = tuple(_vm.DTYPES.index(dtype_name(dtype)) for dtype in step.dtypes)
-        how = contractions.name_of(step.operation), tuple(map(float, step.operation.settings))
-        where = (None, False) if step.reason else (self.options.isa, self.options.multiplies_pairs)
-        library = getattr(torch, step.library) if step.library else None, contractions.SHORTEST_MATMUL
-        neighbours = (each and self.launch(each) for each in (step.prologue, step.epilogue))
-        mods = (each and self.launch(each, self.on_vm(each.origin.name, each.kernel)) for each in step.mods)
-        return step.origin.name, *how, *values, dtypes, *where, *library, *neighbours, *mods
+    def contraction(self, step: ir.Contraction) -> Record:
+        library, (score_mod, mask_mod) = None, step.mods
+        if step.library:
+            a, b, bias, out = (None if x is None else Ref(x) for x in (*step.arguments, *step.results))
+            library = self.callback(getattr(torch, step.library), (bias, a, b)[not bias :], {"out": out})
+        multiplied = step.dtypes[0], *(dtype for dtype in step.dtypes if dtype == torch.int8)
+        return {
+            "kind": "contract",
+            "name": step.origin.name,
+            "operation": contractions.name_of(step.operation),
+            "settings": _fields(step.operation),
+            "operands": tuple(-1 if value is None else value for value in step.arguments),
+            "results": tuple(-1 if value is None else value for value in step.results),
+            "dtypes": tuple(_DTYPES[dtype] for dtype in step.dtypes),
+            "instruction_set": None if step.reason else self.options.isa,
+            "microkernel": self.options.microkernel(*multiplied).name,
+            "library": library,
+            "shortest": contractions.SHORTEST_MATMUL,
+            "prologue": step.prologue and self.launch(step.prologue, step.arguments[:2]),
+            "epilogue": step.epilogue and self.launch(step.epilogue, step.results),
+            "score_mod": score_mod and self.launch(score_mod, is_mod=True),
+            "mask_mod": mask_mod and self.launch(mask_mod, is_mod=True),
+        }
 
-    def step(self, step: ir.Step) -> tuple[Any, ...]:
+    def step(self, step: ir.Step) -> Record:
         if isinstance(step, ir.Launch):
-            return "launch", *self.launch(step)
+            return self.launch(step)
         if isinstance(step, ir.Contraction):
-            return "contract", *self.contraction(step)
+            return self.contraction(step)
         if isinstance(step, ir.Call) and step.target is constants_of:
             body, *weights = step.args
             layouts = tuple(self.plan.values[weight.value].layout for weight in weights)
@@ -159,24 +213,34 @@ class _Loader:
             self.device_programs.append(program := AscendProgram(step.graph, on_host, unfused))
             target = self.watch(step, program) if self.watch else program
             step = ir.Call(target, (*map(Ref, step.operands), *graph.symbols), {}, step.result)
-        args, kwargs = self.argument(step.args), self.argument(step.kwargs or None)
-        return "call", without_python_frame(step.target), args, kwargs, step.result
+        function = self.callback(without_python_frame(step.target), step.args, step.kwargs)
+        return {"kind": "call", "function": function, "result": step.result}
 
-    def evaluations(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def result_of(self, expression: Any) -> Record:
+        symbols = symbols_in(expression)
+        return {
+            "number": self.position(expression),
+            "formula": formula(expression, self.position),
+            "otherwise": self.callback(functools.partial(_evaluate, expression, symbols), symbols),
+        }
+
+    def evaluations(self) -> Iterator[tuple[int, Record]]:
         """For each step after which new symbols can be read, the evaluation of all that is then known."""
         needed = set(symbols_in(tuple(self.numbers)))
         bindings = [binding for binding in self.plan.bindings if binding.symbol in needed]
         read_after = {binding.symbol: self.plan.lifetimes[binding.value][0] for binding in bindings}
         known_after = defaultdict(list)
-        for number in self.numbers.keys() - read_after.keys():
-            known_after[max(map(read_after.__getitem__, symbols_in(number)), default=-1)].append(number)
+        for number in self.numbers:
+            if isinstance(number, sympy.Basic) and number not in read_after:
+                known_after[max(map(read_after.__getitem__, number.free_symbols), default=-1)].append(number)
         for position in sorted({-1, *read_after.values()}):
-            new = [binding for binding in bindings if read_after[binding.symbol] == position]
-            sources = tuple((*self.positions([b.symbol]), b.value, b.method, b.dim) for b in new)
-            numbers = tuple(known_after[position])
-            earlier = [symbol for symbol in symbols_in(numbers) if read_after[symbol] < position]
-            function = evaluator(numbers, [*earlier, *(binding.symbol for binding in new)])
-            yield position, ("evaluate", sources, self.positions(earlier), function, self.positions(numbers))
+            sources = tuple(
+                {"number": self.position(symbol), "value": value, "attribute": method or "", "dimension": dim}
+                for symbol, value, method, dim, _ in bindings
+                if read_after[symbol] == position
+            )
+            results = tuple(map(self.result_of, known_after[position]))
+            yield position, {"kind": "evaluate", "sources": sources, "results": results}
 
     def runner(self) -> _vm.Runner:
         plan = self.plan
@@ -191,15 +255,23 @@ class _Loader:
                 arena_events += [(first, 0, root), (last, 1, ~root)]
                 continue
             dying[last].append(root)
-            if isinstance(value, ir.External) and root in bases:
-                after[first].append(("conform", root, _conforming))
-        steps: list[tuple[Any, ...]] = []
-        for positions in _stacks(plan):
+            if isinstance(value, ir.External) and value.layout and root in bases:
+                copy = self.callback(_conforming, (Ref(root), value.layout.shape, value.layout.strides))
+                after[first].append({"kind": "conform", "value": root, "copy": copy})
+        steps: list[Record] = []
+        for positions in _launched_together(plan):
             own = [main[at] for at in positions if at >= 0]
-            steps += [("stack", tuple(launch[1:] for launch in own))] if len(own) > 1 else own
+            steps += [{"kind": "horizontal_fusion", "launches": tuple(own)}] if len(own) > 1 else own
             steps += [step for at in positions for step in after[at]]
             if dead := tuple(root for at in positions for root in dying[at]):
-                steps.append(("free", dead))
-        limit = min(int(self.options.arena_mb * 1e6), 1 << 56)
-        arena = tuple(event for *_, event in sorted(arena_events)), limit
-        return _vm.Runner(plan.inputs, len(self.numbers), values, tuple(steps), result, *arena)
+                steps.append({"kind": "free", "values": dead})
+        description = {
+            "inputs": plan.inputs,
+            "numbers": tuple(None if isinstance(number, sympy.Basic) else number for number in self.numbers),
+            "values": values,
+            "steps": tuple(steps),
+            "result": [None, result, self.argument(None)],
+            "arena_order": tuple(event for *_, event in sorted(arena_events)),
+            "arena_limit": min(int(self.options.arena_mb * 1e6), 1 << 56),
+        }
+        return _vm.Runner(description)

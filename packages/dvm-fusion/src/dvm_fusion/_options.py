@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
@@ -17,6 +17,21 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 # Takes the setting's name for messages, the value, and whether that is the text of a variable.
 Parser = Callable[[str, Any, bool], Any]
 _Options = TypeVar("_Options", bound="Options")
+
+
+class Microkernel(NamedTuple):
+    """A row of the table in _native/gemm/kernels/table.h."""
+
+    name: str
+    dtype: torch.dtype
+    nr: int
+    kr: int
+
+
+MICROKERNELS = {
+    isa: tuple(Microkernel(name, getattr(torch, dtype), nr, kr) for name, dtype, nr, kr in rows)
+    for isa, rows in zip(_vm.INSTRUCTION_SETS, _vm.MICROKERNELS, strict=True)
+}
 
 
 def setting(default: Any, parse: Parser, variable: str = "") -> Any:
@@ -69,21 +84,21 @@ class Options:
     check: str = setting("", _folder, "DVM_FUSION_CHECK")
     isa: str = setting(_vm.INSTRUCTION_SETS[0], _instruction_set, "DVM_FUSION_ISA")
     cpu_matmul: bool | None = setting(None, flag, "DVM_FUSION_CPU_MATMUL")
-    # As a variable, it has always taken any text but "1" for off.
-    npu_matmul: bool = setting(
-        False,
-        lambda name, value, is_text: value == "1" if is_text else flag(name, value, False),
-        "DVM_FUSION_NPU_MATMUL",
-    )
+    npu_matmul: bool = setting(False, flag, "DVM_FUSION_NPU_MATMUL")
     arena_mb: float = setting(256.0, _megabytes, "DVM_FUSION_ARENA_MB")
     layout_optimization: bool | None = setting(None, flag)  # None: in inference alone
     freezing: bool = setting(False, flag)
     fallback_random: bool = setting(True, flag)
 
+    def microkernel(self, *dtypes: torch.dtype) -> Microkernel:
+        """Picks the best micro-kernel for these dtypes. That for float32 widens any as it packs."""
+        rows = MICROKERNELS[self.isa]
+        return next(row for row in rows if row.dtype == torch.float32 or set(dtypes) == {row.dtype})
+
     @property
-    def multiplies_pairs(self) -> bool:
-        """Whether our micro-kernel takes bfloat16 as it is."""
-        return self.isa == "avx512" and _vm.HAS_BFLOAT16_PRODUCTS
+    def multiplies_bfloat16(self) -> bool:
+        """Whether a micro-kernel takes bfloat16 as it is."""
+        return any(row.dtype == torch.bfloat16 for row in MICROKERNELS.get(self.isa, ()))
 
     @property
     def matmul_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -94,7 +109,7 @@ class Options:
         may_round = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
         is_theirs = {
             torch.float32: may_round and has("avx512_bf16"),
-            torch.bfloat16: has("amx_bf16") or (has("avx512_bf16") and not self.multiplies_pairs),
+            torch.bfloat16: has("amx_bf16") or (has("avx512_bf16") and not self.multiplies_bfloat16),
             torch.float16: has("amx_fp16"),
         }
         return tuple(

@@ -1,6 +1,7 @@
 """The private parts of torch that the compiler uses. Inductor's are in `_inductor`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeGuard
 
@@ -48,6 +49,17 @@ def expression(value: Any) -> sympy.Expr:
 def hint(value: Any) -> Any:
     """The value that a symbolic number had while tracing, or None if it depends on data."""
     return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def example_values(number: Any) -> dict[sympy.Symbol, Any]:
+    """The values that a symbolic number's symbols had while tracing, except those that depend on data."""
+    known = number.node.shape_env.backed_var_to_val if number.node.shape_env else {}
+    symbols = expression(number).free_symbols
+    return {
+        s: int(known[s]) if s.is_integer else float(known[s])
+        for s in symbols
+        if s in known and known[s].is_number
+    }
 
 
 def float_symbol_of(value: Any) -> str | None:
@@ -226,8 +238,21 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
+@functools.cache
 def mutates(op: Any) -> bool:
     return isinstance(op, OpOverload) and bool(op._schema.is_mutable)
+
+
+@functools.cache
+def is_pure(op: Any) -> bool:
+    """Whether an unused call of it can be dropped. One whose result has a new size cannot."""
+    effects = torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape
+    return (
+        isinstance(op, OpOverload)
+        and op.namespace == "aten"
+        and not mutates(op)
+        and not any(tag in op.tags for tag in effects)
+    )
 
 
 def without_python_frame(op: Any) -> Any:
@@ -236,6 +261,21 @@ def without_python_frame(op: Any) -> Any:
 
 def compiling_backward_at_once() -> Any:
     return autograd_settings().patch(force_non_lazy_backward_lowering=True)
+
+
+@contextlib.contextmanager
+def recording_frames() -> Iterator[list[Any]]:
+    """Collects Dynamo's metrics of each frame that it tries to compile in the block, at its end."""
+    from torch._dynamo import utils
+
+    frames: list[Any] = []
+    limit, earlier = utils._compilation_metrics.maxlen or 0, len(utils.get_compilation_metrics())
+    utils.set_compilation_metrics_limit(1 << 30)
+    try:
+        yield frames
+        frames += utils.get_compilation_metrics()[earlier:]
+    finally:
+        utils.set_compilation_metrics_limit(limit)
 
 
 def trace_to_aten(

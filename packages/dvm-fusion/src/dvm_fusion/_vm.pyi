@@ -8,10 +8,9 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 """By number: name, result type ("-" for none), source types, and the dtype of a load or store."""
 DTYPES: tuple[str, ...]
 MAX_AXES: int
-HAS_BFLOAT16_PRODUCTS: bool
-THIN_COLUMNS: int
-PANEL_COLUMNS: tuple[int, ...]
-"""The width of a packed panel, by instruction set."""
+GEMV_COLUMNS: int
+MICROKERNELS: tuple[tuple[tuple[str, str, int, int], ...], ...]
+"""For each instruction set, the name, dtype, NR and KR of those that this processor runs, best first."""
 
 _Library: TypeAlias = tuple[Kernel, int, int, bytes, tuple[int, int, int]]
 """The kernel it was generated from, the addresses of `wrapper` and `set_prof_enabled`, its key, a tiling."""
@@ -38,7 +37,7 @@ def overlaps(inputs: tuple[Any, ...], is_written: bytes, /) -> tuple[tuple[int, 
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
 
 class Kernel:
-    def __init__(self, name: str, bytecode: bytes, instruction_set: str, use: str = "stitched", /) -> None:
+    def __init__(self, name: str, bytecode: bytes, instruction_set: str, use: str = "jit", /) -> None:
         """A "plain" one runs each instruction by itself. A "library" one is for compiled code to refer to."""
 
     def launch(self, sizes: tuple[int, ...], scalars: tuple[float, ...], /, *tensors: torch.Tensor) -> None:
@@ -50,7 +49,7 @@ class Kernel:
         """How `launch` would divide the work."""
 
     def chains(self) -> tuple[tuple[int, int], ...]:
-        """For each run of instructions that is one loop: their number, and the loops stitched so far."""
+        """For each run of instructions that is one loop: their number, and the loops compiled so far."""
 
     def use_library(self, library: _Library, /) -> None:
         """From now on, plans launch this in the VM's place."""
@@ -59,9 +58,9 @@ class Kernel:
         """While it is diverted, plans leave its launches to Python."""
 
 class Runner:
-    """A loaded plan. runner/plan.h describes the arguments."""
+    """A loaded plan. runtime/plan.h describes the fields."""
 
-    def __init__(self, *description: Any) -> None: ...
+    def __init__(self, description: dict[str, Any], /) -> None: ...
     def __call__(self, inputs: list[Any], /) -> Any:
         """Empties the list, so that each input is freed after its last use."""
 

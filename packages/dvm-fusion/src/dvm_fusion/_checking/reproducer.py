@@ -13,11 +13,11 @@ from typing import Any
 import sympy
 import torch
 
-from .._ir.contractions import attention, grouped_matmul
+from .._ir.contractions import attention, grouped_matmul, unpack
 from .._ir.philox import philox
 from .._ir.plan import Call, Plan, Ref
 from .._ir.reference import memory_of
-from .._planning.flex import FLEX_ATTENTION
+from .._lowering.flex_mods import FLEX_ATTENTION
 from .._torch import PythonPrinter
 
 _TEST = """
@@ -111,7 +111,7 @@ def _as_python(plan: Plan) -> str:
             *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
         ]
         is_item = step.target is operator.getitem
-        is_ours = step.target in (attention, grouped_matmul, philox)
+        is_ours = step.target in (attention, grouped_matmul, philox, unpack)
         name = step.target.__name__ if is_ours else f"torch.ops.{step.target}"
         call = "{}[{}]".format(*arguments) if is_item else f"{name}({', '.join(arguments)})"
         if is_ours and (source := inspect.getsource(step.target)) not in lines:

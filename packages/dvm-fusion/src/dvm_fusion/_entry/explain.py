@@ -1,7 +1,7 @@
 """A report of what the compiler makes of a function."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from .._ir.plan import Plan
-from .._torch import compiling_backward_at_once
+from .._torch import compiling_backward_at_once, recording_frames
 from .backend import compile_with
 
 
@@ -32,22 +32,43 @@ class FallbackReport:
 
 
 @dataclass(frozen=True)
+class BreakReport:
+    """A place where Dynamo's graph ends, and Python takes over."""
+
+    reason: str
+    source: str
+    skips_function: bool  # the whole function runs uncompiled, although what it calls may not
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Print it for a summary."""
 
     kernels: tuple[KernelReport, ...]
     fallbacks: tuple[FallbackReport, ...]
     fused_ops: int  # views are not counted
+    breaks: tuple[BreakReport, ...]
 
     @property
     def bytes_saved(self) -> int:
         return sum(kernel.bytes_unfused - kernel.bytes_moved for kernel in self.kernels)
 
     def __str__(self) -> str:
+        skipped = sum(each.skips_function for each in self.breaks)
         lines = [
             f"{self.fused_ops} ops fused into {len(self.kernels)} kernels, "
             f"{len(self.fallbacks)} left to ATen; {_amount(self.bytes_saved)} of memory traffic saved"
         ]
+        if self.breaks:
+            lines.append(
+                f"Not counted is what ran outside the graphs. Graph breaks: {len(self.breaks) - skipped}. "
+                f"Functions that Dynamo skipped: {skipped}."
+            )
+        for each, times in Counter(self.breaks).items():
+            lines.append(
+                f"{times:4}x {'skipped function' if each.skips_function else 'graph break'}: {each.reason}"
+            )
+            lines += [f"        {each.source}"] * bool(each.source)
         for kernel, times in Counter(self.kernels).items():
             traffic = f"{_amount(kernel.bytes_moved)} instead of {_amount(kernel.bytes_unfused)}"
             lines.append(f"{times:4}x {kernel.name} ({kernel.phase}, {len(kernel.ops)} ops): {traffic}")
@@ -63,14 +84,47 @@ def _amount(count: int) -> str:
     return f"{count / 1000**unit:.3g} {('B', 'kB', 'MB', 'GB')[unit]}"
 
 
+def _break(message: str, file: str | None, line: int | None, *, skips_function: bool = False) -> BreakReport:
+    """Dynamo's message has a headline, an explanation and then hints."""
+    headline, *rest = map(str.strip, message.splitlines() or [""])
+    reason = next(
+        (text.removeprefix("Explanation: ") for text in rest if text.startswith("Explanation: ")), headline
+    )
+    is_users = file and "_dynamo" not in file  # Dynamo wraps torch's own modules in a function of its own
+    return BreakReport(
+        "it branches on a tensor's value" if headline.startswith("generic_jump") else reason,
+        f"{file}:{line}" if is_users else "",
+        skips_function,
+    )
+
+
+def _breaks_without_graph(frames: list[Any]) -> Iterator[BreakReport]:
+    """The backend never hears of a frame that is skipped, or that breaks before its first op."""
+    for frame in frames:
+        if frame.fail_reason:
+            place = (
+                frame.fail_user_frame_filename or frame.co_filename,
+                frame.fail_user_frame_lineno or frame.co_firstlineno,
+            )
+            yield _break(frame.fail_reason, *place, skips_function=True)
+        elif not frame.graph_op_count:
+            yield from (
+                _break(text, frame.co_filename, frame.co_firstlineno) for text in frame.restart_reasons or ()
+            )
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Compile `fn` for these arguments, call it once, and report on its graphs, backward included."""
     plans: list[tuple[str, Plan]] = []
+    breaks: list[BreakReport] = []
 
     def backend(module: fx.GraphModule, inputs: Any) -> Any:
+        end: Any = module.compile_subgraph_reason
+        if end.graph_break:
+            breaks.extend(_break(end.reason, frame.filename, frame.lineno) for frame in end.user_stack[-1:])
         return compile_with(module, inputs, lambda phase, plan: plans.append((phase, plan)))
 
-    with compiling_backward_at_once():
+    with compiling_backward_at_once(), recording_frames() as frames:
         settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True}
         torch.compile(fn, backend=backend, **settings)(*args, **kwargs)
     kernels = (
@@ -83,4 +137,5 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         for phase, plan in plans
         for origin, reason in plan.fallbacks()
     )
-    return Explanation(tuple(kernels), tuple(fallbacks), sum(len(plan.fused_ops) for _, plan in plans))
+    fused_ops = sum(len(plan.fused_ops) for _, plan in plans)
+    return Explanation(tuple(kernels), tuple(fallbacks), fused_ops, (*breaks, *_breaks_without_graph(frames)))

@@ -85,11 +85,11 @@ def restore(
     plan = serialize.from_json(text, objects)
     operations = (step.operation for step in plan.all_steps() if isinstance(step, Contraction))
     if packings := {packing for each in operations if (packing := getattr(each, "packing", None))}:
-        needs_pairs, isa = any(packing.terms == 2 for packing in packings), header["isa"]
-        if isa not in _vm.INSTRUCTION_SETS or (needs_pairs and not Options(isa=isa).multiplies_pairs):
+        needs_bfloat16, isa = any(packing.kr == 2 for packing in packings), header["isa"]
+        if isa not in _vm.INSTRUCTION_SETS or (needs_bfloat16 and not Options(isa=isa).multiplies_bfloat16):
             raise ValueError(
-                f"this function's weights are frozen for {isa}{' with bfloat16' * needs_pairs}, which this "
-                "processor lacks: compile it here, or without the option 'freezing'"
+                f"this function's weights are frozen for {isa}{' with bfloat16' * needs_bfloat16}, which "
+                "this processor lacks: compile it here, or without the option 'freezing'"
             )
         given = given | {"isa": isa}
     return SavedPlan(load(plan, given, mode), header["written"], load, given, mode)

@@ -1,7 +1,7 @@
 """The steps that sum over a dimension or a window in blocks: matmul, convolution, pooling and attention.
 
 Each `reference` defines what its step computes, from the operands in order. One that is absent is None.
-`settings` are the numbers that the native core takes.
+The native core reads a step's fields by their names.
 """
 
 import itertools
@@ -17,36 +17,31 @@ from torch.nn.functional import pad
 class Packing(NamedTuple):
     """Weights in the order in which the micro-kernel reads them."""
 
-    panel: int  # so many outputs lie side by side
-    terms: int  # and so many terms of each
+    nr: int  # the columns of a panel
+    kr: int  # the values of K that lie side by side for each column
 
 
 def pack(weights: torch.Tensor, packing: Sequence[int], order: Sequence[int]) -> torch.Tensor:
-    """A row for each panel. `order` lists the dimension of the outputs, and then those of the terms."""
-    (panel, terms), matrix = packing, weights.permute(*order).flatten(1)
-    outputs, depth = matrix.shape
-    if outputs % panel or depth % terms:
-        matrix = pad(matrix, (0, -depth % terms, 0, -outputs % panel))
-    words = matrix.reshape(-1, panel, -(-depth // terms), terms).transpose(1, 2)
+    """Packs weights into a row for each panel. `order` lists the dimension of N, and then those of K."""
+    (nr, kr), matrix = packing, weights.permute(*order).flatten(1)
+    n, k = matrix.shape
+    if n % nr or k % kr:
+        matrix = pad(matrix, (0, -k % kr, 0, -n % nr))
+    words = matrix.reshape(-1, nr, -(-k // kr), kr).transpose(1, 2)
     return words.clone(memory_format=torch.contiguous_format).flatten(1)
 
 
 def unpack(
     packed: torch.Tensor, packing: Sequence[int], order: Sequence[int], shape: Sequence[int]
 ) -> torch.Tensor:
-    (panel, terms), sizes = packing, [shape[dim] for dim in order]
-    matrix = packed.view(len(packed), -1, panel, terms).transpose(1, 2).flatten(0, 1).flatten(1)
+    (nr, kr), sizes = packing, [shape[dim] for dim in order]
+    matrix = packed.view(len(packed), -1, nr, kr).transpose(1, 2).flatten(0, 1).flatten(1)
     ordered = matrix[: sizes[0], : math.prod(sizes[1:])].reshape(sizes)
     return ordered.movedim(tuple(range(len(order))), tuple(order))
 
 
-def widened(weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Stands in a graph for the cast of int8 weights, which a matmul does as it reads."""
-    return weights.to(dtype)
-
-
 MATRIX_ORDER = (1, 0)
-# Torch's library is faster where the depth is less than this, or both sides of the result are.
+# Torch's library is faster where K is less than this, or both M and N are.
 SHORTEST_MATMUL = 32
 
 
@@ -63,10 +58,6 @@ class Matmul(NamedTuple):
     alpha: float = 1
     beta: float = 1
     packing: Packing | None = None  # of each b
-
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return self.alpha, self.beta, bool(self.packing)
 
     def reference(self, shapes: Sequence[torch.Size], a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
         results = []
@@ -90,12 +81,8 @@ class GroupedMatmul(NamedTuple):
     """Takes `a`, `b` and the end of each group.
 
     If `b` has a matrix for each group, the groups are rows of `a`, and later rows give zeros. Otherwise
-    they are parts of the depth, and the result has a matrix for each.
+    they are parts of K, and the result has a matrix for each.
     """
-
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return ()
 
     def reference(self, _: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         return [grouped_matmul(*operands)]
@@ -104,63 +91,54 @@ class GroupedMatmul(NamedTuple):
 class Window(NamedTuple):
     """Each field is for the rows, and then the columns. An image of one dimension has a single row.
 
-    The padding is that before the image. The one after it follows from the number of places.
+    The padding is that before the image. The one after it follows from the result's size.
     """
 
-    steps: tuple[int, int]
+    stride: tuple[int, int]
     padding: tuple[int, int]
     dilation: tuple[int, int]
-    taps: tuple[int, int]
+    kernel_size: tuple[int, int]
 
-    def views(self, x: torch.Tensor, places: Sequence[int], outside: float) -> Iterator[torch.Tensor]:
-        """What each tap sees at all the places."""
-        (down, along), (top, left) = self.steps, self.padding
-        axes = zip(places, self.steps, self.dilation, self.taps, strict=True)
-        bottom, right = (count * step + dilation * taps for count, step, dilation, taps in axes)
+    def views(self, x: torch.Tensor, outputs: Sequence[int], outside: float) -> Iterator[torch.Tensor]:
+        """Yields, for each filter position, the input pixel that each output pixel has there."""
+        (stride_y, stride_x), (top, left) = self.stride, self.padding
+        axes = zip(outputs, self.stride, self.dilation, self.kernel_size, strict=True)
+        bottom, right = (count * stride + dilation * size for count, stride, dilation, size in axes)
         x = pad(x, (left, right, top, bottom), value=outside)
-        for row, column in itertools.product(*map(range, self.taps)):
-            seen = x[..., row * self.dilation[0] :: down, column * self.dilation[1] :: along]
-            yield seen[..., : places[0], : places[1]]
-
-
-def zero_padded(x: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
-    """Stands in a graph for the padding that a convolution does as it reads."""
-    return pad(x, tuple(widths))
+        for row, column in itertools.product(*map(range, self.kernel_size)):
+            seen = x[..., row * self.dilation[0] :: stride_y, column * self.dilation[1] :: stride_x]
+            yield seen[..., : outputs[0], : outputs[1]]
 
 
 class Convolution(NamedTuple):
-    """Takes the images, the filters and a bias. Unless those are packed, the window's taps may be 0."""
+    """Takes the images, the filters and a bias. The kernel size may be 0 unless the filters are packed."""
 
     window: Window
     groups: int = 1
     packing: Packing | None = None  # of the filters
 
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return *itertools.chain(*self.window), self.groups, bool(self.packing)
-
     def reference(self, shapes: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         (shape,), (x, filters, bias) = shapes, operands
         if self.packing:
-            filters = unpack(filters, self.packing, filter_order(4), (shape[1], x.size(1), *self.window.taps))
-        x, places = (x, shape[2:]) if x.dim() == 4 else (x.unsqueeze(2), (1, shape[2]))
-        window = self.window._replace(taps=(filters.size(2) if filters.dim() == 4 else 1, filters.size(-1)))
-        taps = torch.stack(list(window.views(x, places, 0)), 2).unflatten(1, (self.groups, -1))
-        y = torch.einsum("ngctyx,goct->ngoyx", taps, filters.flatten(2).unflatten(0, (self.groups, -1)))
+            filters = unpack(
+                filters, self.packing, filter_order(4), (shape[1], x.size(1), *self.window.kernel_size)
+            )
+        x, outputs = (x, shape[2:]) if x.dim() == 4 else (x.unsqueeze(2), (1, shape[2]))
+        window = self.window._replace(
+            kernel_size=(filters.size(2) if filters.dim() == 4 else 1, filters.size(-1))
+        )
+        windows = torch.stack(list(window.views(x, outputs, 0)), 2).unflatten(1, (self.groups, -1))
+        y = torch.einsum("ngctyx,goct->ngoyx", windows, filters.flatten(2).unflatten(0, (self.groups, -1)))
         return [(y.flatten(1, 2) + (0 if bias is None else bias[:, None, None])).reshape(shape)]
 
 
 class DepthwiseBackward(NamedTuple):
-    """Of a convolution with one filter for each channel. The window's taps may be 0.
+    """Of a convolution with one filter for each channel. The window's kernel size may be 0.
 
     Takes the result's gradient, the images and the filters. Gives the gradients of those two and of a bias.
     """
 
     window: Window
-
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return tuple(itertools.chain(*self.window))
 
     def reference(self, _: Sequence[torch.Size], grad: Any, x: Any, filters: Any) -> list[torch.Tensor]:
         forward, bias = Convolution(self.window, x.size(1)).reference, x.new_zeros(x.size(1))
@@ -173,20 +151,16 @@ class Pooling(NamedTuple):
     window: Window
     averages: bool = False
     counts_padding: bool = False
-    divisor: int = 0  # 0: the number of taps that count
-
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return *itertools.chain(*self.window), self.averages, self.counts_padding, self.divisor
+    divisor: int = 0  # 0: the number of pixels that count
 
     def reference(self, shapes: Sequence[torch.Size], x: torch.Tensor) -> list[torch.Tensor]:
-        window, places, ones = self.window, shapes[0][2:], x.new_ones(x.shape[2:])
+        window, outputs, ones = self.window, shapes[0][2:], x.new_ones(x.shape[2:])
         if not self.averages:
-            return [torch.stack(list(window.views(x, places, -math.inf))).amax(0)]
+            return [torch.stack(list(window.views(x, outputs, -math.inf))).amax(0)]
         top, left = window.padding
         counted = pad(ones, (left, left, top, top), value=self.counts_padding)
-        counts = sum(window._replace(padding=(0, 0)).views(counted, places, 0))
-        return [torch.stack(list(window.views(x, places, 0))).sum(0) / (self.divisor or counts)]
+        counts = sum(window._replace(padding=(0, 0)).views(counted, outputs, 0))
+        return [torch.stack(list(window.views(x, outputs, 0))).sum(0) / (self.divisor or counts)]
 
 
 def attention(
@@ -221,20 +195,18 @@ class Attention(NamedTuple):
     `kv_num_blocks`, `kv_indices`, `full_kv_num_blocks` and `full_kv_indices`.
     """
 
-    scale: float
+    scale: float | None  # None: 1 / sqrt(head size)
     fill: float = -math.inf  # for a score that is not kept
     is_causal: bool = False
     zeroes_hidden_rows: bool = True  # where all scores are minus infinity; the result is NaN otherwise
     blocks: tuple[int, ...] = ()  # the queries and the keys in each
 
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return *self[:4], *self.blocks
-
     def reference(self, _: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         q, k, v, bias, keep = operands
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) if x.dim() == 4 else x for x in (k, v))
-        scores = q @ k.mT * self.scale + (0 if bias is None else bias)
+        scores = q @ k.mT * (q.size(-1) ** -0.5 if self.scale is None else self.scale) + (
+            0 if bias is None else bias
+        )
         scores = scores if keep is None else scores.where(keep, self.fill)
         if self.is_causal:
             scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
@@ -246,21 +218,14 @@ class Attention(NamedTuple):
 class AttentionBackward(NamedTuple):
     """Takes q, k, v, a bias, the result, its log-sum-exp and its gradient. Gives those of q, k and v."""
 
-    scale: float
+    scale: float | None
     is_causal: bool = False
-
-    @property
-    def settings(self) -> tuple[float, ...]:
-        return tuple(self)
 
     def reference(self, shapes: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         *inputs, bias, _, _, grad = operands
         forward = Attention(self.scale, is_causal=self.is_causal).reference
         return list(torch.func.vjp(lambda *qkv: forward(shapes, *qkv, bias, None)[0], *inputs)[1](grad))
 
-
-# A contraction reads through these. They are called only if something else needs their result.
-READ_THROUGH = (unpack, widened, zero_padded)
 
 Operation: TypeAlias = (
     Matmul | GroupedMatmul | Convolution | DepthwiseBackward | Pooling | Attention | AttentionBackward
@@ -269,3 +234,7 @@ Operation: TypeAlias = (
 
 def name_of(operation: Operation) -> str:
     return re.sub(r"\B([A-Z])", r"_\1", type(operation).__name__).lower()
+
+
+def result_count(operation: Operation) -> int:
+    return {Attention: 2, AttentionBackward: 3, DepthwiseBackward: 3}.get(type(operation), 1)

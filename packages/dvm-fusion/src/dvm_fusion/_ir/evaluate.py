@@ -46,6 +46,17 @@ def evaluator(value: Any, symbols: Sequence[sympy.Symbol]) -> Callable[[Sequence
     return lambda given: _plain(value.func(*map(sympy.sympify, operands(given))))  # slower, but rare
 
 
+def formula(value: Any, position: Callable[[sympy.Symbol], int]) -> Any:
+    """An expression as the native runtime evaluates it. That comes back to `evaluator` for what it lacks."""
+    if isinstance(value, sympy.Symbol):
+        return "number", position(value)
+    if not value.args:
+        number = _plain(value)
+        return number if type(number) is float or (type(number) is int and abs(number) < 1 << 63) else ("",)
+    function = _FOLDS.get(kind := type(value).__name__) or _FUNCTIONS.get(kind)
+    return (function.__name__, *(formula(arg, position) for arg in value.args)) if function else ("",)
+
+
 def evaluated(value: Any, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     return evaluator(value, list(symbols))(list(symbols.values()))
 

@@ -89,15 +89,15 @@ class Launch:
     kernel: loop.Kernel
     operands: tuple[int, ...]
     origin: Origin
-    is_stacked: bool = False  # it is launched as one with the step before it, and they may run in any order
+    joins_previous: bool = False  # it is launched as one with the step before it, and in any order
 
 
 @dataclass(frozen=True)
 class Contraction:
     """A matmul, convolution, pooling or attention on the host.
 
-    It computes what its prologue, itself and its epilogue would, one after the other. Where they allow it,
-    those kernels run on each block while it is in cache, and the prologue's result is then not stored.
+    It computes what its prologue, itself and its epilogue would, one after the other. Those kernels run on
+    each block while it is in cache, and the prologue's result is then not stored.
     """
 
     operation: Operation
@@ -189,6 +189,7 @@ def values_of(step: Step) -> tuple[int, ...]:
     return tuple(value for part in parts_of(step) for value in (*part.operands, *results_of(part)))
 
 
+@functools.lru_cache(maxsize=4096)
 def target_name(target: Any) -> str:
     return str(target if hasattr(target, "overloadpacket") else getattr(target, "__name__", target))
 
@@ -296,7 +297,7 @@ class Plan:
         for position, step in enumerate(self.steps):
             lines.append(
                 f"{position}. "
-                + "and at once " * getattr(step, "is_stacked", False)
+                + "and at once " * getattr(step, "joins_previous", False)
                 + ", then ".join(map(_step_text, parts_of(step)))
             )
         return "\n".join([*lines, f"return {self.outputs!r}"])

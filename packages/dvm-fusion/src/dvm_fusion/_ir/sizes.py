@@ -55,6 +55,19 @@ def contiguous_strides(shape: Sequence[Size]) -> Shape:
     return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
 
 
+def may_overlap(shape: Sequence[int | None], strides: Sequence[int | None]) -> bool:
+    """Whether several elements of such a tensor may share memory. None is a number that depends on data."""
+    dims: list[Any] = list(zip(strides, shape, strict=True))
+    if None in shape or None in strides:
+        return any(stride == 0 and size != 1 for stride, size in dims)
+    span = 1
+    for stride, size in sorted(dims):
+        if size > 1 and stride < span:
+            return 0 not in shape
+        span += stride * (size - 1)
+    return False
+
+
 class Factor(NamedTuple):
     size: Size
     left: int

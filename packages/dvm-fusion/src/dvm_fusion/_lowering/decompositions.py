@@ -9,6 +9,7 @@ import torch
 from .._ir.primitives import HALVES
 from .._torch import is_in_backward
 from .foreach import foreach_decompositions
+from .transformer import encoder_layer, multi_head_attention
 
 aten = torch.ops.aten
 _NORM_BACKWARD = aten.native_batch_norm_backward.default
@@ -39,4 +40,10 @@ def _as_under_autocast(op: Any, *operands: torch.Tensor, **scales: Any) -> Any:
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     matmuls = {op: functools.partial(_as_under_autocast, op) for op in _MATMULS}
-    return {**foreach_decompositions(), **matmuls, _NORM_BACKWARD: _without_running_statistics}
+    return {
+        **foreach_decompositions(),
+        **matmuls,
+        _NORM_BACKWARD: _without_running_statistics,
+        aten._native_multi_head_attention.default: multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: encoder_layer,
+    }

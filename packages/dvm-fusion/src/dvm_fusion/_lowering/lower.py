@@ -1,98 +1,89 @@
-"""Applying the registry to one traced call."""
+"""Applying the registry to one node of the graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 
 from .._ir import tensor as ir
+from .._ir.graph import COPY_INTO, PICK, Graph, Node, TensorType, map_nodes
 from .._ir.primitives import COMPUTE_DTYPE, dtype_name
-from .._ir.sizes import Shape, Size, canonical
-from .._ir.tensor import Node, Unsupported
-from .._torch import (
-    SYMBOLIC,
-    TorchDispatchMode,
-    expression,
-    hint,
-    is_strided,
-    statically_known_true,
-    tree_leaves,
-    tree_map,
-)
-from .registry import DVM_OP_REGISTRY, Result, info_of
-
-
-def traced_size(value: Any) -> Size:
-    return value if type(value) is int else canonical(expression(value))
-
-
-def check_tensor(tensor: torch.Tensor, device: torch.device) -> None:
-    if tensor.device != device:
-        raise Unsupported(f"its tensors are on {device} and on {tensor.device}")
-    if tensor.dtype not in COMPUTE_DTYPE:
-        raise Unsupported(f"dtype {dtype_name(tensor.dtype)}")
-    if not is_strided(tensor):
-        raise Unsupported("a tensor that is not dense")
+from .._ir.sizes import Shape, Size
+from .._ir.tensor import Unsupported
+from .registry import Result, info_of
 
 
 class Lowerer:
-    """Lowers calls, and notes the symbols that they need."""
+    """Lowers nodes of one graph and device to tensor expressions, and notes the symbols they need."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, graph: Graph, device: str) -> None:
+        self.graph, self.device = graph, device
         self.symbols: set[sympy.Symbol] = set()
 
     def number(self, value: Any) -> Any:
-        if isinstance(value, torch.SymBool):
-            raise Unsupported("a symbolic bool")
-        expr = expression(value)
-        self.symbols |= expr.free_symbols
-        return canonical(expr) if isinstance(value, torch.SymInt) else expr
+        if isinstance(value, sympy.Basic):
+            if not isinstance(value, sympy.Expr):
+                raise Unsupported("a symbolic bool")
+            self.symbols |= value.free_symbols
+        return value
 
-    def sizes(self, values: Sequence[Any]) -> Shape:
-        return tuple(value if type(value) is int else self.number(value) for value in values)
+    def sizes(self, values: Sequence[Size]) -> Shape:
+        return tuple([value if type(value) is int else self.number(value) for value in values])
 
-    def shape(self, tensor: torch.Tensor) -> Shape:
-        check_tensor(tensor, self.device)
-        shape = list(tensor.shape)
-        for dim, size in enumerate(shape):
-            # Whether a dimension broadcasts must be known.
-            if type(size) is not int and hint(size) == 1:
-                if not statically_known_true(size == 1):
-                    raise Unsupported(f"the size {size} is 1 now, but may not stay so")
-                shape[dim] = 1
-        return self.sizes(shape)
+    def shape(self, tensor: TensorType) -> Shape:
+        if tensor.device != self.device:
+            raise Unsupported(f"its tensors are on {self.device} and on {tensor.device}")
+        if tensor.dtype not in COMPUTE_DTYPE:
+            raise Unsupported(f"dtype {dtype_name(tensor.dtype)}")
+        if not tensor.is_strided:
+            raise Unsupported("a tensor that is not dense")
+        for size in tensor.shape:
+            if type(size) is not int and self.graph.example(size) == 1:  # whether it broadcasts must be known
+                raise Unsupported(f"the size {size} is 1 now, but may not stay so")
+        return self.sizes(tensor.shape)
 
-    def plain(self, value: Any) -> Any:
-        """An argument with expressions for its symbolic numbers."""
+    def placeholder(self, position: int, node: Node) -> ir.Input:
+        return ir.placeholder(position, self.shape(node.type), node.type.dtype)
+
+    def _results(self, kind: Any) -> Any:
+        if isinstance(kind, tuple):
+            return [self._results(item) for item in kind]
+        return None if kind is None else Result(self.shape(kind), kind.dtype, kind.is_cpu)
+
+    def _argument(self, value: Any, tensor_of: Callable[[Node], Any]) -> Any:
         if isinstance(value, list | tuple):
-            return [self.plain(item) for item in value]
-        return self.number(value) if isinstance(value, SYMBOLIC) else value
+            return [self._argument(item, tensor_of) for item in value]
+        if not isinstance(value, Node):
+            return self.number(value)
+        if value.type is None or isinstance(value.type, tuple):
+            raise Unsupported("tracing left no example value")
+        return tensor_of(value) if isinstance(value.type, TensorType) else self.number(value.type)
 
-    def _results(self, traced: Any) -> Any:
-        if isinstance(traced, list | tuple):
-            return [self._results(item) for item in traced]
-        return None if traced is None else Result(self.shape(traced), traced.dtype, traced.is_cpu)
-
-    def call(
-        self, op: Any, traced: tuple[Any, Mapping[str, Any]], lowered: tuple[Any, Any], result: Any
-    ) -> Any:
-        """`traced` and `lowered` are (args, kwargs), once with fake tensors and once with nodes."""
-        info = info_of(op)
-        if info is None:
-            raise Unsupported(why_unregistered(op))
-        if info._rule and (reason := info._rule(*traced[0], **traced[1])) is not None:
-            if not isinstance(reason, str):
-                raise TypeError(f"the rule for {op} must return None or a reason, not {reason!r}")
-            raise Unsupported(reason)
-        expected = self._results(result)
+    def lower(self, node: Node, tensor_of: Callable[[Node], Any]) -> Any:
+        """The node's result, or a list of them. `tensor_of` gives the expression of each operand."""
+        if node.op is PICK:
+            return tensor_of(node.args[0])[node.args[1]]
+        info = info_of(torch.ops.aten.copy.default if node.op is COPY_INTO else node.op)
+        if node.refusal or info is None:
+            raise Unsupported(node.refusal or why_unregistered(node.op))
+        expected = self._results(node.type)
         if info._decomposes:
-            return _conform(
-                _Decomposing(self, op, traced, lowered).run(info._function), expected, exactly=True
-            )
-        kwargs = {name: self.plain(value) for name, value in lowered[1].items()}
-        return _conform(info._function(expected, *self.plain(lowered[0]), **kwargs), expected)
+            return _conform(self._decomposed(node, tensor_of), expected, exactly=True)
+        kwargs = {name: self._argument(value, tensor_of) for name, value in node.kwargs.items()}
+        return _conform(info._function(expected, *self._argument(node.args, tensor_of), **kwargs), expected)
+
+    def _decomposed(self, node: Node, tensor_of: Callable[[Node], Any]) -> Any:
+        (body,) = node.bodies
+        assert body is not None
+        tensors = (operand for operand in node.operands if isinstance(operand.type, TensorType))
+        values = dict(zip(body.inputs, map(tensor_of, tensors), strict=True))
+        for inner in body.nodes[len(values) : -1]:
+            try:
+                values[inner] = self.lower(inner, values.__getitem__)
+            except Unsupported as refusal:
+                raise Unsupported(f"its decomposition calls {inner.op}: {refusal}") from None
+        return map_nodes(body.output.args[0], values.__getitem__)
 
 
 def why_unregistered(op: Any) -> str:
@@ -105,6 +96,7 @@ def why_unregistered(op: Any) -> str:
 
 
 def _conform(lowered: Any, expected: Any, *, exactly: bool = False) -> Any:
+    """Converts and broadcasts a lowering's result to the dtype and the shape that eager gives."""
     if expected is None:
         return None
     if not isinstance(expected, Result):
@@ -115,48 +107,3 @@ def _conform(lowered: Any, expected: Any, *, exactly: bool = False) -> Any:
             f"its decomposition returns {ir.type_text(lowered.dtype, lowered.shape)}, not {wanted}"
         )
     return ir.expand(ir.convert(lowered, expected.dtype), expected.shape)
-
-
-class _Decomposing(TorchDispatchMode):
-    """Runs a decomposition on fake tensors, and lowers each operator that it calls."""
-
-    def __init__(self, lowerer: Lowerer, op: Any, traced: tuple[Any, Any], lowered: tuple[Any, Any]) -> None:
-        super().__init__()
-        self._lowerer, self._op, self._traced = lowerer, op, traced
-        self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holding the tensor keeps its id in use
-        self._remember(traced, lowered)
-
-    def _remember(self, traced: Any, lowered: Any) -> None:
-        for tensor, node in zip(tree_leaves(traced), tree_leaves(lowered), strict=True):
-            if isinstance(tensor, torch.Tensor):
-                self._nodes[id(tensor)] = tensor, node
-
-    def _lowered(self, values: Any) -> Any:
-        def node(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and id(value) not in self._nodes:
-                raise Unsupported("its decomposition uses a tensor that is not an argument")
-            return self._nodes[id(value)][1] if isinstance(value, torch.Tensor) else value
-
-        return tree_map(node, values)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        traced = args, kwargs or {}
-        if func is self._op:
-            raise Unsupported("its decomposition calls the operator itself")
-        if func not in DVM_OP_REGISTRY and func.namespace != "prim":
-            with self:
-                if (result := func.decompose(*args, **traced[1])) is not NotImplemented:
-                    return result
-        result = func(*args, **traced[1])
-        if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):
-            try:
-                self._remember(result, self._lowerer.call(func, traced, self._lowered(traced), result))
-            except Unsupported as refusal:
-                raise Unsupported(f"its decomposition calls {func}: {refusal}") from None
-        return result
-
-    def run(self, decomposition: Any) -> Any:
-        args, kwargs = self._traced
-        fake_mode = next(tensor for tensor, _ in self._nodes.values()).fake_mode  # type: ignore[attr-defined]
-        with torch.no_grad(), torch.autocast(self._lowerer.device.type, enabled=False), fake_mode, self:
-            return self._lowered(decomposition(*args, **kwargs))

@@ -1,9 +1,12 @@
-"""Matmul, for a target that fuses them with what follows, and those that are mere loops."""
+"""Matmuls inside a kernel: those that Ascend fuses with their epilogue, and those that are mere loops."""
 
 from typing import Any
 
+import torch
+
 from .._ir import tensor as ir
 from .._ir.contractions import SHORTEST_MATMUL
+from .._ir.sizes import Shape
 from .._ir.tensor import Node
 from .promotion import own, widen
 from .registry import Result, lowers
@@ -17,14 +20,17 @@ def _unswapped(x: Node) -> tuple[Node, bool]:
     return x, False
 
 
+def is_loop(shape_of_b: Shape, dtype: torch.dtype) -> bool:
+    """Whether a bmm is too small for a GEMM: an outer product, or short rows times a vector."""
+    k, n = shape_of_b[1:]
+    return dtype.is_floating_point and (k == 1 or (n == 1 and type(k) is int and 0 < k < SHORTEST_MATMUL))
+
+
 @lowers("bmm.default")
 def _batched_matmul(out: Result, a: Node, b: Node) -> Node:
-    """Outer products, and short rows times a vector, are too small one by one for a library."""
-    depth, columns = b.shape[1:]
-    is_loop = depth == 1 or (columns == 1 and type(depth) is int and 0 < depth < SHORTEST_MATMUL)
-    if not is_loop or not out.dtype.is_floating_point:
+    if not is_loop(b.shape, out.dtype):
         return _matmul(out, a, b)
-    terms = ir.reshape(own(a), (*a.shape, 1)) * ir.reshape(own(b), (b.shape[0], 1, depth, columns))
+    terms = ir.reshape(own(a), (*a.shape, 1)) * ir.reshape(own(b), (b.shape[0], 1, *b.shape[1:]))
     return ir.reshape(ir.reduce("sum", terms, [2]), out.shape)
 
 

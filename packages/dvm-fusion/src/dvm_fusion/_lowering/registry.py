@@ -53,6 +53,10 @@ def info_of(target: Any) -> DvmOpInfo | None:
     return DVM_OP_REGISTRY.get(target) or _OWN_OPS.get(target) or BY_NAME.get(getattr(target, "_name", ""))
 
 
+def is_view(target: Any) -> bool:
+    return (info := info_of(target)) is not None and info._is_view
+
+
 def functional_overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:
     if isinstance(op, OpOverloadPacket):
         return [overload for name in op.overloads() if is_functional(overload := getattr(op, name))]

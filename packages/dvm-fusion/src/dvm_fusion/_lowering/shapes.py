@@ -31,7 +31,7 @@ def _transpose(out: Result, x: Node, a: int = 0, b: int = -1) -> Node:
     return ir.permute(x, [{a: b, b: a}.get(d, d) for d in range(x.rank)])
 
 
-def _position(index: Size, size: Size) -> Size:
+def position_in(index: Size, size: Size) -> Size:
     if surely_nonnegative(index):
         return index
     if surely_nonnegative(-1 - index):
@@ -39,21 +39,21 @@ def _position(index: Size, size: Size) -> Size:
     return canonical(index + size * sympy.Min(1, sympy.Max(-index, 0)))
 
 
-def _slice_start(start: Size | None, size: Size) -> Size:
-    position = _position(start or 0, size)
+def slice_start(start: Size | None, size: Size) -> Size:
+    position = position_in(start or 0, size)
     return position if surely_nonnegative(position) else canonical(sympy.Max(position, 0))
 
 
 @views("slice.Tensor")
 def _slice(out: Result, x: Node, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1) -> Node:
     dim = dimension(dim, x.rank)
-    return ir.narrow(x, dim, _slice_start(start, x.shape[dim]), out.shape[dim], step)
+    return ir.narrow(x, dim, slice_start(start, x.shape[dim]), out.shape[dim], step)
 
 
 @views("select.int")
 def _select(out: Result, x: Node, dim: int, index: Size) -> Node:
     dim = dimension(dim, x.rank)
-    return ir.reshape(ir.narrow(x, dim, _position(index, x.shape[dim]), 1), out.shape)
+    return ir.reshape(ir.narrow(x, dim, position_in(index, x.shape[dim]), 1), out.shape)
 
 
 @views("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes")
@@ -163,7 +163,7 @@ def _slice_scatter(
     length, size = part.shape[dim], x.shape[dim]
     if length == 0:
         return x
-    start = _slice_start(start, size)
+    start = slice_start(start, size)
     if step != 1:
         steps = along(ir.iota(size), dim, x.rank) - start
         index = ir.apply("int_div", steps, step)

@@ -1,12 +1,29 @@
-"""Joining a contraction with its neighbours: matmuls of the same operand, an epilogue and a prologue."""
+"""Joining a contraction with its neighbours: matmuls of the same operand, an epilogue and a prologue.
+
+This is where fusion into a contraction is decided. The runtime only chooses the blocks that those kernels run
+on.
+"""
 
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._ir import contractions
-from .._ir.plan import Buffer, Call, Contraction, Launch, Origin, Plan, Step, View, refs_in, values_of
-from .._ir.sizes import product
+from .._ir import contractions, loop
+from .._ir.plan import (
+    Buffer,
+    Call,
+    Contraction,
+    Launch,
+    Layout,
+    Origin,
+    Plan,
+    Step,
+    Value,
+    View,
+    refs_in,
+    values_of,
+)
+from .._ir.sizes import Affine, Size, canonical, product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
 _TAKE_EPILOGUES = contractions.Matmul, contractions.Convolution, contractions.Pooling
@@ -22,6 +39,27 @@ def _together(a: Origin, b: Origin) -> Origin:
     return Origin(
         a.name, a.ops + b.ops, sources, a.bytes_moved + b.bytes_moved, a.bytes_unfused + b.bytes_unfused
     )
+
+
+def _memory_order(kernel: loop.Kernel, access: loop.Access, value: Value) -> list[int] | None:
+    """The kernel's axes, innermost first, if the access meets one element after another from the first on."""
+    if not value.layout or access.clipped:
+        return None
+    strides = zip(access.position, value.layout.strides, strict=True)
+    terms, offset = Affine.combine(strides, getattr(value, "offset", 0))
+    axis_by_stride = {stride: axis for axis, stride in terms if kernel.axes[axis].size != 1}
+    order, stride = [], 1
+    while (axis := axis_by_stride.pop(stride, None)) is not None:
+        order.append(axis)
+        stride = canonical(stride * kernel.axes[axis].size)
+    return order if offset == 0 and len(order) == sum(axis.size != 1 for axis in kernel.axes) else None
+
+
+def _row_length(operation: contractions.Operation, result: Layout) -> Size:
+    """The elements that a block of the result can have side by side: N, the channels or the pixels."""
+    if isinstance(operation, contractions.Matmul):
+        return result.shape[-1]
+    return result.shape[1] if result.strides[1] == 1 and result.shape[1] != 1 else product(result.shape[2:])
 
 
 class _Joiner:
@@ -51,14 +89,14 @@ class _Joiner:
         return {result for result in step.results if result is not None}
 
     def can_sink(self, at: int) -> bool:
-        """Past all later steps, which are kernels."""
+        """Whether a step can move past all later ones, which are kernels."""
         step, later = self.steps[at].step, [each.step for each in self.steps[at + 1 :]]
         return not any(
             self.written(step) & self.touched(s) or self.written(s) & self.touched(step) for s in later
         )
 
     def recent(self) -> range:
-        """The last kernels and the step before them, latest first."""
+        """The positions of the last kernels and of the step before them, latest first."""
         first = len(self.steps) - 1
         while first > max(len(self.steps) - _REACH, 0) and isinstance(self.steps[first].step, Launch):
             first -= 1
@@ -71,18 +109,36 @@ class _Joiner:
                 return at, step
         return None
 
+    def runs_on_blocks(self, step: Contraction, launch: Launch) -> bool:
+        """Whether each point of the kernel needs only its own element, or row, of the step's results."""
+        kernel, results, values = launch.kernel, self.written(step), self.plan.values
+        layouts = [x for result in results & self.touched(launch) if (x := values[result].layout)]
+        points = product(axis.size for axis in kernel.axes)
+        if not layouts or any(product(layout.shape) != points for layout in layouts):
+            return False
+
+        def order_of(access: loop.Access) -> list[int] | None:
+            return _memory_order(kernel, access, values[launch.operands[access.tensor or 0]])
+
+        linked = {at for at, value in enumerate(launch.operands) if self.plan.root(value) in results}
+        loads = (v.access for v in kernel.values if isinstance(v, loop.Load) and v.access.tensor in linked)
+        order, *others = [*map(order_of, loads)] or [None]
+        if order is None or any(other != order for other in others):
+            return False
+        # The kernel's loops follow its stores, so a store that transposes would make it jump between blocks.
+        if any(s.offset is not None or order_of(s.access) not in (None, order) for s in kernel.stores):
+            return False
+        reduced = [at for at in order if kernel.axes[at].reduced]
+        return not reduced or (
+            not isinstance(step.operation, contractions.Pooling)
+            and order[: len(reduced)] == reduced
+            and product(kernel.axes[at].size for at in reduced) == _row_length(step.operation, layouts[0])
+        )
+
     def with_epilogue(self, step: Contraction, launch: Launch) -> Contraction | None:
-        results = self.written(step)
-        layouts = [self.plan.values[result].layout for result in results & self.touched(launch)]
-        points = product(axis.size for axis in launch.kernel.axes)
-        fits = layouts and all(layout and product(layout.shape) == points for layout in layouts)
-        if (
-            not fits
-            or self.written(launch) & self.touched(step)
-            or not isinstance(step.operation, _TAKE_EPILOGUES)
-        ):
+        if not isinstance(step.operation, _TAKE_EPILOGUES) or self.written(launch) & self.touched(step):
             return None
-        return replace(step, epilogue=launch)
+        return replace(step, epilogue=launch) if self.runs_on_blocks(step, launch) else None
 
     def with_products(self, step: Contraction, other: Contraction) -> Contraction | None:
         first, second = (self.plan.values[each.arguments[0] or 0] for each in (step, other))
@@ -111,8 +167,16 @@ class _Joiner:
 
     def makes_operand(self, launch: Launch, step: Contraction) -> bool:
         """Whether it only makes an operand that nothing else needs, which then need never be whole."""
-        (root, *others), operands = self.written(launch) or {-1}, step.arguments[:2]
-        is_operand = root in (self.plan.root(each) for each in operands if each is not None)
+        (root, *others), values = self.written(launch) or {-1}, self.plan.values
+        operands = [values[x] for x in step.arguments[:2] if x is not None and self.plan.root(x) == root]
+        # It must be a single matrix, and the whole of what the kernel writes.
+        is_operand = any(
+            x.layout
+            and (whole := values[root].layout)
+            and getattr(x, "offset", 0) == 0
+            and product(x.layout.shape) == product(x.layout.shape[-2:]) == product(whole.shape)
+            for x in operands
+        )
         is_plain = not any(axis.reduced for axis in launch.kernel.axes)
         is_private = is_operand and isinstance(self.plan.values[root], Buffer) and self.uses[root] == 2
         is_undisturbed = not step.epilogue or not self.written(step.epilogue) & self.touched(launch)

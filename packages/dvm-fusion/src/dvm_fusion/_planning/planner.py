@@ -3,32 +3,39 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from .._ir import loop, plan
 from .._ir import tensor as ir
-from .._ir.contractions import grouped_matmul
+from .._ir.contractions import Matmul, grouped_matmul
 from .._ir.evaluate import evaluated, symbols_in
 from .._ir.names import name_for
 from .._ir.plan import Binding, Buffer, External, Layout, Origin, Plan, Ref
-from .._ir.sizes import Shape, Size, canonical, contiguous_strides
+from .._ir.sizes import Shape, Size, canonical, contiguous_strides, product
+from .._options import Options
 from .._scheduling import jobs, schedule
 from .._targets.ascend.runtime import vector_cores
 from .._targets.ascend.stages import Schedule
 
 UNKNOWN_SIZE = 1  # in reports, for a size that depends on the data
 
-# Adds to a kernel's origin what the caller knows about the nodes that it computes.
-Describe = Callable[[Origin, Sequence[ir.Node]], Origin]
+
+class Scheduled(NamedTuple):
+    """A tensor graph's kernels, which any number of steps can launch."""
+
+    graph: ir.Graph
+    on_host: schedule.Schedule | None
+    kernels: list[tuple[Origin, Sequence[ir.Node]]]  # each with the nodes that it computes
 
 
-def batched_matmul(a: torch.Tensor, b: torch.Tensor, swapped: tuple[bool, bool]) -> torch.Tensor:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return (a.mT if swapped[0] else a) @ (b.mT if swapped[1] else b)
+def as_matrices(x: torch.Tensor, is_swapped: bool, batch: Sequence[int]) -> torch.Tensor:
+    """Gives an operand of a tensor graph's matmul the single batch dimension of a contraction."""
+    x = x.detach().mT if is_swapped else x.detach()
+    return x.expand(*batch, -1, -1).flatten(0, -3) if batch else x
 
 
 def matmul_in_groups(how: Any, a: Any, b: Any, groups: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -52,12 +59,18 @@ def _is_contiguous(layout: Layout) -> bool:
 
 
 class Planner:
-    def __init__(self, inputs: Iterable[External], prefix: str = "dvm") -> None:
+    def __init__(
+        self,
+        inputs: Iterable[External],
+        prefix: str = "dvm",
+        examples: Mapping[sympy.Symbol, Any] | None = None,
+        matmul_dtypes: Collection[torch.dtype] = (),
+    ) -> None:
         self.values: list[plan.Value] = list(inputs)
         self.steps: list[plan.Step] = []
-        self.examples: dict[sympy.Symbol, Any] = {}
+        self.examples = examples or {}
         self._sizes: dict[Size, int] = {}
-        self._inputs, self._prefix = len(self.values), prefix
+        self._inputs, self._prefix, self._matmul_dtypes = len(self.values), prefix, matmul_dtypes
 
     def add(self, value: plan.Value) -> int:
         self.values.append(value)
@@ -72,22 +85,39 @@ class Planner:
         self.steps.append(plan.Call(target, args, kwargs or {}, self.add(result or External()), **notes))
         return len(self.values) - 1
 
-    def compute(
+    def schedule(self, graph: ir.Graph) -> Scheduled:
+        kernels: list[tuple[Origin, Sequence[ir.Node]]] = []
+        if graph.device == "cpu":
+            made = schedule.schedule(graph)
+            for step in (step for step in made.steps if isinstance(step, schedule.Launch)):
+                name = name_for(self._prefix, graph, step.nodes)
+                kernels.append((Origin(name, bytes_moved=self._bytes_moved(step.kernel)), step.nodes))
+            return Scheduled(graph, made, kernels)
+        for stage in Schedule(graph, vector_cores(graph.device)).stages:
+            tensors = *stage.loads, *(store.node for store in stage.stores)
+            moved = sum(self._count(n.shape) * n.dtype.itemsize for n in tensors)
+            kernels += [(Origin(name_for("dvm", graph, stage.nodes), bytes_moved=moved), stage.nodes)] * (
+                stage.kind != "torch"
+            )
+        return Scheduled(graph, None, kernels)
+
+    def add_kernels(
         self,
-        graph: ir.Graph,
+        scheduled: Scheduled,
         operands: Sequence[int],
-        describe: Describe,
+        origins: Sequence[Origin],
         into: Sequence[int] = (),
         strides: Sequence[Shape] = (),
         unfused: Plan | None = None,
     ) -> list[int]:
-        """Returns the graph's new tensors. On the host, they can be written `into` existing ones.
+        """Adds the steps, and returns the graph's new tensors. On the host, those can be written `into`
+        existing ones.
 
         `strides` are those that tracing predicts for the operands. For `unfused`, see `DeviceLaunch`.
         """
-        if graph.device != "cpu":
-            return self._compute_on_device(graph, operands, describe, strides, unfused)
-        inputs, steps, results = schedule.schedule(graph)
+        if scheduled.on_host is None:
+            return self._add_device_launch(scheduled.graph, operands, origins, strides, unfused)
+        (inputs, steps, results), next_origin = scheduled.on_host, iter(origins)
         known = dict(zip(inputs, operands, strict=True)) | dict(zip(results, into, strict=False))
 
         def value_of(buffer: jobs.Buffer) -> int:
@@ -98,38 +128,50 @@ class Planner:
 
         for step in steps:
             if isinstance(step, schedule.Launch):
-                name, moved = name_for(self._prefix, graph, step.nodes), self._bytes_moved(step.kernel)
-                origin = describe(Origin(name, bytes_moved=moved), step.nodes)
-                self.steps.append(plan.Launch(step.kernel, tuple(map(value_of, step.buffers)), origin))
+                self.steps.append(
+                    plan.Launch(step.kernel, tuple(map(value_of, step.buffers)), next(next_origin))
+                )
             else:
-                known[step.buffers[-1]] = self._by_torch(step.node, *map(value_of, step.buffers[:-1]))
+                known[step.buffers[-1]] = self._add_unfused(step.node, *map(value_of, step.buffers[:-1]))
         return [value_of(buffer) for buffer in results]
 
-    def _by_torch(self, node: ir.Node, *operands: int) -> int:
+    def _add_matmul(self, node: ir.Matmul, operands: Sequence[int]) -> int:
+        batch = node.shape[:-2]
+        a, b = (
+            self.call(as_matrices, Ref(x), *how)
+            for x, *how in zip(operands, node.swapped, [batch] * 2, strict=True)
+        )
+        shape = (product(batch), *node.shape[-2:]) if batch else node.shape
+        result, library = (
+            self.add(Buffer(Layout(node.dtype, shape, contiguous_strides(shape)))),
+            "bmm" if batch else "mm",
+        )
+        reason = "" if node.dtype in self._matmul_dtypes else "a library kernel is used"
+        origin = Origin(f"aten::{library}" if reason else "dvm::matmul", (library,))
+        self.steps.append(
+            plan.Contraction(Matmul(), (a, b, None), (result,), (node.dtype,) * 4, origin, library, reason)
+        )
+        return self.view(result, Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
+
+    def _add_unfused(self, node: ir.Node, *operands: int) -> int:
         if isinstance(node, ir.GroupedMatmul):
             return self.call(
                 matmul_in_groups, (node.swapped, node.has_sizes), *map(Ref, operands), borrows=True
             )
         if isinstance(node, ir.Matmul):
-            return self.call(batched_matmul, *map(Ref, operands), node.swapped, borrows=True)
+            return self._add_matmul(node, operands)
         if isinstance(source := self.values[operands[0]], Buffer) and _is_contiguous(source.layout):
             return self.view(operands[0], Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
         return self.call(torch.ops.aten.reshape.default, Ref(operands[0]), node.shape)
 
-    def _compute_on_device(
+    def _add_device_launch(
         self,
         graph: ir.Graph,
         operands: Sequence[int],
-        describe: Describe,
+        kernels: Sequence[Origin],
         strides: Sequence[Shape],
         unfused: Plan | None,
     ) -> list[int]:
-        kernels = []
-        for stage in Schedule(graph, vector_cores(graph.device)).stages:
-            tensors = *stage.loads, *(store.node for store in stage.stores)
-            moved = sum(self._count(n.shape) * n.dtype.itemsize for n in tensors)
-            origin = Origin(name_for("dvm", graph, stage.nodes), bytes_moved=moved)
-            kernels += [describe(origin, stage.nodes)] * (stage.kind != "torch")
         results, count = self.add(External()), sum(output.into is None for output in graph.outputs)
         layouts = (Layout(x.dtype, x.shape, each) for x, each in zip(graph.inputs, strides, strict=False))
         known = tuple(each if set(symbols_in(each)) <= set(graph.symbols) else None for each in layouts)
@@ -163,11 +205,13 @@ class Planner:
         return Plan(self._inputs, tuple(self.values), known, tuple(self.steps), outputs, **notes)
 
 
-def plan_tensor_graph(graph: ir.Graph, *, allocates: bool = True) -> Plan:
-    """It takes the inputs, with any strides, then the symbols, then any results that it does not allocate."""
+def plan_tensor_graph(graph: ir.Graph, options: Options, *, allocates: bool = True) -> Plan:
+    """The plan takes the inputs, with any strides, the symbols, and any results that are given."""
     tensors, given = len(graph.inputs), len(graph.inputs) + len(graph.symbols)
     total = given + len(graph.outputs) * (not allocates)
-    planner = Planner([External()] * total)
-    results = planner.compute(graph, range(tensors), lambda origin, _: origin, range(given, total))
+    planner = Planner([External()] * total, matmul_dtypes=options.matmul_dtypes)
+    scheduled = planner.schedule(graph)
+    origins = [origin for origin, _ in scheduled.kernels]
+    results = planner.add_kernels(scheduled, range(tensors), origins, range(given, total))
     bindings = map(Binding, graph.symbols, range(tensors, given))
     return planner.finish(tuple(map(Ref, results)), bindings)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
-
 from .. import _vm
 from .._ir.tensor import Matmul, Node, Unsupported
 from .._options import Options
@@ -18,10 +16,10 @@ def _check_for_host(node: Node) -> None:
         raise Unsupported(f"more than {_vm.MAX_AXES} dimensions")
 
 
-def check_for(device: torch.device, options: Options) -> Callable[[Node], None]:
+def check_for(device: str, options: Options) -> Callable[[Node], None]:
     """A function that raises `Unsupported` for a node that the device cannot run."""
-    if device.type == "cpu":
+    if device == "cpu":
         return _check_for_host
-    if device.type == "npu":
+    if device.startswith("npu"):
         return AscendTarget(runtime.current_chip(), options.npu_matmul).check
-    raise Unsupported(f"a tensor on {device.type}")
+    raise Unsupported(f"a tensor on {device.partition(':')[0]}")

@@ -78,7 +78,12 @@ class PlanningPass(CustomGraphPass):
     def uuid(self) -> str | None:
         """Part of the graph cache's key. Inductor caches nothing for None."""
         fingerprint, own = registry.registry_fingerprint(), registry.source_digest(Path(__file__).parents[1])
-        settings = self._options, self._options.matmul_dtypes, self._options.multiplies_pairs, self._weights
+        settings = (
+            self._options,
+            self._options.matmul_dtypes,
+            self._options.multiplies_bfloat16,
+            self._weights,
+        )
         return fingerprint and f"inductor_npu {fingerprint} {own} {settings}"
 
     def plan_in(self, compiled: Any, inputs: int) -> plan.Plan:

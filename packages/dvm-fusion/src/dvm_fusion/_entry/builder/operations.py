@@ -231,7 +231,7 @@ def grouped_matmul(
     replay: Replay, a: Any, b: Any, transpose_a: bool, transpose_b: bool, bias: Any, groups: Any, *kinds: int
 ) -> Node:
     if kinds not in ((0, 0), (0, 1), (2, 0), (2, 1)):
-        raise ValueError("group_type must be 0, for rows, or 2, for the depth, and group_list_type 0 or 1")
+        raise ValueError("group_type must be 0, for rows, or 2, for K, and group_list_type 0 or 1")
     cuts_rows = kinds[0] == 0
     if (_tensor(a).rank, _tensor(b).rank, _tensor(groups).rank, groups.dtype) != (
         2,

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import fx
 
-from ..._planning.support import may_overlap
-from ..._torch import autograd_settings, is_strided, tree_leaves
+from ..._ir.sizes import may_overlap
+from ..._torch import autograd_settings, hint, is_strided, tree_leaves
 
 
 def gradients_as_in_eager(module: fx.GraphModule) -> Any:
@@ -20,6 +20,9 @@ def gradients_as_in_eager(module: fx.GraphModule) -> Any:
     results = tree_leaves(
         [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     )
-    if any(is_strided(x) and x.requires_grad and may_overlap(x) for x in results):
+    if any(
+        is_strided(x) and x.requires_grad and may_overlap([*map(hint, x.shape)], [*map(hint, x.stride())])
+        for x in results
+    ):
         settings["guess_tangent_strides_as_outputs"] = False
     return autograd_settings().patch(settings)

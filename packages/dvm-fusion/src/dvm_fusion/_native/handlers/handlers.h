@@ -1,7 +1,7 @@
 // What the handlers have in common. They are compiled once for each instruction set, DVM_ISA.
 #pragma once
 
-#include "math/simd.h"
+#include "simd/simd.h"
 #include "vm/machine.h"
 
 namespace dvm {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "handlers/handlers.h"
-#include "math/ops.h"
+#include "simd/ops.h"
 
 namespace dvm {
 namespace {

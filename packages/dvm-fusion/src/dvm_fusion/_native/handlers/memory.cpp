@@ -1,7 +1,7 @@
 // Instructions that bring values into registers and take them out again.
 #include "handlers/handlers.h"
-#include "math/formats.h"
-#include "math/transpose.h"
+#include "simd/formats.h"
+#include "simd/transpose.h"
 
 namespace dvm {
 namespace {

@@ -7,7 +7,7 @@
 // low part.
 #pragma once
 
-#include "math/ops.h"
+#include "simd/ops.h"
 #include "vm/machine.h"
 
 namespace dvm {

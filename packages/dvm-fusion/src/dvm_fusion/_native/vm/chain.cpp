@@ -6,12 +6,12 @@
 #include <optional>
 #include <utility>
 
-#include "stitching/recipes.h"
+#include "jit/recipes.h"
 
 namespace dvm {
 namespace {
 
-using stitching::Format;
+using jit::Format;
 
 constexpr int kMaxVariants = 32;
 
@@ -37,7 +37,7 @@ std::optional<uint32_t> constant_in(const Program& program, int reg) {
 
 }  // namespace
 
-bool Chain::computes(const Instruction& in) { return stitching::recipe_for(*in.opcode); }
+bool Chain::computes(const Instruction& in) { return jit::recipe_for(*in.opcode); }
 
 bool Chain::widens(const Instruction& in) {
   const Opcode& opcode = *in.opcode;
@@ -52,10 +52,10 @@ bool Chain::takes(const Instruction& in) {
 }
 
 Chain::Chain(Program& program, std::vector<Instruction> members, const std::vector<int>& results,
-             stitching::MakeTarget make_target)
+             jit::MakeTarget make_target)
     : members_(std::move(members)), make_target_(make_target) {
   std::vector<bool> is_known(program.registers.size());
-  int accumulators = stitching::most_accumulators(make_target);
+  int accumulators = jit::most_accumulators(make_target);
   for (const Instruction& in : members_) {
     const Opcode& opcode = *in.opcode;
     for (int k = 0; k < opcode.source_count(); ++k) {
@@ -74,7 +74,7 @@ Chain::Chain(Program& program, std::vector<Instruction> members, const std::vect
         output.may_be_direct = output.format != Format::kByte;
         output.overwrites = program.tensors[program.accesses[in.operand].tensor].read;
       } else if (opcode.kind == Kind::kReduce) {
-        accumulates_ |= output.may_be_direct = stitching::can_accumulate(opcode) && accumulators-- > 0;
+        accumulates_ |= output.may_be_direct = jit::can_accumulate(opcode) && accumulators-- > 0;
       }
       outputs_.push_back(output);
       continue;
@@ -117,34 +117,34 @@ std::vector<int> Chain::writes(bool likely) const {
   return registers;
 }
 
-int Chain::stitched() const {
+int Chain::compiled_loops() const {
   int count = 0;
   for (const Variant* variant = variants_; variant; variant = variant->next) count += bool(variant->function);
   return count;
 }
 
-stitching::Loop Chain::loop_for(const Case& tile) const {
+jit::Loop Chain::loop_for(const Case& tile) const {
   const int first_output = int(inputs_.size()), first_prefetched = first_output + int(outputs_.size());
   const int mask = first_prefetched + int(prefetched_.size());
   const auto is_direct = [&](int port) { return tile.direct >> port & 1; };
-  stitching::Loop loop;
+  jit::Loop loop;
   loop.steps_down = tile.steps_down;
   loop.has_mask_registers = make_target_()->has_mask_registers();
   loop.ports.resize(mask + 1);
   std::map<int, int> nodes;  // by register
-  for (const auto& [reg, bits] : constants_) nodes[reg] = stitching::constant(loop, bits);
+  for (const auto& [reg, bits] : constants_) nodes[reg] = jit::constant(loop, bits);
   // An input joins the loop where it is first needed, which keeps it out of the registers until then.
   const auto node_of = [&](int reg) {
     if (const auto found = nodes.find(reg); found != nodes.end()) return found->second;
     int port = 0;
     while (inputs_[port].reg != reg) ++port;
     const bool streams = loop.ports[port].streams = !(tile.still >> port & 1);
-    const int node = stitching::input(loop, port, streams);
+    const int node = jit::input(loop, port, streams);
     if (is_direct(port)) loop.ports[port].format = inputs_[port].format;
     const bool are_bytes = is_direct(port) && inputs_[port].load->opcode->result == Type::kBool;
-    return nodes[reg] = are_bytes ? stitching::mask_of_bytes(loop, node) : node;
+    return nodes[reg] = are_bytes ? jit::mask_of_bytes(loop, node) : node;
   };
-  const int own_lanes = accumulates_ && !tile.steps_down ? stitching::input(loop, mask, true) : 0;
+  const int own_lanes = accumulates_ && !tile.steps_down ? jit::input(loop, mask, true) : 0;
   // An input may lie in a tensor that is overwritten, so such stores come last.
   std::vector<std::pair<int, int>> last;
   std::vector<bool> is_done(outputs_.size());
@@ -156,16 +156,16 @@ stitching::Loop Chain::loop_for(const Case& tile) const {
       const int value = node_of(output.value);
       if (is_direct(port)) loop.ports[port].format = output.format;
       if (is_direct(port) && output.sink.opcode->kind == Kind::kReduce) {
-        stitching::accumulate(loop, *output.sink.opcode, port, value, own_lanes);
+        jit::accumulate(loop, *output.sink.opcode, port, value, own_lanes);
       } else if (is_direct(port) && output.overwrites) {
-        last.push_back({port, stitching::detached(loop, value)});
+        last.push_back({port, jit::detached(loop, value)});
       } else {
-        stitching::store(loop, port, value);
+        jit::store(loop, port, value);
       }
     }
   };
   for (const Instruction& in : members_) {
-    const stitching::Recipe recipe = stitching::recipe_for(*in.opcode);
+    const jit::Recipe recipe = jit::recipe_for(*in.opcode);
     if (!recipe) continue;
     int operands[kMaxSources];
     for (int k = 0; k < in.opcode->source_count(); ++k) operands[k] = node_of(in.sources[k]);
@@ -173,7 +173,7 @@ stitching::Loop Chain::loop_for(const Case& tile) const {
     put_out(in.result);
   }
   put_out(-1);
-  for (const auto& [port, value] : last) stitching::store(loop, port, value);
+  for (const auto& [port, value] : last) jit::store(loop, port, value);
   for (int port = first_prefetched; port < mask; ++port) {
     const Format format = prefetched_[port - first_prefetched].format;
     if (is_direct(port)) loop.ports[port] = {format, true, false, -1, format == Format::kLane ? 2 : 1};
@@ -181,8 +181,8 @@ stitching::Loop Chain::loop_for(const Case& tile) const {
   return loop;
 }
 
-// Without a lock, which a fork could leave shut. Two threads may stitch the same, and the later drops its own.
-const stitching::Function* Chain::function_for(const Case& tile) const {
+// Without a lock, which a fork could leave shut. Two threads may compile the same, and the later drops its own.
+const jit::Function* Chain::function_for(const Case& tile) const {
   std::unique_ptr<Variant> made;
   for (const Variant* first = variants_.load(std::memory_order_acquire);;) {
     int count = 0;
@@ -214,7 +214,7 @@ class Chain::Visit {
     if (!streams_ || (!descends_ && tile_.rows > kFoldedRows)) return run_plainly();
     for (const Output& output : chain_.outputs_) open(output);
     for (const Prefetched& prefetched : chain_.prefetched_) open(prefetched);
-    const stitching::Function* function = chain_.function_for(case_);
+    const jit::Function* function = chain_.function_for(case_);
     if (!function) return run_plainly();
     case_.steps_down ? run_down(*function) : run_along(*function);
     for_each_output([&](int port, const Output& output) {
@@ -293,7 +293,7 @@ class Chain::Visit {
     frame_.tile = tile_;
   }
 
-  void run_along(const stitching::Function& function) {
+  void run_along(const jit::Function& function) {
     static constexpr auto kLastLanes = [] {
       std::array<int32_t, 2 * kBlock> mask{};
       for (int lane = kBlock; lane < 2 * kBlock; ++lane) mask[lane] = -1;
@@ -313,7 +313,7 @@ class Chain::Visit {
   }
 
   // The loop's rows are then the tile's blocks of columns.
-  void run_down(const stitching::Function& function) {
+  void run_down(const jit::Function& function) {
     for (int64_t row = 0; row < tile_.rows; row += kFoldedRows) {
       const int64_t steps = call_.steps[1] = std::min<int64_t>(kFoldedRows, tile_.rows - row);
       const auto run_blocks = [&](int64_t column, int64_t blocks) {
@@ -336,8 +336,8 @@ class Chain::Visit {
   bool accumulates_, streams_ = false, descends_ = false, are_rows_apart_ = false;
   Case case_;
   int count_ = 0;
-  Stream ports_[stitching::kMaxPorts];
-  stitching::Call call_;
+  Stream ports_[jit::kMaxPorts];
+  jit::Call call_;
 };
 
 Instruction Chain::instruction() const {

@@ -1,11 +1,11 @@
-// A run of a sweep's instructions as one loop of stitched machine code, which keeps their values in registers.
+// A run of a sweep's instructions as one loop of machine code, which keeps their values in registers.
 //
-// The code depends on how a tile lies in memory, so it is stitched when such a tile first comes.
+// The code depends on how a tile lies in memory, so the JIT compiles it when such a tile first comes.
 #pragma once
 
 #include <atomic>
 
-#include "stitching/function.h"
+#include "jit/function.h"
 #include "vm/program.h"
 
 namespace dvm {
@@ -20,11 +20,11 @@ class Chain {
 
   // `members` are of those three kinds, and other instructions read the `results`. It adds registers to the program.
   Chain(Program& program, std::vector<Instruction> members, const std::vector<int>& results,
-        stitching::MakeTarget make_target);
+        jit::MakeTarget make_target);
   Chain(const Chain&) = delete;
   ~Chain();
 
-  bool fits() const { return inputs_.size() + outputs_.size() + kMaxPrefetched < stitching::kMaxPorts; }
+  bool fits() const { return inputs_.size() + outputs_.size() + kMaxPrefetched < jit::kMaxPorts; }
   bool is_busy() const;  // with arithmetic, so that it can fetch ahead for free
   void prefetch(const Program& program, int access);
   Instruction instruction() const;
@@ -33,26 +33,26 @@ class Chain {
   std::vector<int> reads() const;
   // The registers that it is likely to fill, and those that only an awkward tile needs.
   std::vector<int> writes(bool likely) const;
-  int stitched() const;  // how many loops
+  int compiled_loops() const;
 
  private:
   struct Input {
     int reg;
     const Instruction* load;  // null if the register is filled before
-    stitching::Format format;
+    jit::Format format;
   };
 
   // If the loop cannot do what a sink does, it fills `reg`, and the sink then takes that.
   struct Output {
     int value, reg;
     Instruction sink;  // none for a result
-    stitching::Format format;
+    jit::Format format;
     bool may_be_direct, overwrites;
   };
 
   struct Prefetched {
     int access;
-    stitching::Format format;
+    jit::Format format;
   };
 
   // With a bit for each port. A direct one points into its tensor, or takes running results.
@@ -66,14 +66,14 @@ class Chain {
 
   struct Variant {
     Case suits;
-    stitching::Function function;
+    jit::Function function;
     const Variant* next;
   };
 
   class Visit;
 
-  stitching::Loop loop_for(const Case& tile) const;
-  const stitching::Function* function_for(const Case& tile) const;
+  jit::Loop loop_for(const Case& tile) const;
+  const jit::Function* function_for(const Case& tile) const;
 
   const std::vector<Instruction> members_;
   // The ports are numbered in this order, and the mask of a row's last block follows them.
@@ -82,7 +82,7 @@ class Chain {
   std::vector<Prefetched> prefetched_;
   std::vector<std::pair<int, uint32_t>> constants_;  // registers, and their bits
   bool accumulates_ = false;
-  const stitching::MakeTarget make_target_;
+  const jit::MakeTarget make_target_;
   mutable std::atomic<const Variant*> variants_{nullptr};
 };
 

@@ -68,17 +68,17 @@ Failure execute(const Program& program, const Tiling& tiling, void* const* tenso
   return finish(launch);
 }
 
-double work_of(const std::vector<Ready>& stack) {
+double work_of(const std::vector<Ready>& all) {
   double work = 0;
-  for (const Ready& ready : stack) work += ready.tiling->work + kWorkOfStarting;
+  for (const Ready& ready : all) work += ready.tiling->work + kWorkOfStarting;
   return work;
 }
 
-std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& execution) {
+std::vector<Failure> execute(const std::vector<Ready>& all, const Execution& execution) {
   std::deque<Launch> launches;
   std::vector<int64_t> ends;  // of each one's tasks
   int64_t tasks = 0;
-  for (const auto& [program, tiling, tensors, scalars, own] : stack) {
+  for (const auto& [program, tiling, tensors, scalars, own] : all) {
     Launch& launch = launches.emplace_back(*program, *tiling, tensors.data(), scalars.data(), own);
     if (launch.staged) {
       run_in_stages(launch);
@@ -89,7 +89,7 @@ std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& e
     }
     ends.push_back(tasks);
   }
-  const int64_t threads = threads_for(execution, work_of(stack) / kWorkPerThread);
+  const int64_t threads = threads_for(execution, work_of(all) / kWorkPerThread);
   share_out(execution, threads, tasks, [&](Shares::Queue& queue) {
     std::optional<Worker> worker;
     for (int64_t task, first = 0, end = 0; queue.take(task);) {

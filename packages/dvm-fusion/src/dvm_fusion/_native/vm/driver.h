@@ -30,9 +30,9 @@ struct Ready {
   Execution execution;
 };
 
-double work_of(const std::vector<Ready>& stack);
+double work_of(const std::vector<Ready>& launches);
 
 // Independent launches as one, whose threads share out the tasks of all. Returns how each has ended.
-std::vector<Failure> execute(const std::vector<Ready>& stack, const Execution& execution);
+std::vector<Failure> execute(const std::vector<Ready>& launches, const Execution& execution);
 
 }  // namespace dvm

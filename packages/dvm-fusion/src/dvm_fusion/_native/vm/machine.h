@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "simd/inline.h"
+
 namespace dvm {
 
 constexpr int kBlock = 32;      // handlers step by this many lanes on every instruction set
@@ -72,7 +74,7 @@ struct Opcode {
   DType dtype;  // of the tensor that is loaded or stored
   Reducer reducer;
 
-  int source_count() const {
+  DVM_INLINE int source_count() const {
     int count = 0;
     while (count < kMaxSources && sources[count] != Type::kNone) ++count;
     return count;
@@ -180,7 +182,8 @@ inline T* claim_home(Register& r) {
 
 }  // namespace
 
-struct Microkernels;
+struct GemmKernels;
+struct OpKernels;
 
 #define DVM_DECLARE_INSTRUCTION_SET(name) \
   namespace name {                        \
@@ -189,7 +192,8 @@ struct Microkernels;
   void add_random(OpcodeTable&);          \
   void add_reductions(OpcodeTable&);      \
   void add_scans(OpcodeTable&);           \
-  extern const Microkernels microkernels; \
+  extern const GemmKernels gemm_kernels;  \
+  extern const OpKernels op_kernels;      \
   }
 DVM_DECLARE_INSTRUCTION_SET(baseline)
 DVM_DECLARE_INSTRUCTION_SET(avx2)

@@ -4,10 +4,6 @@
 
 #include "vm/schedule.h"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 namespace dvm {
 namespace {
 
@@ -229,47 +225,5 @@ Program decode(const InstructionSet& set, const int64_t* words, size_t count, Us
 
 const char* dtype_name(DType dtype) { return kDTypeFacts[int(dtype)].name; }
 int dtype_bytes(DType dtype) { return kDTypeFacts[int(dtype)].bytes; }
-
-#if defined(__x86_64__)
-// Before version 19, Clang's __builtin_cpu_supports does not know it.
-static bool has_f16c() {
-  unsigned a, b, c, d;
-  return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-}
-#endif
-
-const std::vector<InstructionSet>& instruction_sets() {
-  static const auto& sets = *[] {
-    auto* found = new std::vector<InstructionSet>;  // never freed: kernels may outlive static destructors
-#define DVM_OFFER(isa, name, make_target)                                                                             \
-  found->push_back({name, &isa::microkernels, false, make_target, {}});                                               \
-  for (const auto add : {isa::add_arithmetic, isa::add_memory, isa::add_random, isa::add_reductions, isa::add_scans}) \
-    add(found->back().table);
-#if defined(__x86_64__)
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
-    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      DVM_OFFER(avx512, "avx512", stitching::make_avx512)
-      found->back().multiplies_pairs = __builtin_cpu_supports("avx512bf16");
-    }
-    if (has_avx2) {
-      DVM_OFFER(avx2, "avx2", stitching::make_avx2)
-    }
-#endif
-#if defined(__aarch64__)
-    DVM_OFFER(baseline, "neon", stitching::make_neon)  // every aarch64 processor has it
-#else
-    DVM_OFFER(baseline, "baseline", nullptr)
-#endif
-    return found;
-  }();
-  return sets;
-}
-
-const InstructionSet& instruction_set_named(const std::string& name) {
-  for (const InstructionSet& set : instruction_sets())
-    if (set.name == name) return set;
-  throw Error{Error::kValueError, "this processor has no instruction set '" + name + "'"};
-}
 
 }  // namespace dvm

@@ -5,25 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "stitching/target.h"
-#include "vm/machine.h"
+#include "vm/errors.h"
+#include "vm/processor.h"
 
 namespace dvm {
 
 constexpr int kMaxAxes = 12;
-
-// Becomes the Python exception of the same name.
-struct Error {
-  enum Class { kValueError, kTypeError } type;
-  std::string message;
-};
-
-struct OutOfMemory {
-  std::string message;
-};
-
-// Thrown out of a launch that the user has stopped.
-struct Interrupted {};
 
 // Where a register or an access lives: once per launch, once per parallel point, or once per element.
 enum class Scope : int8_t { kUniform, kRow, kSweep };
@@ -97,20 +84,8 @@ const char* dtype_name(DType dtype);
 int dtype_bytes(DType dtype);
 inline int type_bytes(Type type) { return type == Type::kDouble || type == Type::kLong ? 8 : 4; }
 
-struct InstructionSet {
-  const char* name;
-  const Microkernels* microkernels;
-  bool multiplies_pairs;              // of bfloat16
-  stitching::MakeTarget make_target;  // null if it has no stencils
-  OpcodeTable table;
-};
+enum class Use { kJit, kPlain, kWithLibrary };
 
-enum class Use { kStitched, kPlain, kWithLibrary };
-
-Program decode(const InstructionSet& set, const int64_t* words, size_t count, Use use = Use::kStitched);
-
-// Those that this processor runs, best first. All number their opcodes alike.
-const std::vector<InstructionSet>& instruction_sets();
-const InstructionSet& instruction_set_named(const std::string& name);
+Program decode(const InstructionSet& set, const int64_t* words, size_t count, Use use = Use::kJit);
 
 }  // namespace dvm

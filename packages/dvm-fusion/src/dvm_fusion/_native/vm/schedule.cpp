@@ -26,7 +26,7 @@ bool fills_register(const Instruction& in) {
 // An instruction that cannot join the open chain goes before it, or ends it if it needs one of its results.
 class Chainer {
  public:
-  Chainer(Program& program, const Section& sweep, stitching::MakeTarget make_target)
+  Chainer(Program& program, const Section& sweep, jit::MakeTarget make_target)
       : program_(program), sweep_(sweep.instructions), make_target_(make_target) {
     for (const Instruction& in : sweep_)
       for (int k = 0; k < in.opcode->source_count(); ++k) ++readers_[in.sources[k]];
@@ -90,7 +90,7 @@ class Chainer {
 
   Program& program_;
   const std::vector<Instruction>& sweep_;
-  const stitching::MakeTarget make_target_;
+  const jit::MakeTarget make_target_;
   std::vector<Step> steps_;
   std::vector<Instruction> members_;
   size_t ports_ = 0;
@@ -160,12 +160,12 @@ void assign_prefetches(const Program& program, std::vector<std::vector<Step>>& s
 
 }  // namespace
 
-void schedule(Program& program, stitching::MakeTarget make_target, bool shares_buffers) {
-  const bool stitches = make_target && stitching::has_executable_memory();
+void schedule(Program& program, jit::MakeTarget make_target, bool shares_buffers) {
+  const bool uses_jit = make_target && jit::has_executable_memory();
   std::vector<std::vector<Step>> sweeps;
   for (Section& sweep : program.sweeps) {
     std::vector<Step>& steps = sweeps.emplace_back();
-    if (stitches) {
+    if (uses_jit) {
       steps = Chainer(program, sweep, make_target).run();
     } else {
       for (const Instruction& in : sweep.instructions) steps.push_back({in});

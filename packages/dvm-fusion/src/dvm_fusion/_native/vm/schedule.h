@@ -6,6 +6,6 @@
 namespace dvm {
 
 // A null target leaves each instruction by itself. Compiled code may need any register at any time, and so no sharing.
-void schedule(Program& program, stitching::MakeTarget make_target, bool shares_buffers);
+void schedule(Program& program, jit::MakeTarget make_target, bool shares_buffers);
 
 }  // namespace dvm

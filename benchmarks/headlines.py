@@ -1,0 +1,93 @@
+"""The README's table of figures, from the tables of docs/performance.md. `make bench` writes both."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
+MEAN = "geometric mean"
+
+
+def place_pattern(place):
+    return rf"(?s)(<!-- {place} -->\n)(.*?)(<!-- end -->)"
+
+
+def fill(page, place, text):
+    filled, found = re.subn(
+        place_pattern(place), lambda match: f"{match[1]}{text}\n{match[3]}", page.read_text()
+    )
+    assert found == 1, f"{page.name} has no place for {place!r}"
+    page.write_text(filled)
+
+
+def section(place):
+    return re.search(place_pattern(place), PAGE.read_text())[2]
+
+
+def figure(place, row, column):
+    """The number in that row and column, in whichever of the place's tables has them."""
+    for text in section(place).split("\n\n"):
+        header, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in text.splitlines())
+        for cells in rows:
+            if cells[0] == row and column in header:
+                return float(cells[header.index(column)].removesuffix("x"))
+    raise KeyError(f"{place} has no figure for {row!r} and {column!r}")
+
+
+def figures_of(backend):
+    """For each row of the README: its title, its rival, the place that it follows from, and its text."""
+    name = f"`{backend}`"
+    against_inductor = f"{name} against Inductor"
+
+    def models(place):
+        return f"{figure(place, MEAN, name):.2f}x, frozen {figure(place, MEAN, f'{name}, frozen'):.2f}x"
+
+    stock = "; ".join(f"{figure('peers', MEAN, rival):.2f}x" for rival in ("Inductor", "eager"))
+    tokens = ", ".join(
+        f"{figure('decode', f'{dtype}, {name}', 'llama.cpp'):.1f}x" for dtype in ("float32", "int8")
+    )
+    traced, saved = (
+        figure("restart", f"{name}, {way}", "From the loaded model")
+        for way in ("tracing", "from a saved file")
+    )
+    kernels = ", ".join(f"{figure(backend, MEAN, size):.1f}x" for size in ("small", "medium", "large"))
+    return [
+        ("Whole models, ten cases", "the faster of OpenVINO and ONNX Runtime", "peers", models("peers")),
+        ("", "stock Inductor; eager", "peers", stock * (backend == "dvm")),
+        ("The same in bfloat16", "OpenVINO", "peers-bfloat16", models("peers-bfloat16")),
+        ("A token of SmolLM2-135M: float32, int8", "llama.cpp", "decode", tokens),
+        ("Its first token from a saved file", "tracing", "restart", f"{traced / saved:.0f}x sooner"),
+        (
+            "A step of fine-tuning DistilBERT",
+            "stock Inductor",
+            "finetune",
+            f"{figure('finetune', 'DistilBERT', against_inductor):.2f}x",
+        ),
+        (
+            "First call of a GPT-2",
+            "stock Inductor",
+            "cold",
+            f"{figure('cold', name, 'Sooner than Inductor'):.1f}x sooner",
+        ),
+        (
+            "Random chains of cheap ops",
+            "stock Inductor",
+            "chains",
+            f"{figure('chains', MEAN, against_inductor):.2f}x",
+        ),
+        ("Kernels: small, medium, large", "stock Inductor", backend, kernels),
+    ]
+
+
+def headlines():
+    lines = ["| | Against | `dvm` | `inductor_npu` | Processor |", "|---|---|---|---|---|"]
+    for (title, rival, place, ours), (*_, theirs) in zip(
+        figures_of("dvm"), figures_of("inductor_npu"), strict=True
+    ):
+        processor = re.search(r"Measured on (.*) with (.*)\.", section(place)).expand(r"\1, \2")
+        lines.append(f"| {title} | {rival} | {ours} | {theirs} | {processor} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    fill(README, "headlines", headlines())

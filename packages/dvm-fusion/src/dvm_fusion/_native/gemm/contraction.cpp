@@ -1,0 +1,60 @@
+#include "gemm/contraction.h"
+
+namespace dvm {
+
+Tensor::Tensor(const Operand& operand, DType dtype)
+    : data(operand.data), dtype(dtype), is_given(true), rank(operand.layout.rank) {
+  if (rank > kMostDimensions) refuse_request("an operand has too many dimensions");
+  span_of(operand.layout);  // refuses strides that are negative or too large
+  std::copy_n(operand.layout.sizes, rank, sizes), std::copy_n(operand.layout.strides, rank, strides);
+}
+
+bool Tensor::has_layout(const Layout& layout) const {
+  return layout.rank == rank && std::equal(sizes, sizes + rank, layout.sizes) &&
+         std::equal(strides, strides + rank, layout.strides);
+}
+
+void Tensor::expect(std::initializer_list<int64_t> shape, bool broadcasts, const char* step) const {
+  if (!is_given) return;
+  int from_end = int(shape.size());
+  if (rank > from_end) refuse_request(std::string("an operand of ") + step + " has too many dimensions");
+  for (const int64_t expected : shape)
+    if (const int64_t actual = size(from_end--); actual != expected && !(broadcasts && actual == 1))
+      refuse_request(std::string("the shapes of ") + step + " do not fit");
+}
+
+void Request::expect(size_t operand_count, size_t result_count, bool (*is_special)(size_t, DType)) const {
+  if (operands.size() != operand_count || results.size() != result_count || !operands[0].is_given ||
+      (result_count == 1 && !results[0].is_given))
+    refuse_request("a contraction has the wrong number of operands or results");
+  for (const auto* tensors : {&operands, &results}) {
+    for (const Tensor& tensor : *tensors) {
+      const bool is_excused = is_special && tensors == &operands && is_special(&tensor - &operands[0], tensor.dtype);
+      if (tensor.is_given && !is_excused && tensor.dtype != DType::kFloat32 && tensor.dtype != DType::kBFloat16 &&
+          tensor.dtype != DType::kFloat16)
+        throw Error{Error::kTypeError, "a contraction takes float32, bfloat16 or float16"};
+    }
+  }
+}
+
+void Request::expect_packable(DType dtype) const {
+  if (microkernel.operands != DType::kFloat32 && microkernel.operands != dtype)
+    refuse_request(std::string("the micro-kernel '") + microkernel.name + "' cannot take " + dtype_name(dtype));
+}
+
+std::vector<const Microkernel*> microkernels_of(const InstructionSet& set) {
+  std::vector<const Microkernel*> found;
+  for (int64_t n = 0; n < set.gemm_kernels->microkernel_count; ++n) {
+    const Microkernel& row = set.gemm_kernels->microkernels[n];
+    if (!row.feature || processor().features.count(row.feature)) found.push_back(&row);
+  }
+  return found;
+}
+
+const Microkernel& microkernel_named(const InstructionSet& set, const std::string& name) {
+  for (const Microkernel* row : microkernels_of(set))
+    if (row->name == name) return *row;
+  refuse_request("this processor has no micro-kernel '" + name + "'");
+}
+
+}  // namespace dvm

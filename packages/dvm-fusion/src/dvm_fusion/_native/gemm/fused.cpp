@@ -1,0 +1,91 @@
+#include "gemm/fused.h"
+
+namespace dvm {
+
+bool Fused::stores_only(int link) const {
+  for (size_t t = 0; t < links_.size(); ++t)
+    if (program_.tensors[t].written && (links_[t] != link || program_.tensors[t].read)) return false;
+  return true;
+}
+
+// Makes the tiling's swept axis one row long. The tiler merges what axes it can, so it may run through many rows.
+bool Fused::cut_rows(int64_t columns) {
+  Tiling& p = tiling_;
+  const int inner = p.inner_axis;
+  if (program_.scatters || p.across || inner != p.band_axis + 1 || p.sizes[inner] % columns) return false;
+  if (has_reductions()) return p.sizes[inner] == columns && p.chunks == 1;
+  if (program_.sweeps.size() != 1) return false;
+  if (p.sizes[inner] == columns) return true;
+  p.sizes[inner] /= columns, p.sizes[inner + 1] = columns;
+  for (TiledAccess& access : p.accesses)
+    access.strides[inner + 1] = access.strides[inner], access.strides[inner] *= columns;
+  ++p.band_axis, ++p.inner_axis;
+  return true;
+}
+
+// Whether the access touches a tensor that lies as the matrix does, with the nth point at the nth element.
+bool Fused::walks(size_t access, const Dense& matrix) const {
+  const AccessInfo& info = program_.accesses[access];
+  const TiledAccess& tiled = tiling_.accesses[access];
+  int64_t elements = 1;
+  for (int axis = tiling_.inner_axis; axis >= 0; elements *= tiling_.sizes[axis--])
+    if (tiling_.sizes[axis] != 1 && tiled.strides[axis] != elements) return false;
+  return !tiled.offset && !info.clipped && info.scope == Scope::kSweep &&
+         dtype_bytes(program_.tensors[info.tensor].dtype) == matrix.element_bytes;
+}
+
+int Fused::companion(const Dense& matrix) const {
+  for (size_t a = 0; a < program_.accesses.size(); ++a)
+    if (const int t = program_.accesses[a].tensor; t >= 0 && links_[t] < 0 && walks(a, matrix)) return t;
+  return -1;
+}
+
+int64_t Fused::points() const {
+  int64_t count = 1;
+  for (int axis = 0; axis <= tiling_.band_axis; ++axis) count *= tiling_.sizes[axis];
+  return count;
+}
+
+bool Fused::split_into_rows(const Dense& matrix) {
+  const Tiling& p = tiling_;
+  if (has_reductions() || program_.scatters || !points() || !matrix.rows || points() % matrix.rows) return false;
+  const int64_t per_row = points() / matrix.rows, piece = matrix.columns / per_row;
+  for (size_t a = 0; a < program_.accesses.size(); ++a) {
+    if (!program_.accesses[a].stored) continue;
+    const TiledAccess& store = p.accesses[a];
+    int64_t elements = piece;
+    for (int axis = p.band_axis; axis >= 0; elements *= p.sizes[axis--])
+      if (p.sizes[axis] != 1 && store.strides[axis] != elements) return false;
+    const int64_t last = store.offset + (p.sizes[p.inner_axis] - 1) * store.strides[p.inner_axis];
+    if (program_.accesses[a].scope != Scope::kSweep || std::min(store.offset, last) < 0 ||
+        std::max(store.offset, last) >= piece || piece * per_row != matrix.columns)
+      return false;
+  }
+  points_per_row_ = per_row;
+  return is_split_ = true;
+}
+
+bool Fused::split_into_blocks(const Dense& matrix, const std::vector<int>& links) {
+  if (!matrix.rows || !matrix.columns || !cut_rows(matrix.columns) || matrix.rows != points()) return false;
+  for (size_t a = 0; a < program_.accesses.size(); ++a) {
+    const int t = program_.accesses[a].tensor;
+    if (t >= 0 && std::count(links.begin(), links.end(), links_[t]) && !walks(a, matrix)) return false;
+  }
+  return is_split_ = true;
+}
+
+void Fused::begin(Ready ready) {
+  ready_ = std::move(ready);
+  launch_.emplace(program_, tiling_, ready_.tensors.data(), ready_.scalars.data(), ready_.execution);
+}
+
+void Fused::run_on(std::initializer_list<void*> own, int64_t points) {
+  thread_local std::vector<void*> tensors;
+  tensors = ready_.tensors;
+  std::copy(own.begin(), own.end(), tensors.begin());
+  Launch launch(program_, tiling_, tensors.data(), ready_.scalars.data(), ready_.execution);
+  Worker(launch).run_block(0, 0, 1, points);
+  if (launch.failed) launch_->fail(launch.failure);
+}
+
+}  // namespace dvm

@@ -1,0 +1,195 @@
+// One task of a GEMM. A packed KC x NC block of B stays in L2 while the rows of A go past it, MC at a time.
+#include "gemm/kernels/im2col.h"
+
+namespace dvm {
+namespace {
+
+constexpr int64_t kPackedAPitch = kChunkWords + 16;  // not a power of two, or the rows would share cache sets
+constexpr int64_t kPrefetchingRows = 192;            // the next block of B is prefetched during so many last rows
+
+template <class Row>
+class BlockedGemm {
+ public:
+  BlockedGemm(const GemmTask& task, const GemmTask* next, GemmThread& thread)
+      : task_(task), next_(next), thread_(thread) {
+    Allocator scratch{thread.scratch};
+    packed_b_ = scratch.take(1, kPackedWords).data;
+    packed_a_ = scratch.take(kMostMC, kPackedAPitch);
+    spare_ = scratch.take(kMostNR, kPackedAPitch).data;
+    bias_ = scratch.take(kMostMC, padded(task.columns) + 16);
+    staged_ = scratch.take(0, bias_.pitch);
+  }
+  static_assert(kPackedWords + (kMostMC + kMostNR) * kPackedAPitch + kMostMC * (kMostNC + 16) + kStagedWords +
+                    kPrologueWords <=
+                kGemmScratch);
+
+  void run() {
+    int64_t first_k = 0;
+    do multiply_block(first_k, least(task_.kc, task_.k - first_k));
+    while ((first_k += task_.kc) < task_.k);
+  }
+
+ private:
+  static int64_t words(int64_t k) { return pieces(k, Row::kKR); }
+
+  Matrix block_of(const GemmOperand& operand, int64_t row, int64_t first_k, int64_t rows, int64_t k) {
+    return operand.form == GemmOperand::kPrologue ? thread_.run_prologue(row, first_k, rows, k)
+                                                  : operand.matrix.from(row, first_k);
+  }
+
+  void pack_panel(Rows panel, int64_t column, int64_t first_k, int64_t width, int64_t k) {
+    const GemmOperand& b = task_.b;
+    if (b.form == GemmOperand::kFilters) return pack_filters<Row>(panel, b, column, first_k, width, k, spare_);
+    clear_padding(panel, width, words(k));
+    for (int64_t done = 0; done < k; done += task_.k_chunk) {
+      const int64_t count = least(task_.k_chunk, k - done);
+      const Rows to = panel.from(words(done), 0);
+      if (b.form != GemmOperand::kIm2col) {
+        Row::pack_b(to, block_of(b, column, first_k + done, width, count), width, count);
+      } else if (b.matrix.is_float()) {
+        im2col(matrix_of(to).transposed(), b, column, first_k + done, width, count);
+      } else {
+        const Matrix gathered{spare_, b.matrix.dtype, 1, kNR};
+        im2col(gathered, b, column, first_k + done, width, count);
+        Row::pack_b(to, gathered, width, count);
+      }
+    }
+  }
+
+  static PackedB packed_in_advance(const GemmTask& task, int64_t first_k) {
+    const Matrix& b = task.b.matrix;
+    return {{b.floats() + task.column / kNR * b.row_stride + words(first_k) * kNR, kNR}, b.row_stride};
+  }
+
+  PackedB pack_b(int64_t first_k, int64_t k) {
+    if (task_.b.form == GemmOperand::kPacked) return packed_in_advance(task_, first_k);
+    const int64_t width = padded(pieces(task_.columns, pieces(task_.columns, kNR)));
+    const PackedB panels{{packed_b_, width}, width * words(k)};
+    if (is_in_scratch(task_, first_k)) return panels;
+    Rows panel = panels.first;
+    for (int64_t c = 0; c < task_.columns; c += width, panel.data += panels.distance)
+      pack_panel(panel, task_.column + c, first_k, least(width, task_.columns - c), k);
+    const Matrix& b = task_.b.matrix;
+    thread_.packed = {b.data, b.row_stride, b.column_stride, task_.column, task_.columns, first_k, task_.k};
+    return panels;
+  }
+
+  // Whether an earlier task has left this block of B packed.
+  bool is_in_scratch(const GemmTask& task, int64_t first_k) const {
+    const auto& held = thread_.packed;
+    const Matrix& b = task.b.matrix;
+    return held.data == b.data && held.row_stride == b.row_stride && held.column_stride == b.column_stride &&
+           held.column == task.column && held.columns == task.columns && held.first_k == first_k && held.k == task.k;
+  }
+
+  void prefetch_b(const GemmTask* task, int64_t first_k, int64_t turns) {
+    Prefetcher& ahead = prefetchers_.later;
+    ahead.clear();
+    if (!task || is_in_scratch(*task, first_k)) return;
+    const int64_t k = least(task->kc, task->k - first_k);
+    if (task->b.form == GemmOperand::kPacked) {
+      const PackedB panels = packed_in_advance(*task, first_k);
+      const bool is_current = !first_k && k == task->k && panels.first.data == packed_in_advance(task_, 0).first.data;
+      if (!is_current)
+        ahead.add(matrix_of({panels.first.data, panels.distance}), pieces(task->columns, kNR), words(k) * kNR);
+    } else if (task->b.form == GemmOperand::kStrided || task->b.form == GemmOperand::kFilters) {
+      ahead.add(task->b.matrix.from(task->column, first_k), task->columns, k);
+    }
+    ahead.pace(turns);
+  }
+
+  void prefetch_a(const GemmTask& task, int64_t first_row, int64_t first_k) {
+    const int64_t row = task.row + first_row, rows = least(kMC, task.rows - first_row);
+    const int64_t k = least(task.kc, task.k - first_k);
+    if (task.a.form == GemmOperand::kStrided) prefetchers_.soon.add(task.a.matrix.from(row, first_k), rows, k);
+    if (task.a.form == GemmOperand::kIm2col) prefetch_windows(prefetchers_.soon, task.a, row, first_k, rows, k);
+  }
+
+  // It copies only what the micro-kernel cannot read in place.
+  PackedA pack_a(int64_t row, int64_t first_k, int64_t rows, int64_t k) {
+    const GemmOperand& a = task_.a;
+    Matrix from{spare_, a.matrix.dtype, kPackedAPitch * Row::kKR, 1};
+    if (a.form == GemmOperand::kIm2col) {
+      if (find_indirect_runs<Row>(runs_, a, row, first_k, rows, k)) return {{}, runs_};
+      im2col(from, a, row, first_k, rows, k);
+    } else {
+      from = block_of(a, row, first_k, rows, k);
+    }
+    if (Row::is_packed_a(from, k)) return {{from.floats(), from.row_stride / Row::kKR}};
+    Row::pack_a(packed_a_, from, rows, k);
+    return {packed_a_};
+  }
+
+  Rows bias_at(int64_t row, int64_t rows) {
+    const Matrix bias = task_.bias.from(row, task_.column);
+    if (!bias.data || (bias.has_float_rows() && lanes_ == task_.columns)) return rows_of(bias);
+    read(bias_, bias, bias.row_stride ? rows : 1, task_.columns);
+    return {bias_.data, bias.row_stride ? bias_.pitch : 0};
+  }
+
+  void scale(Rows sums, Rows bias, int64_t rows) const {
+    for (int64_t r = 0; r < rows; ++r)
+      for (int64_t c = 0; c < task_.columns; ++c)
+        sums[r][c] = bias.data ? task_.alpha * sums[r][c] + task_.beta * bias[r][c] : task_.alpha * sums[r][c];
+  }
+
+  // Adds one KC block's products to all of the task's sums. After the last block, it stores them and runs the epilogue.
+  void multiply_block(int64_t first_k, int64_t k) {
+    const PackedB b = pack_b(first_k, k);
+    const bool is_last = first_k + k == task_.k, in_place = task_.sums_in_place();
+    const GemmTask* const following = is_last ? next_ : &task_;
+    const int64_t following_k = is_last ? 0 : first_k + k, mr = mr_for(b.width() / kWidth);
+    prefetchers_.words_per_turn = task_.rows <= 64 ? 16 : 32;  // many lines at once would have to queue
+    const int64_t turns = pieces(task_.columns, b.width()) * pieces(words(k), prefetchers_.words_per_turn);
+    const int64_t prefetching_row = most(task_.rows - kPrefetchingRows, 0) / kMC * kMC;
+    for (int64_t r = 0, finished = 0, rows; r < task_.rows; r += rows) {
+      // A last row or two by themselves would keep the multipliers waiting.
+      rows = task_.rows - r <= kMostMC ? task_.rows - r : kMC;
+      const int64_t row = task_.row + r, end = r + rows;
+      const Matrix out = task_.out.from(row, task_.column);
+      const Rows sums = in_place ? rows_of(out) : staged_.from(k < task_.k ? r : 0, 0);
+      if (r == prefetching_row) prefetch_b(following, following_k, turns * pieces(task_.rows - r, mr));
+      prefetchers_.soon.clear();
+      if (is_last && !in_place) prefetchers_.soon.add(out, rows, task_.columns, true);
+      if (is_last) prefetchers_.soon.add(thread_.epilogue_operand.from(row, task_.column), rows, task_.columns);
+      if (end < task_.rows) prefetch_a(task_, end, first_k);
+      if (end == task_.rows && following) prefetch_a(*following, 0, following_k);
+      prefetchers_.soon.pace(turns * pieces(rows, mr));
+      int64_t done = 0;
+      do {
+        const int64_t count = least(task_.k_chunk, k - done);
+        const Rows addend = first_k + done ? sums : task_.is_scaled() ? Rows{} : bias_at(row, rows);
+        prefetchers_.fetches_out = !done && (in_place || k < task_.k);
+        macrokernel<Row>(pack_a(row, first_k + done, rows, count), b.from(words(done)), addend, sums, rows, lanes_,
+                         words(count), prefetchers_);
+      } while ((done += task_.k_chunk) < k);
+      if (!is_last) continue;
+      if (task_.is_scaled()) scale(sums, bias_at(row, rows), rows);
+      if (!in_place) write(out, sums, rows, task_.columns);
+      if (end < task_.rows && end - finished < thread_.rows_per_epilogue) continue;
+      thread_.run_epilogue(task_.row + finished, task_.column, end - finished, task_.columns);
+      finished = end;
+    }
+  }
+
+  const GemmTask& task_;
+  const GemmTask* const next_;
+  GemmThread& thread_;
+  float *packed_b_, *spare_;
+  Rows packed_a_, bias_;  // for those that cannot be read in place
+  Rows staged_;           // for sums that cannot be made in place
+  IndirectRun runs_[kMostIndirectRuns];
+  Prefetchers prefetchers_;
+  const int64_t lanes_ = task_.sums_in_place() ? task_.columns : padded(task_.columns);  // the columns to compute
+};
+
+void gemm(const GemmTask& task, const GemmTask* next, GemmThread& thread) {
+  Microkernels::with_row(*task.microkernel, [&](auto row) { BlockedGemm<decltype(row)>(task, next, thread).run(); });
+}
+
+}  // namespace
+
+const GemmKernels DVM_ISA::gemm_kernels{kWidth, Microkernels::kRecords,
+                                        sizeof Microkernels::kRecords / sizeof(Microkernel), gemm, gemv};
+
+}  // namespace dvm

@@ -1,0 +1,100 @@
+// The interface between the GEMM driver and the kernels of each instruction set. A task is what one thread computes
+// at a time. The order of its sums follows from the whole step's shapes and strides, so it does not matter which
+// thread computes an element.
+#pragma once
+
+#include "gemm/matrix.h"
+
+namespace dvm {
+
+// A row of the table in kernels/table.h, as code outside the kernels sees it.
+struct Microkernel {
+  const char* name;
+  const char* feature;  // what the processor needs besides the instruction set, or null
+  DType operands;       // the format that it multiplies; packing converts other dtypes to float32
+  DType accumulator;
+  int64_t mr, nr;  // the rows of A and the columns of B in a register tile of full width
+  int64_t kr;      // the values of K in a 32-bit word, which is the unit of packing
+  int position;    // in the table
+};
+
+// A or B. Both have a column for each value of K, so B is held as its transpose.
+struct GemmOperand {
+  enum Form {
+    kStrided,
+    kPacked,    // in advance, as panels of NR columns; `row_stride` is the words from one panel to the next
+    kIm2col,    // a row for each window of an image; the matrix gives only the first image and its dtype
+    kFilters,   // K runs channel by channel in memory, and packing puts it into the order of the windows
+    kPrologue,  // the prologue computes it, a block at a time
+  } form;
+  Matrix matrix;
+  const Windows* windows = nullptr;
+};
+
+// out = alpha A B' + beta bias, where the bias may be absent. The micro-kernel broadcasts the elements of A, which it
+// reads in place if it can. B is packed, and read as vectors.
+struct GemmTask {
+  const Microkernel* microkernel;
+  GemmOperand a, b;
+  Matrix bias, out;
+  int64_t row, column, rows, columns;  // this task's part of `out`
+  int64_t k;
+  int64_t k_chunk;  // so many products are summed in registers, and then added to the result
+  int64_t kc;       // so many values of K are packed at a time; a multiple of `k_chunk`
+  float alpha, beta;
+
+  DVM_INLINE bool is_scaled() const { return alpha != 1 || beta != 1; }
+  DVM_INLINE bool sums_in_place() const {
+    return out.dtype == microkernel->accumulator && out.column_stride == 1 && !is_scaled();
+  }
+};
+
+// What a thread keeps from one task to the next. Coordinates are those in the task's matrices.
+class GemmThread {
+ public:
+  // Computes a block of the operand whose form is kPrologue, and returns where it is.
+  virtual Matrix run_prologue(int64_t row, int64_t first_k, int64_t rows, int64_t k) = 0;
+  // Is told of each block of the result that is complete.
+  virtual void run_epilogue(int64_t row, int64_t column, int64_t rows, int64_t columns) = 0;
+
+  float* scratch = nullptr;       // kGemmScratch floats
+  int64_t rows_per_epilogue = 0;  // the fewest that are worth a call
+  Matrix epilogue_operand{};      // a tensor that lies like `out` and is worth prefetching; may be absent
+  struct {
+    const void* data;
+    int64_t row_stride, column_stride, column, columns, first_k, k;
+  } packed{};  // the block of B that the scratch memory still holds
+
+ protected:
+  ~GemmThread() = default;
+};
+
+constexpr int64_t kMC = 24;            // rows of A taken at a time: a multiple of every MR, and of a transposed square
+constexpr int64_t kMostMC = 26;        // a last row or two join the rows before them
+constexpr int64_t kMostNR = 64;        // on any instruction set
+constexpr int64_t kMostNC = 1024;      // the columns of a task
+constexpr int64_t kGemvColumns = 3;    // up to so many columns, A is streamed through and nothing is packed
+constexpr int64_t kChunkWords = 1152;  // the most in `k_chunk`
+
+// The parts of a thread's scratch memory, in words.
+constexpr int64_t kPackedWords = 1 << 17;    // a KC x NC block of B
+constexpr int64_t kStagedWords = 1 << 18;    // sums that wait for the next KC block, and cannot wait in `out`
+constexpr int64_t kPrologueWords = 1 << 16;  // a block that the prologue computes; it comes last
+constexpr int64_t kGemmScratch = 10 << 16, kGemvScratch = 50 << 10;
+
+struct GemmKernels {
+  int64_t lanes;                    // the floats in a vector
+  const Microkernel* microkernels;  // the best for a dtype comes first, and the last one takes any
+  int64_t microkernel_count;
+  // `next` is the task that this thread will probably get next, or null.
+  void (*gemm)(const GemmTask& task, const GemmTask* next, GemmThread& thread);
+  void (*gemv)(const GemmTask& task, float* scratch);
+};
+
+#ifdef DVM_ISA
+namespace DVM_ISA {
+void gemv(const GemmTask&, float*);
+}
+#endif
+
+}  // namespace dvm

@@ -1,0 +1,50 @@
+// What convolution and pooling share. An image of one dimension has a single row.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace dvm {
+
+// A tensor's sizes and strides by image, channel, row and column.
+struct Images {
+  DType dtype;
+  int64_t sizes[4], strides[4];
+
+  Images(const Tensor& tensor, int rank);
+
+  int64_t pixels() const { return sizes[2] * sizes[3]; }
+  // The stride from pixel to pixel, if it is the same across the ends of rows.
+  std::optional<int64_t> pixel_stride() const;
+  // A matrix, without data, with a row for each pixel of an image and a column for each channel. Throws if there is
+  // none.
+  Matrix by_pixel() const;
+  std::optional<Dense> dense() const;
+};
+
+// Reads the request's window. Its padding is that before the image; the one after it follows from the result's size.
+Windows windows_of(const Request& request, const Images& in, const Images& out, int64_t height, int64_t width);
+
+// Pooling, or a convolution in narrow groups, cut into tasks.
+class SlidingWindows {
+ public:
+  // `whole` needs only what is particular to its kind.
+  SlidingWindows(const Request& request, const Windows& windows, const Images& in, const Images& out,
+                 const SlidingWindowTask& whole);
+  SlidingWindows(const SlidingWindows&) = delete;
+
+  void run(void* weights, void* bias);
+
+ private:
+  SlidingWindowTask task_at(int64_t number) const;
+
+  const Request& request_;
+  const Windows windows_;
+  const Images in_, out_;
+  SlidingWindowTask whole_;
+  int64_t threads_ = 1, tasks_ = 0, channels_, height_, width_;
+  int64_t counts_[3];  // of tasks through the channels, along a row, and down an image
+  std::optional<Dense> dense_;
+  bool has_epilogue_ = false;
+};
+
+}  // namespace dvm

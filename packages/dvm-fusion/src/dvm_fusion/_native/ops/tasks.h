@@ -1,0 +1,101 @@
+// The interface between attention, pooling and the depthwise convolutions, and their kernels in each instruction set.
+#pragma once
+
+#include "gemm/tasks.h"
+
+namespace dvm {
+
+struct Span {
+  int64_t first, count;
+  DVM_INLINE int64_t end() const { return first + count; }
+};
+
+// What flex attention does to the scores of a task.
+class ScoreMods {
+ public:
+  enum Block { kEmpty = 1, kPartial = 2, kFull = 4 };  // the kinds of block in a block mask
+  // Returns all the kinds of block that these scores touch.
+  virtual int blocks_in(Span queries, Span keys) const = 0;
+  // Changes the scores in place. There is a row of `pitch` scores for each key, and at most kModPoints in all.
+  virtual void apply(float* scores, int64_t pitch, Span queries, Span keys) = 0;
+
+  const bool needs_scaled_scores;
+
+ protected:
+  explicit ScoreMods(bool needs_scaled_scores) : needs_scaled_scores(needs_scaled_scores) {}
+  ~ScoreMods() = default;
+};
+
+// Some queries of one head: out = softmax(keep ? scale q k' + bias : fill) v. Each mask may be absent.
+struct AttentionTask {
+  const Microkernel* microkernel;
+  Matrix q, k, v, bias, keep, out;
+  Matrix log_sums;  // one column; may be absent
+  int64_t first_query, queries, keys, head_size, value_size;
+  float scale, fill;
+  bool is_causal;
+  bool zeroes_hidden_rows;  // a query that sees no key gives zeros, and not NaN
+  ScoreMods* mods;          // may be null; with them, `log_sums` are to base 2, and minus infinity for a hidden row
+  int64_t batch_number, head_number;
+};
+
+constexpr int64_t kKeyBlock = 128;
+constexpr int64_t kModPoints = kKeyBlock * kMostNR, kLongestFlex = 1 << 28;
+
+// One head of queries in the backward of attention. `grad` is the gradient of `out`.
+struct AttentionBackwardTask {
+  Matrix q, k, v, bias, out, log_sums, grad;
+  Matrix grad_q, grad_k, grad_v;  // each may be absent
+  int64_t queries, keys, head_size, value_size;
+  float scale;
+  bool is_causal;
+};
+
+// A tile of a pooling, or of a convolution with narrow groups, for some channels of one image.
+struct SlidingWindowTask {
+  enum Kind { kWeightedSum, kMaximum, kAverage } kind;
+  const Windows* windows;
+  Matrix image;          // gives only the first channel and the dtype
+  int64_t group;         // the input channels, and the output channels, in a group; it divides a vector's lanes
+  Matrix weights, bias;  // a row for each filter position and input channel of a group, and one row
+  int64_t next_position, next_channel;  // the rows of the weights between those
+  Matrix out;                           // a row for each output pixel
+  int64_t top, left, height, width, channels;
+  bool counts_padding;  // in an average
+  float divisor;        // 0: the number of pixels that count
+};
+
+constexpr int64_t kSlidingWindowChannels = 64;  // the most in a task
+
+// Some channels, of all images, in the backward of a depthwise convolution.
+struct DepthwiseBackwardTask {
+  struct Planes {
+    Matrix first;
+    int64_t image_stride, channel_stride;
+    DVM_INLINE Matrix at(int64_t image, int64_t channel) const {
+      return first.moved(image * image_stride + channel * channel_stride);
+    }
+  };
+  const Windows* windows;
+  int64_t images, channels;
+  Planes grad, input, filters;
+  Planes grad_input, grad_filters, grad_bias;  // each may be absent
+};
+
+// Each returns the floats of scratch memory that it needs, and does nothing else if `scratch` is null.
+struct OpKernels {
+  int64_t (*attention)(const AttentionTask& task, const AttentionTask* next, float* scratch);
+  int64_t (*attention_backward)(const AttentionBackwardTask* group, int64_t heads, float* scratch);  // with one k and v
+  int64_t (*sliding_window)(const SlidingWindowTask& task, float* scratch);
+  int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
+};
+
+#ifdef DVM_ISA
+namespace DVM_ISA {
+int64_t attention_backward(const AttentionBackwardTask*, int64_t, float*);
+int64_t sliding_window(const SlidingWindowTask&, float*);
+int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);
+}  // namespace DVM_ISA
+#endif
+
+}  // namespace dvm

@@ -1,0 +1,21 @@
+// Gives the runtime torch's tensors and profiler without linking to torch, so that one build serves many versions.
+#pragma once
+
+#include <optional>
+
+#include "python/threads.h"
+
+namespace dvm {
+
+void connect_to_torch();
+
+// The bytes from a tensor's first element to its last, on any device.
+struct Extent {
+  int64_t device;
+  uintptr_t begin, end;
+};
+
+// Nothing for an object that is no strided tensor, or has no memory.
+std::optional<Extent> extent_of(PyObject* object);
+
+}  // namespace dvm

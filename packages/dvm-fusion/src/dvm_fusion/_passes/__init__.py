@@ -1,0 +1,1 @@
+"""Rewrites of the graph. Each is a function that takes a graph and returns another."""

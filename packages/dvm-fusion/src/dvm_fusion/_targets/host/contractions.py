@@ -1,0 +1,40 @@
+"""Which contractions the host's kernels run, and which are faster in torch's library."""
+
+import torch
+
+from ..._ir import contractions as ir
+from ..._ir.graph import Node, tensors_in
+from ..._ir.primitives import COMPUTE_DTYPE
+from ..._options import Options
+
+
+def needs_our_kernel(matmul: Node) -> bool:
+    """Whether its weights are packed or quantized, which the library cannot read."""
+    return bool(matmul.operation.packing) or matmul.args[1].type.dtype != matmul.type.dtype
+
+
+def is_left_to_library(node: Node, options: Options) -> bool:
+    """Whether this is a matmul whose step calls torch, with the plan's buffer for its result."""
+    if not isinstance(node.operation, ir.Matmul) or needs_our_kernel(node):
+        return False
+    sizes = node.args[0].type.shape[-1], *node.type.shape[-2:]
+    short_k, short_m, short_n = (type(size) is int and size < ir.SHORTEST_MATMUL for size in sizes)
+    return node.type.dtype not in options.matmul_dtypes or short_k or (short_m and short_n)
+
+
+def is_supported(options: Options, node: Node) -> bool:
+    operation, dtype = node.operation, tensors_in(node.type)[0].dtype
+    same = node.args[: 2 if isinstance(operation, ir.GroupedMatmul) else 3]
+    if any(operand and operand.type.dtype != dtype for operand in same):
+        return False
+    if isinstance(operation, ir.Matmul):
+        is_scaled = (operation.alpha, operation.beta) != (1, 1)
+        return dtype in COMPUTE_DTYPE and not (is_scaled and is_left_to_library(node, options))
+    if isinstance(operation, ir.DepthwiseBackward):
+        image, kernel_size = node.args[1].type, node.args[2].type.shape[2:]
+        # The library has a faster kernel for channels-last images and small filters.
+        if image.rank == 4 and image.strides[1] == 1 and all(type(n) is int and n <= 3 for n in kernel_size):
+            return False
+    # Our attention's backward multiplies in float32 alone.
+    is_slower = dtype == torch.bfloat16 and options.multiplies_bfloat16 and options.cpu_matmul is None
+    return dtype in options.matmul_dtypes and not (is_slower and isinstance(operation, ir.AttentionBackward))
