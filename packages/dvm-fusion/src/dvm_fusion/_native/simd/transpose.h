@@ -85,13 +85,16 @@ DVM_INLINE void transpose(T* to, int64_t to_pitch, const T* from, int64_t from_p
 
 constexpr bool is_few(int64_t count) { return count >= 2 && count <= 4; }
 
+// An integer that the compiler knows. std::integral_constant would export its conversion; see inline.h.
+template <int Value>
+struct Known {
+  DVM_INLINE constexpr operator int() const { return Value; }
+};
+
 // The compiler turns a count that it knows into shuffles.
 template <class Run>
 DVM_INLINE void with_known(int64_t few, Run run) {
-  using std::integral_constant;
-  few == 2   ? run(integral_constant<int, 2>{})
-  : few == 3 ? run(integral_constant<int, 3>{})
-             : run(integral_constant<int, 4>{});
+  few == 2 ? run(Known<2>{}) : few == 3 ? run(Known<3>{}) : run(Known<4>{});
 }
 
 // From `few` rows of `length` elements to as many elements at each of `length` places.

@@ -107,7 +107,7 @@ class SlidingWindow {
     };
     const Bits<Floats> first_of_group = lane_numbers<Bits<Floats>>() & -int32_t(group);
     if (group == 1) {
-      in_groups(std::integral_constant<int, 1>{}, [](const float* pixel, int32_t) { return load<Floats>(pixel); });
+      in_groups(Known<1>{}, [](const float* pixel, int32_t) { return load<Floats>(pixel); });
     } else if (group == kWidth) {
       in_groups(kWidth, [](const float* pixel, int32_t n) { return splat<Floats>(pixel[n]); });
     } else {
