@@ -118,7 +118,7 @@ def finetune(args: argparse.Namespace, rank: int) -> dict[str, object]:
         if rank == 0:
             print(f"step {len(losses) - 1:3}  loss {losses[-1]:.4f}  gradient norm {norms[-1]:.4f}")
 
-    # Before compiling, because an op inside a fused kernel is hidden from the checker.
+    # Before compiling, so that each op is checked by itself and not as a part of a graph.
     with online_dispatch.check(args.out / "check", stop_on_failure=True):
         step()
     if args.backend != "eager":
