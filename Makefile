@@ -68,11 +68,12 @@ test-torchao: native
 test-together: native
 	$(RUN) test-together
 
-# `PACKAGE=mstx-patch` tests only that one. The environments hold copies of the packages, so they are made anew.
+# `PACKAGE=mstx-patch` tests only that one, and `ONLY` picks tests as pytest's -k does.
+# The environments hold copies of the packages, so they are made anew.
 ALONE := alone$(if $(PACKAGE),.$(PACKAGE))
 test-alone: $(HATCH)
 	$(HATCH) env remove $(ALONE)
-	$(HATCH) run $(ALONE):test
+	$(HATCH) run $(ALONE):test $(if $(ONLY),-k '$(ONLY)')
 
 test-dist: dist native
 	$(RUN) test-dist
