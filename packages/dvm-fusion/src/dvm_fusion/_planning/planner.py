@@ -137,15 +137,11 @@ class Planner:
 
     def _add_matmul(self, node: ir.Matmul, operands: Sequence[int]) -> int:
         batch = node.shape[:-2]
-        a, b = (
-            self.call(as_matrices, Ref(x), *how)
-            for x, *how in zip(operands, node.swapped, [batch] * 2, strict=True)
-        )
+        a = self.call(as_matrices, Ref(operands[0]), node.swapped[0], batch)
+        b = self.call(as_matrices, Ref(operands[1]), node.swapped[1], batch)
         shape = (product(batch), *node.shape[-2:]) if batch else node.shape
-        result, library = (
-            self.add(Buffer(Layout(node.dtype, shape, contiguous_strides(shape)))),
-            "bmm" if batch else "mm",
-        )
+        result = self.add(Buffer(Layout(node.dtype, shape, contiguous_strides(shape))))
+        library = "bmm" if batch else "mm"
         reason = "" if node.dtype in self._matmul_dtypes else "a library kernel is used"
         origin = Origin(f"aten::{library}" if reason else "dvm::matmul", (library,))
         self.steps.append(
