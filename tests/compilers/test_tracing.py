@@ -245,6 +245,18 @@ MISPREDICTED = {
         lambda x, y: x // y,
         lambda: [permuted(5, 6, 4).mT.contiguous().mT, permuted(6, 4) + 1],
     ),
+    "then scatter_": (
+        lambda x, i: x[1:].index_fill(1, i, 2).scatter_(1, i.expand(7, 1), 1) * 2,
+        lambda: [permuted(8, 3), torch.tensor([1])],
+    ),
+    "an update with gaps": (
+        lambda x: x[:, ::2].slice_scatter(x[1:, ::2] * 2, 0, 1).neg_(),
+        lambda: [torch.rand(3, 14)],
+    ),
+    "a broadcast ordered by a dimension of one": (
+        lambda x: (y := x * 2).unfold(0, 2, 1) + y,
+        lambda: [torch.rand(2, 1)],
+    ),
     "xlogy": (torch.xlogy, lambda: [permuted(5, 6, 4), torch.rand(6, 4)]),
     "batch_norm": (lambda x, s: F.batch_norm(x, s, s), lambda: [torch.rand(4, 6, 5).mT, torch.rand(5) + 1]),
     "max_pool1d": (lambda x: F.max_pool1d(x, 2), lambda: [torch.rand(2, 6, 3).mT]),

@@ -55,16 +55,31 @@ def contiguous_strides(shape: Sequence[Size]) -> Shape:
     return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
 
 
+def is_contiguous(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    dims = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in dims)
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory lie from such a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether its elements fill their memory, in any order."""
+    return span(shape, strides) == math.prod(shape) and not may_overlap(shape, strides)
+
+
 def may_overlap(shape: Sequence[int | None], strides: Sequence[int | None]) -> bool:
     """Whether several elements of such a tensor may share memory. None is a number that depends on data."""
     dims: list[Any] = list(zip(strides, shape, strict=True))
     if None in shape or None in strides:
         return any(stride == 0 and size != 1 for stride, size in dims)
-    span = 1
+    end = 1
     for stride, size in sorted(dims):
-        if size > 1 and stride < span:
+        if size > 1 and stride < end:
             return 0 not in shape
-        span += stride * (size - 1)
+        end += stride * (size - 1)
     return False
 
 

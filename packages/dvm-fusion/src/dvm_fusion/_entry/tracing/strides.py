@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..._ir.sizes import contiguous_strides
+from ..._lowering.registry import functional_overloads
 from ..._torch import (
     SYMBOLIC,
     hint,
@@ -62,16 +64,30 @@ def _is_in_row_major_order(tensor: torch.Tensor) -> bool:
     return all(statically_known_true(outer >= inner) for outer, inner in itertools.pairwise(strides))
 
 
-def _keep_strides_of_updates(graph: fx.Graph) -> bool:
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Whether it skips elements although it is no view, as the result of `slice_scatter` may."""
+    layout = None if tensor._is_view() else _on_meta(tensor)
+    return layout is not None and layout.untyped_storage().nbytes() > layout.nbytes
+
+
+def _may_change_strides(update: fx.Node, in_doubt: set[fx.Node]) -> bool:
+    name, target = str(update.target), update.all_input_nodes[0]
+    if not is_strided(example := target.meta.get("example_value")):
+        return False
+    if name in _UPDATES_CHANGING_STRIDES or (name == "div_" and "rounding_mode" in update.kwargs):
+        if target in in_doubt or not _is_in_row_major_order(example):
+            return True
+    tags = (tag for op in functional_overloads(getattr(torch.ops.aten, name[:-1])) for tag in op.tags)
+    return target.op != "placeholder" and torch.Tag.pointwise in tags and _has_gaps(example)
+
+
+def _keep_strides_of_updates(graph: fx.Graph, in_doubt: set[fx.Node]) -> bool:
     """AOTAutograd replaces `x.op_()` by `x.op()`, whose strides x then has. A copy keeps its own."""
     changed = False
     for node in graph.find_nodes(op="call_method"):
-        if node.target not in _UPDATES_CHANGING_STRIDES and not (
-            node.target == "div_" and "rounding_mode" in node.kwargs
-        ):
-            continue
-        target = node.all_input_nodes[0]
-        if is_strided(example := target.meta.get("example_value")) and not _is_in_row_major_order(example):
+        is_update = node.target.endswith("_") and hasattr(torch.ops.aten, node.target[:-1])
+        if is_update and _may_change_strides(node, in_doubt):
+            target = node.all_input_nodes[0]
             with graph.inserting_before(node):
                 clone = graph.call_method("clone", (target,))
                 update = graph.call_method(str(node.target), (clone, *node.args[1:]), dict(node.kwargs))
@@ -89,16 +105,31 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor | None:
         return torch.empty_strided(shape, strides, device="meta")
 
 
-def _may_be_mispredicted(name: str, tensors: list[torch.Tensor]) -> bool:
-    """`tensors` are a call's operands and results."""
-    if name not in MISPREDICTED and not any(x.dim() > 3 and 1 in map(hint, x.shape[1:]) for x in tensors):
+def _is_ordered_by_unused_strides(layouts: list[torch.Tensor]) -> bool:
+    """Whether the stride of a dimension of size 1 may decide how a broadcast's result is laid out.
+
+    Tracing takes the result of contiguous operands for contiguous. Eager sorts the dimensions by the
+    operands' strides, and such a stride counts there unless the first operand has all the dimensions.
+    """
+    *operands, result = layouts
+    shapes = [(1,) * (result.dim() - x.dim()) + x.shape for x in operands if x.dim()]
+    if len(shapes) < 2 or shapes[0] == result.shape or tuple(map(max, *shapes)) != result.shape:
         return False
-    if not all(is_plain_traced_tensor(x) and x.is_cpu for x in tensors):
+    return any(x.is_contiguous() and x.stride() != contiguous_strides(x.shape) for x in operands)
+
+
+def _may_be_mispredicted(name: str, tensors: list[torch.Tensor]) -> bool:
+    """`tensors` are a call's operands and then its results."""
+    if name not in MISPREDICTED and not any(x.dim() > 1 and 1 in map(hint, x.shape) for x in tensors):
+        return False
+    if not tensors or not all(is_plain_traced_tensor(x) and x.is_cpu for x in tensors):
         return False
     layouts = [layout for x in tensors if (layout := _on_meta(x)) is not None]
     if len(layouts) < len(tensors):
         return False
     if name in MISPREDICTED and not all(x.is_contiguous() for x in layouts):
+        return True
+    if _is_ordered_by_unused_strides(layouts):
         return True
     # An image of one pixel or one channel is both contiguous and channels-last. Which of the two it counts
     # as depends on strides that address nothing, and decides the layout of the next convolution's result.
@@ -162,13 +193,13 @@ def _makes_new_tensors(node: fx.Node) -> bool:
     )
 
 
-def _correct_predictions(graph: fx.Graph) -> bool:
-    # Once a result is corrected, Dynamo's examples of all that follows from it are out of date.
+def _correct_predictions(graph: fx.Graph) -> set[fx.Node]:
+    """Returns the corrected nodes and all that follow from them, whose examples may be out of date."""
     in_doubt: set[fx.Node] = set()
     for node in graph.nodes:
         name = str(getattr(node.target, "__name__", node.target))
         follows = not in_doubt.isdisjoint(node.all_input_nodes)
-        if follows or _may_be_mispredicted(name, _examples([node, *node.all_input_nodes])):
+        if follows or _may_be_mispredicted(name, _examples([*node.all_input_nodes, node])):
             if is_wrapped := _makes_new_tensors(node):
                 wrapper = _wrapper(name, None if node.op == "call_method" else node.target)
                 with graph.inserting_before(node):
@@ -177,7 +208,7 @@ def _correct_predictions(graph: fx.Graph) -> bool:
                 node.replace_all_uses_with(wrapped)
                 graph.erase_node(node)
             in_doubt.update([wrapped] if is_wrapped else [node] * follows)
-    return bool(in_doubt)
+    return in_doubt
 
 
 def _wrapper(name: str, function: Any) -> Callable[..., Any]:
@@ -189,7 +220,7 @@ def _wrapper(name: str, function: Any) -> Callable[..., Any]:
 
 def correct_strides(module: fx.GraphModule) -> None:
     for each in module.modules():  # with the bodies of checkpoints and control flow
-        if isinstance(each, fx.GraphModule) and (
-            _keep_strides_of_updates(each.graph) | _correct_predictions(each.graph)
-        ):
-            each.recompile()
+        if isinstance(each, fx.GraphModule):
+            in_doubt = _correct_predictions(each.graph)
+            if _keep_strides_of_updates(each.graph, in_doubt) or in_doubt:
+                each.recompile()
