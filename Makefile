@@ -41,6 +41,7 @@ test-programs: native
 	$(RUN) python -m tests.harness.fuzz --count $$((50 * $(PERCENT)))
 	$(RUN) python -m tests.harness.fuzz --kind unfused --only dvm --count $$((5 * $(PERCENT)))
 	$(RUN) python -m tests.harness.fuzz --kind unfused --only vm --count $$((5 * $(PERCENT))) --seed 100000
+	$(RUN) python -m tests.harness.fuzz --kind resized --only fuse --count $$((10 * $(PERCENT)))
 	$(RUN) python -m tests.harness.fuzz --kind contractions --count $$((20 * $(PERCENT)))
 
 test-models: native

@@ -140,6 +140,27 @@ def assert_same_call(compiled, fn, make_args, *, zeros=True, roundings=0):
             assert_same_zeros(ours, eager)
 
 
+def fused(fn, options=None):
+    """Memory that waits for its values is spoiled, since it might otherwise hold them from an earlier run."""
+    import dvm_fusion
+    from dvm_fusion._entry.eager import internals, macros
+
+    def spoiled(*layout):
+        tensor = internals.empty_on_cpu(*layout)
+        ctypes.memset(tensor.const_data_ptr(), 0x7F, tensor.nbytes)
+        return tensor
+
+    macros.empty_on_cpu = spoiled
+    return dvm_fusion.fuse(fn, options)
+
+
+def speed_up(fn, backend, **settings):
+    """`backend` is one of torch.compile's, or "fuse"."""
+    if backend == "fuse":
+        return fused(fn, settings.get("options"))
+    return torch.compile(fn, backend=backend, **settings)
+
+
 def without_dynamo(fn, backend):
     """Like torch.compile for one set of shapes and scalars, in a third of the time. Results are flat."""
     compiled = []

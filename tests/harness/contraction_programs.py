@@ -12,7 +12,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from .compilers import against_a_wall, assert_same_values, copied, in_float64, significant_strides, watch
+from .compilers import (
+    against_a_wall,
+    assert_same_values,
+    copied,
+    in_float64,
+    significant_strides,
+    speed_up,
+    watch,
+)
 
 DTYPES = [torch.float32] * 4 + [torch.bfloat16, torch.float16]
 SIZES = [1, 1, 2, 3, 5, 8, 16, 33, 40, 70]
@@ -241,7 +249,7 @@ def check_contraction_program(program, backend):
         return collections.Counter(["refused by eager"])
     torch.compiler.reset()
     options = {"freezing": program.is_frozen, "cpu_matmul": True}
-    compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=program.is_dynamic, options=options)
+    compiled = speed_up(fn, backend, fullgraph=True, dynamic=program.is_dynamic, options=options)
 
     def exact():
         wide = _function(re.sub(r"torch.b?float\d+", "torch.float64", program.source).replace(".float()", ""))

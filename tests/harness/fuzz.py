@@ -17,8 +17,9 @@ from .programs import check_program, random_program
 
 # Each target's backend, its tier if not the default, and its share of the programs: the later ones cost more.
 TARGETS = {
-    "dvm": ("dvm", "", 0.6),
-    "vm": ("inductor_npu", "", 0.38),
+    "fuse": ("fuse", "", 0.3),
+    "dvm": ("dvm", "", 0.42),
+    "vm": ("inductor_npu", "", 0.26),
     "native": ("inductor_npu", "native", 0.02),
 }
 
@@ -27,6 +28,7 @@ TARGETS = {
 KINDS = {
     "fused": (random_program, check_program),
     "unfused": (functools.partial(random_program, unfused=True), check_program),
+    "resized": (functools.partial(random_program, unfused=True, resized=True), check_program),
     "contractions": (random_contraction_program, check_contraction_program),
 }
 
@@ -47,7 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="programs in all")
     parser.add_argument(
-        "--only", choices=TARGETS, help="give them all to dvm, or to one of inductor_npu's tiers"
+        "--only", choices=TARGETS, help="give them all to fuse, to dvm, or to one of inductor_npu's tiers"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument(

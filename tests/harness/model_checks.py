@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from .compilers import tensors_in, watch
+from .compilers import speed_up, tensors_in, watch
 from .models import build_model, make_batch
 
 SIZES = [(2, 16), (3, 24), (5, 19)]  # the second makes the graph dynamic, and the third reuses it
@@ -47,7 +47,7 @@ def assert_each_close(got, want, tolerance=2e-5, nearby=tuple, exact=None):
 
 def check_forward_and_backward(name, backend, sizes=SIZES):
     model = build_model(name, layers=1).eval()
-    compiled = torch.compile(model, backend=backend)
+    compiled = speed_up(model, backend)
 
     def run(forward, batch):
         output = forward(**batch)
@@ -57,7 +57,8 @@ def check_forward_and_backward(name, backend, sizes=SIZES):
         batch = make_batch(name, batch=size, length=length)
         for got, want in zip(run(compiled, batch), run(model, batch), strict=True):
             assert_each_close(got, want)
-    assert len(watch(run, compiled, batch).kernels) >= 10
+    # A backward that starts outside `fuse` runs in eager.
+    assert len(watch(run, compiled, batch).kernels) >= (5 if backend == "fuse" else 10)
 
 
 def check_training(name, backend):
@@ -66,7 +67,7 @@ def check_training(name, backend):
     outcomes = []
     for model, wrap in (
         (copy.deepcopy(ours), lambda f: f),
-        (ours, lambda f: torch.compile(f, backend=backend)),
+        (ours, lambda f: speed_up(f, backend)),
     ):
         # A large eps keeps Adam from blowing a gradient that is only noise up to a full step.
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
@@ -93,6 +94,6 @@ def generates_the_same_tokens(backend):
     prompt = hf.AutoTokenizer.from_pretrained(name)("A compiler is a program that", return_tensors="pt")
     settings = {"max_new_tokens": 20, "do_sample": False, "pad_token_id": model.config.eos_token_id}
     expected = model.generate(**prompt, **settings)
-    model.forward = torch.compile(model.forward, backend=backend)
+    model.forward = speed_up(model.forward, backend)
     assert torch.equal(model.generate(**prompt, **settings), expected)
     assert len(watch(model.generate, **prompt, **settings).kernels) > 20 * model.config.n_layer

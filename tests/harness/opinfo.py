@@ -99,7 +99,7 @@ class Sample(NamedTuple):
     text: str
 
 
-def _flat(op, sample):
+def _flat(op, sample, in_place=False):
     leaves, spec = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
@@ -108,17 +108,19 @@ def _flat(op, sample):
         for place, tensor in zip(places, tensors, strict=True):
             filled[place] = tensor
         args, kwargs = tree_unflatten(filled, spec)
-        return _WITHOUT_SEEDING.get(op.full_name, op.op)(*args, **kwargs)
+        return (op.inplace_variant if in_place else _WITHOUT_SEEDING.get(op.full_name, op.op))(
+            *args, **kwargs
+        )
 
     return Sample(fn, [leaves[place] for place in places], sample.summary())
 
 
-def samples(name, dtype, *, limit, requires_grad=False):
+def samples(name, dtype, *, limit, requires_grad=False, in_place=False):
     """Up to `limit` of an op's samples, evenly spread, every other one with non-contiguous tensors."""
     op = OPS[name]
     if dtype not in (op.supported_backward_dtypes if requires_grad else op.supported_dtypes)("cpu"):
         return []
-    if requires_grad and not op.supports_autograd:
+    if (requires_grad and not op.supports_autograd) or (in_place and not op.inplace_variant):
         return []
     torch.manual_seed(0)
     found = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
@@ -129,7 +131,9 @@ def samples(name, dtype, *, limit, requires_grad=False):
     step = -(-len(found) // limit) or 1
     chosen = found[:: step | ("max_pool" in name)]  # of those, every other one asks for the indices
     chosen += chosen * (len(chosen) == 1)
-    return [_flat(op, sample.noncontiguous() if n % 2 else sample) for n, sample in enumerate(chosen)]
+    return [
+        _flat(op, sample.noncontiguous() if n % 2 else sample, in_place) for n, sample in enumerate(chosen)
+    ]
 
 
 def wider_scalar_samples(name):

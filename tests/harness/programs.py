@@ -17,7 +17,7 @@ import torch
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
-from .compilers import assert_same_call, in_float64, watch, without_dynamo
+from .compilers import assert_same_call, fused, in_float64, watch, without_dynamo
 
 SETTINGS = hypothesis.settings(
     deadline=None, database=None, derandomize=False, suppress_health_check=list(hypothesis.HealthCheck)
@@ -151,7 +151,7 @@ def _overlaps(value):
     return any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True))
 
 
-def random_program(rng, unfused=False):
+def random_program(rng, unfused=False, resized=False):
     def chance(percent):
         return rng.randrange(100) >= 100 - percent
 
@@ -159,7 +159,16 @@ def random_program(rng, unfused=False):
     if chance(25):
         sizes[rng.randrange(3)] = rng.choice([0, 32, 64, 96, 600, 1100])
     calls = [(sizes, rng.choice([2, 0.5, -1.25]))]
-    if chance(10):
+    if resized:  # a relation between the sizes of the first calls need not hold for the later ones
+        for number in range(4):
+            step = [rng.randrange(4) for _ in sizes] if number > 1 else [number + 1] * 3
+            calls.append(
+                (
+                    [size + 6 * more for size, more in zip(sizes, step, strict=True)],
+                    calls[0][1] * (number + 3),
+                )
+            )
+    elif chance(10):
         calls += [([size + 6 * more for size in sizes], type(calls[0][1])(-more * 1.5)) for more in (1, 2)]
     main_dtype, inputs = rng.choice(DTYPES), []
     for _ in range(rng.randint(1, 3)):
@@ -248,6 +257,8 @@ def programs(unfused=False):
 
 
 def _compiled(program, fn, backend):
+    if backend == "fuse":
+        return fused(fn)
     # The backends correct the strides of these in Dynamo's graph, which the direct route does not make.
     needs_dynamo = re.search(
         r"scatter|index_fill|(masked_fill|cumsum|index_add)_|//|logical_|pad", program.source

@@ -1,4 +1,4 @@
-"""Every architecture under both compilers against eager, in inference and for one training step."""
+"""Every architecture against eager, compiled and under `fuse`, in inference and for one training step."""
 
 import argparse
 import copy
@@ -15,10 +15,10 @@ from typing import NamedTuple
 import torch
 
 from .architectures import ARCHITECTURES, build
-from .compilers import KERNEL_PREFIXES, PLUMBING, in_float64, one_rounding_away, tensors_in
+from .compilers import KERNEL_PREFIXES, PLUMBING, in_float64, one_rounding_away, speed_up, tensors_in
 from .model_checks import assert_each_close
 
-BACKENDS = ("dvm", "inductor_npu")
+BACKENDS = ("dvm", "inductor_npu", "fuse")
 OPERATORS = ("aten::", "transformers::")
 
 
@@ -76,7 +76,7 @@ def check(name, backend, step):
     torch.compiler.reset()
     eager, batch = build(name)
     model = copy.deepcopy(eager)
-    compiled = torch.compile(model, backend=backend)
+    compiled = speed_up(model, backend)
     nearby = functools.cache(lambda seed: step(moved := one_rounding_off(name, seed), moved, batch))
     exact = functools.cache(lambda: step(wide := build(name)[0].double(), wide, in_float64(batch)))
     for part, (got, want) in enumerate(

@@ -3,6 +3,7 @@
 from ._checking.checker import AccuracyError
 from ._entry.builder.decorator import FusedKernel, kernel
 from ._entry.builder.recorder import DataType, Kernel, bfloat16, bool_, float16, float32, int32, int64
+from ._entry.eager.fuse import fuse
 from ._entry.explain import Explanation, explain
 from ._entry.guards import keep_savable_guards
 from ._entry.patch.patch import DvmGraphFusionPatch
@@ -27,6 +28,7 @@ __all__ = [
     "explain",
     "float16",
     "float32",
+    "fuse",
     "int32",
     "int64",
     "is_fx_dynamic",

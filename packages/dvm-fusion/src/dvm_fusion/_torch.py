@@ -7,7 +7,6 @@ from typing import Any, NoReturn, TypeGuard
 
 import sympy
 import torch
-import torch._inductor.inductor_prims  # defines prims.fma, to which Dynamo traces addcmul_
 from torch._decomp.decompositions import upsample_compute_output_size as upsample_output_size
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
@@ -214,13 +213,15 @@ def make_copy_on_write(tensor: torch.Tensor) -> bool:
     return True
 
 
+# Unlike `data_ptr`, it does not count as a write.
+address_of: Callable[[torch.Tensor], int] = torch._C.TensorBase.const_data_ptr  # type: ignore[attr-defined]
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def has_storage_to_itself(tensor: torch.Tensor) -> bool:
-    """Whether no view, and so no NumPy array, refers to its storage."""
+    """Whether no other tensor than its base, and so no NumPy array, refers to its storage."""
     storage = tensor.untyped_storage()  # this object is the second user
-    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2 + tensor._is_view())
 
 
 def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:

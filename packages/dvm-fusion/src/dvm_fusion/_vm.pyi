@@ -35,6 +35,28 @@ def overlaps(inputs: tuple[Any, ...], is_written: bytes, /) -> tuple[tuple[int, 
     """
 
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
+def connect_recording(*objects: Any) -> None:
+    """Hands over the classes and functions that the others below use. python/recording.cpp lists them."""
+
+def describe_call(
+    tools: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], /
+) -> tuple[bytes, tuple[int, ...], tuple[Any, ...]]:
+    """The key of a call under `fuse`, and the slots and types of its tensors."""
+
+def record_call(
+    tools: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], macro: Any, /
+) -> Any:
+    """Appends the macro's calls to the trace, and returns what the function would."""
+
+def name_tensor(
+    entries: dict[int, Any], tensor: torch.Tensor, slot: int, spec: Any, /
+) -> tuple[Any, int, Any]:
+    """Enters a tensor into a trace, and has it watched."""
+
+def intercept_function(mode: Any, function: Any, types: Any, args: Any = ..., kwargs: Any = ..., /) -> Any:
+    """Records the macro that the mode has for this call, or else calls its `take_long_way`."""
+
+def intercept_operator(mode: Any, op: Any, types: Any, args: Any = ..., kwargs: Any = ..., /) -> Any: ...
 
 class Kernel:
     def __init__(self, name: str, bytecode: bytes, instruction_set: str, use: str = "jit", /) -> None:

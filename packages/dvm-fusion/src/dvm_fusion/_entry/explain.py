@@ -1,22 +1,28 @@
 """A report of what the compiler makes of a function."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from .._ir.plan import Plan
+from .._options import Options
 from .._torch import compiling_backward_at_once, recording_frames
 from .backend import compile_with
+from .eager.caches import Caches
+from .eager.dispatch_mode import users_line
+from .eager.fuse import Fusion, fusion_of
+from .eager.recorder import Recorder, Report
+from .eager.recording import record
 
 
 @dataclass(frozen=True)
 class KernelReport:
     name: str  # as torch.profiler shows it
-    phase: str  # forward or backward
+    phase: str  # forward or backward, and eager under `fuse`
     ops: tuple[str, ...]
     sources: tuple[str, ...]  # "file:line"
     bytes_moved: int
@@ -33,7 +39,7 @@ class FallbackReport:
 
 @dataclass(frozen=True)
 class BreakReport:
-    """A place where Dynamo's graph ends, and Python takes over."""
+    """A place where Dynamo's graph ends and Python takes over, or where `fuse` has to run its trace."""
 
     reason: str
     source: str
@@ -48,6 +54,7 @@ class Explanation:
     fallbacks: tuple[FallbackReport, ...]
     fused_ops: int  # views are not counted
     breaks: tuple[BreakReport, ...]
+    is_eager: bool = False  # it is about a function from `fuse`
 
     @property
     def bytes_saved(self) -> int:
@@ -59,15 +66,14 @@ class Explanation:
             f"{self.fused_ops} ops fused into {len(self.kernels)} kernels, "
             f"{len(self.fallbacks)} left to ATen; {_amount(self.bytes_saved)} of memory traffic saved"
         ]
-        if self.breaks:
+        if self.breaks and not self.is_eager:
             lines.append(
                 f"Not counted is what ran outside the graphs. Graph breaks: {len(self.breaks) - skipped}. "
                 f"Functions that Dynamo skipped: {skipped}."
             )
         for each, times in Counter(self.breaks).items():
-            lines.append(
-                f"{times:4}x {'skipped function' if each.skips_function else 'graph break'}: {each.reason}"
-            )
+            kind = "flush" if self.is_eager else "skipped function" if each.skips_function else "graph break"
+            lines.append(f"{times:4}x {kind}: {each.reason}")
             lines += [f"        {each.source}"] * bool(each.source)
         for kernel, times in Counter(self.kernels).items():
             traffic = f"{_amount(kernel.bytes_moved)} instead of {_amount(kernel.bytes_unfused)}"
@@ -113,8 +119,53 @@ def _breaks_without_graph(frames: list[Any]) -> Iterator[BreakReport]:
             )
 
 
+def _explanation(plans: list[tuple[str, Plan]], breaks: Iterable[BreakReport]) -> Explanation:
+    kernels = (
+        KernelReport(name, phase, ops, sources, moved, unfused)
+        for phase, plan in plans
+        for name, ops, sources, moved, unfused in plan.kernels()
+    )
+    fallbacks = (
+        FallbackReport(origin.ops[0], phase, reason, "".join(origin.sources))
+        for phase, plan in plans
+        for origin, reason in plan.fallbacks()
+    )
+    fused_ops = sum(len(plan.fused_ops) for _, plan in plans)
+    return Explanation(tuple(kernels), tuple(fallbacks), fused_ops, tuple(breaks))
+
+
+class _EagerReport(Report):
+    wants_lines = True
+
+    def __init__(self) -> None:
+        self.plans: list[tuple[str, Plan]] = []
+        self.flushes: list[BreakReport] = []
+        self.at_once: list[FallbackReport] = []
+
+    def planned(self, plan: Plan) -> None:
+        self.plans.append(("eager", plan))
+
+    def flushed(self, reason: str) -> None:
+        self.flushes.append(BreakReport(reason, users_line(), False))
+
+    def ran_at_once(self, op: str, reason: str) -> None:
+        self.at_once.append(FallbackReport(op, "eager", reason, users_line()))
+
+
+def _explain_fused(fn: Callable[..., Any], fusion: Fusion, args: Any, kwargs: Any) -> Explanation:
+    report = _EagerReport()
+    record(Recorder(Caches(Options.read(fusion.given), report.planned), report), fn, args, kwargs)
+    whole = _explanation(report.plans, report.flushes)
+    return replace(whole, fallbacks=(*whole.fallbacks, *report.at_once), is_eager=True)
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Compile `fn` for these arguments, call it once, and report on its graphs, backward included."""
+    """Compile `fn` for these arguments, call it once, and report on its graphs, backward included.
+
+    A function, a module or a method from `fuse` is recorded instead, and the report is on its traces.
+    """
+    if fusion := fusion_of(fn):
+        return _explain_fused(fn, fusion, args, kwargs)
     plans: list[tuple[str, Plan]] = []
     breaks: list[BreakReport] = []
 
@@ -127,15 +178,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     with compiling_backward_at_once(), recording_frames() as frames:
         settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True}
         torch.compile(fn, backend=backend, **settings)(*args, **kwargs)
-    kernels = (
-        KernelReport(name, phase, ops, sources, moved, unfused)
-        for phase, plan in plans
-        for name, ops, sources, moved, unfused in plan.kernels()
-    )
-    fallbacks = (
-        FallbackReport(origin.ops[0], phase, reason, "".join(origin.sources))
-        for phase, plan in plans
-        for origin, reason in plan.fallbacks()
-    )
-    fused_ops = sum(len(plan.fused_ops) for _, plan in plans)
-    return Explanation(tuple(kernels), tuple(fallbacks), fused_ops, (*breaks, *_breaks_without_graph(frames)))
+    return _explanation(plans, (*breaks, *_breaks_without_graph(frames)))

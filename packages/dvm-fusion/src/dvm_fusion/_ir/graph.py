@@ -314,7 +314,7 @@ class Graph:
             if before:
                 map_nodes(before.get(node, ()), rebuilt)
             new[node] = map_nodes(replacements[node], rebuilt) if node in replacements else rebuilt(node)
-        return Graph(_without_unused(order), self.examples)
+        return Graph(without_unused(order), self.examples)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} nodes>"
@@ -331,7 +331,7 @@ class Graph:
         return "\n".join(lines)
 
 
-def _without_unused(nodes: Sequence[Node]) -> tuple[Node, ...]:
+def without_unused(nodes: Sequence[Node]) -> tuple[Node, ...]:
     needed: set[Node] = set()
     kept = []
     for node in reversed(nodes):

@@ -62,7 +62,9 @@ def is_contiguous(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of memory lie from such a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
+    return (
+        0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
+    )
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

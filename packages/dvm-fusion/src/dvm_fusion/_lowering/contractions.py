@@ -192,6 +192,10 @@ _LOWERINGS: dict[str, Callable[[Node, Graph], Any]] = {
 }
 
 
+def is_contraction(op: Any) -> bool:
+    return target_name(op) in _LOWERINGS
+
+
 def can_allocate_results(node: Node, graph: Graph, symbols: Symbols) -> bool:
     """Whether their layouts are known before the node runs, and no two elements share memory."""
     results = tensors_in(node.type)

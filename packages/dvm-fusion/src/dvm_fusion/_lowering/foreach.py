@@ -22,9 +22,11 @@ _ON_ASCEND = "abs add addcdiv addcmul clamp_max clamp_min copy div lerp mul neg 
 
 def _one_by_one(op: Any, *args: Any, **kwargs: Any) -> Any:
     lists = [arg for arg in args if isinstance(arg, list | tuple)]
-    takes_value = op in (aten.addcmul, aten.addcdiv) and len(args) == 4
-    is_fused = (t.is_cpu or (t.device.type == "npu" and op.__name__ in _ON_ASCEND.split()) for t in lists[0])
-    if not all(is_fused) or (takes_value and isinstance(args[3], torch.Tensor)):
+    name = op.__name__.removesuffix("_")
+    takes_value = name in ("addcmul", "addcdiv") and len(args) == 4
+    is_fused = (t.is_cpu or (t.device.type == "npu" and name in _ON_ASCEND.split()) for t in lists[0])
+    are_refused = not lists[0] or len(set(map(len, lists))) > 1  # the operator itself says what is wrong
+    if are_refused or not all(is_fused) or (takes_value and isinstance(args[3], torch.Tensor)):
         return NotImplemented
     results = []
     for n in range(len(lists[0])):
@@ -41,4 +43,22 @@ def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
         overload: functools.partial(_one_by_one, getattr(aten, single))
         for name, single in ({name: name for name in _SAME_NAME.split()} | _RENAMED).items()
         for overload in functional_overloads(getattr(aten, f"_foreach_{name}"))
+    }
+
+
+def _in_place_one_by_one(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if _one_by_one(op, *args, **kwargs) is NotImplemented else None
+
+
+@functools.cache
+def in_place_foreach_decompositions() -> dict[Any, Callable[..., Any]]:
+    """For `fuse`. Tracing makes these functional before it looks for a decomposition."""
+    packets = {
+        getattr(aten, f"_foreach_{name}_"): getattr(aten, f"{name}_")
+        for name in _SAME_NAME.replace("clone", "").split()
+    }
+    return {
+        getattr(packet, overload): functools.partial(_in_place_one_by_one, single)
+        for packet, single in packets.items()
+        for overload in packet.overloads()
     }

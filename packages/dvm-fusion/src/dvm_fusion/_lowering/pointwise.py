@@ -48,7 +48,6 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "div.Tensor div.Scalar": lambda a, b: a / b,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "prims::fma": _multiply_add,
     "atan2": lambda a, b: apply("atan2", a, b),
     "hypot": lambda a, b: apply("hypot", a, b),
     "copysign": lambda a, b: apply("copysign", a, b),
@@ -69,6 +68,9 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
 }
 for _name, _formula in _FORMULAS.items():
     pointwise(_name)(_formula)
+
+# Dynamo traces addcmul_ to it.
+BY_NAME["prims::fma"] = DvmOpInfo(lambda out, *args: _multiply_add(*(widen(x, out.dtype) for x in args)))
 
 
 def _scaled(x: Node, alpha: Any) -> Node:

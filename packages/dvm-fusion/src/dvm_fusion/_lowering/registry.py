@@ -44,7 +44,7 @@ DVM_OP_REGISTRY: dict[OpOverload, DvmOpInfo] = {}
 _OWN_OPS: dict[Any, DvmOpInfo] = {philox: DvmOpInfo(lambda out, *args: apply("philox", *args))}
 
 
-# Those that exist only once torch_npu is imported.
+# Those that exist only once torch_npu or Dynamo is imported.
 BY_NAME: dict[str, DvmOpInfo] = {}
 
 

@@ -12,7 +12,7 @@ import torch
 from .._ir.contractions import Convolution
 from .._ir.evaluate import leaves
 from .._ir.graph import PICK, Graph, Node, is_on_host, is_strided
-from .._ir.sizes import contiguous_strides, product
+from .._ir.sizes import is_contiguous, product
 
 aten = torch.ops.aten
 _TAKE_ANY_STRIDES = frozenset(
@@ -24,10 +24,7 @@ _TAKE_ANY_STRIDES = frozenset(
 
 def _is_nchw(kind: Any) -> bool:
     """Whether it is a contiguous batch of images."""
-    if not is_on_host(kind) or kind.rank != 4:
-        return False
-    dims = zip(kind.shape, kind.strides, contiguous_strides(kind.shape), strict=True)
-    return all(size == 1 or stride == dense for size, stride, dense in dims)
+    return is_on_host(kind) and kind.rank == 4 and is_contiguous(kind.shape, kind.strides)
 
 
 def _as_channels_last(kind: Any) -> Any:

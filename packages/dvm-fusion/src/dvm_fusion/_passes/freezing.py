@@ -15,6 +15,7 @@ from .._ir import contractions as ir
 from .._ir.constants import constants_of
 from .._ir.evaluate import leaves
 from .._ir.graph import INPUT, PICK, Graph, Node, TensorType, is_on_host, is_strided, pick, tensors_in
+from .._ir.sizes import span
 from .._lowering.contractions import absorbing
 from .._lowering.registry import DVM_OP_REGISTRY, is_view
 from .._options import Options
@@ -51,8 +52,7 @@ def _is_static(kind: Any) -> bool:
 
 def _bytes(tensors: list[TensorType]) -> int:
     """Of their memory, which is less than a broadcast's elements would take."""
-    spans = (1 + sum((n - 1) * step for n, step in zip(x.shape, x.strides, strict=True)) for x in tensors)
-    return int(sum(span * x.dtype.itemsize for span, x in zip(spans, tensors, strict=True)))
+    return sum(span(x.shape, x.strides) * x.dtype.itemsize for x in tensors)
 
 
 def _is_worth_folding(node: Node) -> bool:

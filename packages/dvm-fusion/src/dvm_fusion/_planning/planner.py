@@ -15,7 +15,7 @@ from .._ir.contractions import Matmul, grouped_matmul
 from .._ir.evaluate import evaluated, symbols_in
 from .._ir.names import name_for
 from .._ir.plan import Binding, Buffer, External, Layout, Origin, Plan, Ref
-from .._ir.sizes import Shape, Size, canonical, contiguous_strides, product
+from .._ir.sizes import Shape, Size, canonical, contiguous_strides, is_contiguous, product
 from .._options import Options
 from .._scheduling import jobs, schedule
 from .._targets.ascend.runtime import vector_cores
@@ -51,11 +51,6 @@ def matmul_in_groups(how: Any, a: Any, b: Any, groups: torch.Tensor, bias: Any =
                 bias[:, None] if b.dim() == 2 else bias.repeat_interleave(sizes, 0)
             )
         return result.to(a.dtype)
-
-
-def _is_contiguous(layout: Layout) -> bool:
-    dims = zip(layout.shape, layout.strides, contiguous_strides(layout.shape), strict=True)
-    return all(size == 1 or stride == dense for size, stride, dense in dims)
 
 
 class Planner:
@@ -156,7 +151,7 @@ class Planner:
             )
         if isinstance(node, ir.Matmul):
             return self._add_matmul(node, operands)
-        if isinstance(source := self.values[operands[0]], Buffer) and _is_contiguous(source.layout):
+        if isinstance(source := self.values[operands[0]], Buffer) and is_contiguous(*source.layout[1:]):
             return self.view(operands[0], Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
         return self.call(torch.ops.aten.reshape.default, Ref(operands[0]), node.shape)
 

@@ -74,9 +74,9 @@ def _may_change_strides(update: fx.Node, in_doubt: set[fx.Node]) -> bool:
     name, target = str(update.target), update.all_input_nodes[0]
     if not is_strided(example := target.meta.get("example_value")):
         return False
-    if name in _UPDATES_CHANGING_STRIDES or (name == "div_" and "rounding_mode" in update.kwargs):
-        if target in in_doubt or not _is_in_row_major_order(example):
-            return True
+    is_listed = name in _UPDATES_CHANGING_STRIDES or (name == "div_" and "rounding_mode" in update.kwargs)
+    if is_listed and (target in in_doubt or not _is_in_row_major_order(example)):
+        return True
     tags = (tag for op in functional_overloads(getattr(torch.ops.aten, name[:-1])) for tag in op.tags)
     return target.op != "placeholder" and torch.Tag.pointwise in tags and _has_gaps(example)
 

@@ -3,6 +3,7 @@
 
 #include "python/description.h"
 #include "python/overlaps.h"
+#include "python/recording.h"
 #include "runtime/runner.h"
 #include "vm/chain.h"
 
@@ -36,12 +37,6 @@ struct Holder {
     return share(reinterpret_cast<PyObject*>(type));
   }
 };
-
-using FastCall = PyObject* (*)(PyObject* self, PyObject* const* args, Py_ssize_t count);
-
-PyMethodDef fast(const char* name, FastCall function) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
-}
 
 void expect(bool holds, const std::string& what) {
   if (!holds) throw Error{Error::kTypeError, "expected " + what};
@@ -277,6 +272,7 @@ PyMODINIT_FUNC PyInit__vm() {
   return translating_errors("dvm", [] {
     connect_to_torch();
     Owned module = own(PyModule_Create(&definition));
+    checked(PyModule_AddFunctions(module.get(), recording_functions));
     const auto offer = [&](const char* name, Owned value) {
       checked(PyModule_AddObjectRef(module.get(), name, value.get()));
     };

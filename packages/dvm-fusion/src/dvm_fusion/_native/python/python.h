@@ -66,6 +66,12 @@ auto vector_of(PyObject* tuple, Convert convert) {
   return items;
 }
 
+using FastCall = PyObject* (*)(PyObject* self, PyObject* const* args, Py_ssize_t count);
+
+inline PyMethodDef fast(const char* name, FastCall function) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
+}
+
 // The runtime holds Python's objects under a type of its own.
 inline PyObject* from_host(host::Opaque* object) { return reinterpret_cast<PyObject*>(object); }
 inline Owned from_host(host::Object object) { return Owned(from_host(object.release())); }

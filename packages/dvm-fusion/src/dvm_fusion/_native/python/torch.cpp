@@ -146,12 +146,14 @@ Operand host::view_tensor(Opaque* tensor, size_t position, DType dtype, bool wri
                                    attribute_text(object, "dtype") + " on " + attribute_text(object, "device"));
   if (get(get_dtype, object) != dtype_codes[int(dtype)])
     refuse(Error::kTypeError, "has dtype " + attribute_text(object, "dtype") + ", not torch." + dtype_name(dtype));
+  // This comes before the memory is asked for: inside `fuse`, the call has a deferred tensor computed.
+  const bool is_negated = call(is_neg, object).get() == Py_True;
   const Layout layout = layout_of(object);
   if (std::count(layout.sizes, layout.sizes + layout.rank, 0)) return {nullptr, layout};
   void* const data = memory_of(object, written);
   if (!data) refuse(Error::kValueError, "has no memory of its own: it is fake, freed or a wrapper");
   // The memory of a lazily negated view holds the opposite values. A negated copy of it stands in.
-  if (call(is_neg, object).get() == Py_True) {
+  if (is_negated) {
     if (written) refuse(Error::kValueError, "is written, but is a negated view");
     const Owned memory =
         own(PyObject_CallMethod(object, "as_strided", "(L)(i)", static_cast<long long>(span_of(layout)), 1));

@@ -8,10 +8,8 @@ import torch
 
 from ..._ir.plan import Layout, Plan
 from ..._ir.serialize import to_json
-from ..._torch import is_copy_on_write
+from ..._torch import address_of, is_copy_on_write
 from .watching import watch
-
-_address: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
 
 
 class _Entry(NamedTuple):
@@ -36,7 +34,7 @@ class Constants:
         return cls(compute) if objects else cls._by_plan.setdefault(key, cls(compute))
 
     def __call__(self, *weights: torch.Tensor) -> Any:
-        key = tuple(map(_address, weights))
+        key = tuple(map(address_of, weights))
         if (entry := self._entries.get(key)) and all(map(is_copy_on_write, weights)):
             return entry.results
         self._entries.pop(key, entry := None)  # its memory is free before more is needed
@@ -45,7 +43,7 @@ class Constants:
         watches = [each for weight in weights if (each := watch(weight))]
         if len(watches) < len(weights):
             return results
-        key, owner = tuple(map(_address, weights)), weakref.ref(self)  # watching may have moved a weight
+        key, owner = tuple(map(address_of, weights)), weakref.ref(self)  # watching may have moved a weight
 
         def forget(_: Any) -> None:
             if constants := owner():

@@ -11,7 +11,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..._torch import has_storage_to_itself, is_copy_on_write, is_strided, make_copy_on_write, swap_memory
+from ..._torch import (
+    address_of,
+    has_storage_to_itself,
+    is_copy_on_write,
+    is_strided,
+    make_copy_on_write,
+    swap_memory,
+)
 
 _MEMORY_MAP = Path("/proc/self/maps")
 
@@ -24,16 +31,16 @@ _watches: WeakKeyDictionary[torch.UntypedStorage, Watch] = WeakKeyDictionary()
 _mappings: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
 
 
-def _is_mapped_from_safetensors(weight: torch.Tensor) -> bool:
-    """Whether it lies in a private mapping of such a file, as `from_pretrained` leaves it."""
-    address = weight.const_data_ptr()  # type: ignore[attr-defined]
+def safetensors_mapping(address: int) -> range | None:
+    """The private mapping of such a file in which the address lies, as `from_pretrained` leaves weights."""
     for line in _MEMORY_MAP.read_text(errors="surrogateescape").splitlines() if _MEMORY_MAP.exists() else ():
         span, rights, _, _, _, *name = line.split(maxsplit=5)
-        start, end = (int(bound, 16) for bound in span.split("-"))
-        if start <= address < end and rights.endswith("p") and name and Path(name[0]).is_file():
+        addresses = range(*(int(bound, 16) for bound in span.split("-")))
+        if address in addresses and rights.endswith("p") and name and Path(name[0]).is_file():
             with open(name[0], "rb") as file:
-                return file.read(9)[8:] == b"{"  # the length of a header, and then its JSON
-    return False
+                # The file starts with the length of a header, and then its JSON.
+                return addresses if file.read(9)[8:] == b"{" else None
+    return None
 
 
 def _is_hidden_from_numpy(weight: torch.Tensor) -> bool:
@@ -53,7 +60,7 @@ def can_be_watched(weight: Any) -> bool:
     """True also for a value that has no memory on the CPU."""
     if type(weight) not in (torch.Tensor, torch.nn.Parameter) or not is_strided(weight) or not weight.is_cpu:
         return True
-    return _is_hidden_from_numpy(weight) and (_mark(weight) or _is_mapped_from_safetensors(weight))
+    return _is_hidden_from_numpy(weight) and (_mark(weight) or bool(safetensors_mapping(address_of(weight))))
 
 
 def watch(weight: torch.Tensor) -> Watch | None:

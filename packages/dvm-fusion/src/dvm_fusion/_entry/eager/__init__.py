@@ -1,0 +1,1 @@
+"""`fuse`: recording eager calls, and running them as plans."""

@@ -1,0 +1,70 @@
+"""Tensors that several threads use while a trace waits to run."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from tests.harness.compilers import fused, watch
+
+
+def in_thread(fn, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(fn, *args).result(timeout=60)
+
+
+@pytest.fixture(params=["eager", "fused"])
+def other(request):
+    """Runs a function in another thread, which may be recording too."""
+    return lambda fn, *args: in_thread(fused(fn) if request.param == "fused" else fn, *args)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda y: y + 1, lambda y: torch.cat([y, y]), lambda y: torch.tensor(y.tolist()), lambda y: y.sort()[0]],
+)
+def test_another_thread_reads_a_result(other, read):
+    x = torch.randn(6, 40)
+    ours = fused(lambda x: other(read, (x * 2).t()[1:]) * 2)
+    for _ in range(2):
+        torch.testing.assert_close(ours(x), read((x * 2).t()[1:]) * 2)
+    assert watch(ours, x).kernels
+
+
+def test_another_thread_writes_an_operand(other):
+    def fn(x):
+        y = x * 2
+        other(lambda x: x.add_(1), x)
+        return y, x * 2
+
+    activity = watch(fused(fn), torch.ones(9))
+    assert [each.tolist() for each in activity.result] == [[2] * 9, [4] * 9]
+    assert activity.kernels
+
+
+def test_another_thread_reads_an_updated_parameter(other):
+    weight = nn.Parameter(torch.ones(9))
+
+    @torch.no_grad()
+    def fn():
+        weight.mul_(3)
+        return other(lambda: (weight + 1).tolist())
+
+    assert fused(fn)() == [4] * 9
+    assert type(weight) is nn.Parameter
+
+
+def test_threads_share_one_fused_model():
+    model = nn.Sequential(nn.Conv1d(8, 16, 3), nn.BatchNorm1d(16), nn.GELU(), nn.Conv1d(16, 8, 1)).eval()
+    ours, batches = fused(model), [torch.randn(2, 8, 500 + n % 7) for n in range(60)]
+
+    def serve(x):
+        with torch.no_grad():
+            return ours(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(serve, batches))
+    torch.testing.assert_close(results, [model(x) for x in batches])
+    assert {type(x) for x in (*results, *batches, *model.buffers())} == {torch.Tensor}
+    assert watch(serve, batches[0]).contractions
