@@ -11,7 +11,7 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
 .PHONY: demo bench dist lint lint-workflows native
 .PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
-.PHONY: test-models test-torchao test-sanitizers
+.PHONY: test-models test-torchao test-recipes test-sanitizers
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
@@ -65,6 +65,10 @@ test-sanitizers: native
 test-torchao: native
 	$(RUN) pip install --quiet --no-deps --upgrade --target .envs/torchao torchao==0.18.0
 	PYTHONPATH=.envs/torchao $(RUN) pytest tests/quantized
+
+# Downloads a few small pretrained models, and another release of torch.
+test-recipes: $(HATCH)
+	$(HATCH) run recipes:test
 
 test-together: native
 	$(RUN) test-together

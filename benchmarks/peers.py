@@ -94,7 +94,7 @@ def race(case, contenders, dtype, rounds):
         error = max((got.float() - want).norm() / want.norm() for got, want in pairs)
         if error <= (1e-4 if dtype == torch.float32 else 0.1):
             ready[name] = run
-        elif name in OURS:
+        elif name not in PEERS:
             sys.exit(f"{name} has a relative error of {error:.2g}")
         else:
             print(f"{name} is left out, with a relative error of {error:.2g}")
@@ -110,8 +110,8 @@ def race(case, contenders, dtype, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--ours", nargs="+", choices=OURS, default=OURS)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--ours", nargs="+", choices=(*OURS, "fuse"), default=OURS)
+    parser.add_argument("--peers", nargs="+", choices=(*PEERS, "dvm"), default=PEERS)
     parser.add_argument("--only", nargs="+", metavar="TEXT", default=[""], help="a part of a row's name")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, help="write the times here too")

@@ -20,6 +20,9 @@ FEATURES = torch.cpu.get_capabilities()
 # A script and its arguments.
 RUNS = {
     "peers": ["peers.py"],
+    "short-jobs": ["short_jobs.py"],
+    "fuse": ["peers.py", "--ours", "fuse", "--peers", "eager", "dvm"],
+    "recording": ["recording.py"],
     "decode": ["decode.py"],
     "restart": ["restart.py"],
     "finetune": ["finetune.py"],

@@ -129,6 +129,56 @@ def cold_table(cold):
     return table(["", "Seconds", "Sooner than Inductor", "Cost of tracing"], lines)
 
 
+def short_jobs_table(rows):
+    def calls_to_overtake(row):
+        """From the first run's lead, and what each call of the second run takes off it."""
+        lead, gain = row["dvm"][0] - row["fuse"][0], (row["fuse"][1] - row["dvm"][1]) / row["calls"]
+        calls = row["calls"] + lead / gain
+        return f"{float(f'{calls:.2g}'):,.0f}" if gain > 0 else "never"
+
+    ratios = {job: [row[EAGER][0] / row[way][0] for way in ("fuse", "dvm")] for job, row in rows.items()}
+    lines = [
+        [
+            job,
+            f"{row[EAGER][0]:.2f}",
+            f"{row['fuse'][0]:.2f}",
+            *(f"{r:.2f}" for r in ratios[job]),
+            calls_to_overtake(row),
+        ]
+        for job, row in rows.items()
+    ]
+    whole_jobs = zip(*(ratios[job] for job, row in rows.items() if row["calls"] > 1), strict=True)
+    means = [
+        "**geometric mean**",
+        "",
+        "",
+        *(f"**{statistics.geometric_mean(each):.2f}**" for each in whole_jobs),
+        "",
+    ]
+    header = [
+        "",
+        "Eager, seconds",
+        "`fuse`, seconds",
+        "`fuse` against eager",
+        "`dvm` against eager",
+        "Calls until `dvm` is ahead",
+    ]
+    return table(header, [*lines, means])
+
+
+def fuse_table(rows):
+    return ratio_table(
+        [(f"Against {name}", rows, "fuse", rival) for rival, name in ((EAGER, "eager"), ("dvm", "`dvm`"))]
+    )
+
+
+def recording_table(rows):
+    return table(
+        ["Microseconds", "Run in eager", "Recorded"],
+        [[name, *(f"{t * 1e6:.1f}" for t in times)] for name, times in rows.items()],
+    )
+
+
 def regions_table(rows):
     lines = [[name, f"{first:.1f}", f"{later * 1e3:.0f}"] for name, (first, later) in rows.items()]
     return table(["", "First call, seconds", "Later calls, milliseconds"], lines)
@@ -159,6 +209,9 @@ def models_table(inference, training):
 PLACES = {
     **{name: (peer_tables, [name]) for name in ("peers", "peers-bfloat16")},
     **{name: (finetune_table, [name]) for name in ("finetune", "finetune-bfloat16")},
+    "short-jobs": (short_jobs_table, ["short-jobs"]),
+    "fuse": (fuse_table, ["fuse"]),
+    "recording": (recording_table, ["recording"]),
     "decode": (decode_table, ["decode"]),
     "restart": (restart_table, ["restart"]),
     "dropout": (dropout_table, ["dropout"]),

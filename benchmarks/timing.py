@@ -44,8 +44,12 @@ def check_kernel(name, got, fn, args):
 
 
 def compiled(forward, contender, dynamic=None):
-    """A contender is a backend, "BACKEND:frozen", "BACKEND:drawing" or "inductor_npu:TIER"."""
+    """A contender is "fuse", a backend, "BACKEND:frozen", "BACKEND:drawing" or "inductor_npu:TIER"."""
     backend, _, variant = contender.partition(":")
+    if backend == "fuse":
+        import dvm_fusion
+
+        return dvm_fusion.fuse(forward)
 
     def call(*args):
         return forward(*args)

@@ -14,6 +14,7 @@ FUNCTIONS = {
     "arena_bytes": "()",
     "empty_cache": "()",
     "explain": "(fn, /, *args, **kwargs)",
+    "fuse": "(fn_or_module=None, options=None)",
     "is_fx_dynamic": "(gm)",
     "keep_savable_guards": "(guards)",
     "kernel": "(ktype='split', dyn_shape=False)",

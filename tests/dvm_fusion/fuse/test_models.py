@@ -108,6 +108,7 @@ def test_repeated_layers_are_planned_once(planned):
     activity = watch(fused(model), ids)
     torch.testing.assert_close(activity.result.logits, model(ids).logits)
     assert activity.contractions.count("dvm::attention") == 12
+    assert not any(graph.find(torch.ops.aten.mm.default)[16:] for graph in planned)
     assert sum(len(graph.find(torch.ops.aten.silu.default)) for graph in planned) <= 2
 
 
@@ -124,6 +125,23 @@ def test_freezing_sees_a_changed_weight(inference, always):
         assert not [name for name in activity.kernels if "batch_norm" in name]
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data += tensor.is_floating_point() and 0.01
+
+
+@torch.no_grad()
+def test_torchs_own_encoder_and_what_is_patched_for_it():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2).eval()
+    x, padding, forward = (
+        torch.randn(2, 40, 32),
+        torch.arange(40) > torch.tensor([[9], [30]]),
+        type(model).forward,
+    )
+    for mask in (None, padding):
+        activity = watch(fused(lambda x, mask: model(x * 2, src_key_padding_mask=mask) + 1), x, mask)
+        torch.testing.assert_close(activity.result, model(x * 2, src_key_padding_mask=mask) + 1)
+        assert activity.kernels
+        assert bool(activity.contractions) is (mask is None)
+        torch.testing.assert_close(fused(model)(x, None, mask), model(x, None, mask))
+    assert type(model).forward is forward
 
 
 class Coder(nn.Module):

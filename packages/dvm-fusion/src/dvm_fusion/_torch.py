@@ -248,6 +248,8 @@ def mutates(op: Any) -> bool:
 def is_pure(op: Any) -> bool:
     """Whether an unused call of it can be dropped. One whose result has a new size cannot."""
     effects = torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape
+    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return True  # it is tagged as random, but refuses dropout
     return (
         isinstance(op, OpOverload)
         and op.namespace == "aten"

@@ -46,6 +46,10 @@ class BreakReport:
     skips_function: bool  # the whole function runs uncompiled, although what it calls may not
 
 
+class _Flush(BreakReport):
+    """One of `fuse`'s."""
+
+
 @dataclass(frozen=True)
 class Explanation:
     """Print it for a summary."""
@@ -54,7 +58,6 @@ class Explanation:
     fallbacks: tuple[FallbackReport, ...]
     fused_ops: int  # views are not counted
     breaks: tuple[BreakReport, ...]
-    is_eager: bool = False  # it is about a function from `fuse`
 
     @property
     def bytes_saved(self) -> int:
@@ -66,13 +69,19 @@ class Explanation:
             f"{self.fused_ops} ops fused into {len(self.kernels)} kernels, "
             f"{len(self.fallbacks)} left to ATen; {_amount(self.bytes_saved)} of memory traffic saved"
         ]
-        if self.breaks and not self.is_eager:
+        if self.breaks and not isinstance(self.breaks[0], _Flush):
             lines.append(
                 f"Not counted is what ran outside the graphs. Graph breaks: {len(self.breaks) - skipped}. "
                 f"Functions that Dynamo skipped: {skipped}."
             )
         for each, times in Counter(self.breaks).items():
-            kind = "flush" if self.is_eager else "skipped function" if each.skips_function else "graph break"
+            kind = (
+                "flush"
+                if isinstance(each, _Flush)
+                else "skipped function"
+                if each.skips_function
+                else "graph break"
+            )
             lines.append(f"{times:4}x {kind}: {each.reason}")
             lines += [f"        {each.source}"] * bool(each.source)
         for kernel, times in Counter(self.kernels).items():
@@ -146,7 +155,7 @@ class _EagerReport(Report):
         self.plans.append(("eager", plan))
 
     def flushed(self, reason: str) -> None:
-        self.flushes.append(BreakReport(reason, users_line(), False))
+        self.flushes.append(_Flush(reason, users_line(), False))
 
     def ran_at_once(self, op: str, reason: str) -> None:
         self.at_once.append(FallbackReport(op, "eager", reason, users_line()))
@@ -156,7 +165,7 @@ def _explain_fused(fn: Callable[..., Any], fusion: Fusion, args: Any, kwargs: An
     report = _EagerReport()
     record(Recorder(Caches(Options.read(fusion.given), report.planned), report), fn, args, kwargs)
     whole = _explanation(report.plans, report.flushes)
-    return replace(whole, fallbacks=(*whole.fallbacks, *report.at_once), is_eager=True)
+    return replace(whole, fallbacks=(*whole.fallbacks, *report.at_once))
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

@@ -14,6 +14,7 @@ import torch
 from .._ir.graph import INPUT, OUTPUT, PICK, Graph, Node, TensorType, pick
 from .._lowering.contractions import is_contraction
 from .._lowering.registry import is_view
+from .._torch import is_pure
 
 _FEWEST_NODES = 400  # a smaller graph is planned quickly as it is
 _FEWEST_REPEATS = 4
@@ -92,10 +93,12 @@ class _Stretch:
 def outline_repeats(graph: Graph) -> Graph:
     """The graph's symbols must be its first inputs."""
     # Convolutions agree on a layout across layers, and updates are fused with what computes them.
-    is_whole = graph.find(torch.ops.aten.convolution.default)[4:] or any(
-        nodes[0].mutates for nodes in map(graph.find, graph.ops)
-    )
-    if len(graph.nodes) < _FEWEST_NODES or is_whole:
+    has_effects = not all(op in (INPUT, OUTPUT, PICK) or is_pure(op) for op in graph.ops)
+    if (
+        len(graph.nodes) < _FEWEST_NODES
+        or has_effects
+        or len(graph.find(torch.ops.aten.convolution.default)) > 4
+    ):
         return graph
     numbers: dict[Any, int] = {}
     kind_of = {

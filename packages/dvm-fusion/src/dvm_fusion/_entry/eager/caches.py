@@ -35,6 +35,7 @@ class Caches:
         self.repeatable_operators: set[Any] = set()
         self.decompositions = Bounded()  # of each operator, or None
         self.calls = Bounded()  # by the operator and its arguments: a `Call`, or why it is not deferred
+        self.weights = Bounded()  # by `id`, what each parameter was to the last trace that took it
         self._specs, self._forms = Bounded(), Bounded()
 
     def spec(self, dtype: torch.dtype, shape: Any, strides: Any, device: str, offset: int = 0) -> Spec:

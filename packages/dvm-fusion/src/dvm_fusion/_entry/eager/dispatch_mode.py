@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MethodType
 from typing import Any, NamedTuple
@@ -9,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _vm
-from ..._ir.evaluate import leaves
 from ..._ir.graph import TensorType
 from ..._ir.sizes import is_contiguous
 from ..._ir.tensor import Unsupported
 from ..._lowering.registry import is_view
 from ..._torch import OpOverload, TorchDispatchMode
 from .calls import Call, Effect, Signature, Spec
-from .internals import DISPATCH_MODES, DisableTorchFunction, count_dispatch_modes, storage_of
+from .internals import DISPATCH_MODES, DisableTorchFunction, TensorBase, count_dispatch_modes, storage_of
 from .macros import Tools, macro_of_call
 from .operators import READ_NO_VALUES, decomposition_of, deferred_as, name_of, written_arguments
 from .recorder import Recorder, Unrecordable
-from .watched import PLAIN_CLASSES, RECORDERS, WatchedParameter
+from .watched import PLAIN_CLASSES, RECORDERS
 
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 
@@ -32,8 +32,14 @@ def users_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def tensors_among(*nest: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]
+def tensors_among(args: Iterable[Any], kwargs: Mapping[str, Any] | None = None) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, TensorBase):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_among(value)
+    return found
 
 
 def _with_types(value: Any, types: Any) -> Any:
@@ -52,7 +58,7 @@ class _Refusal(NamedTuple):
 class DispatchMode(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, settings = recorder, (torch.get_default_dtype, count_dispatch_modes)
-        self.tools = Tools.of(recorder, recorder.caches.repeatable_operators, settings)
+        self.tools = Tools.of(recorder, recorder.caches.repeatable_operators, settings, is_dispatch=True)
 
     __torch_dispatch__ = property(functools.partial(MethodType, _vm.intercept_operator))
 
@@ -61,7 +67,7 @@ class DispatchMode(TorchDispatchMode):
         return False  # or torch would wrap the method above in a function that imports Dynamo
 
     def take_long_way(self, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
-        recorder, has_subclasses = self.recorder, not PLAIN_CLASSES.keys() >= set(types)
+        recorder, has_subclasses = self.recorder, types and not PLAIN_CLASSES.keys() >= set(types)
         with DisableTorchFunction():
             if len(RECORDERS) > 1:
                 recorder.settle_others(tensors_among(args, kwargs), writes=bool(written_arguments(op)))
@@ -101,7 +107,7 @@ class DispatchMode(TorchDispatchMode):
         if op.namespace != "aten":  # it may use tensors that are not its arguments
             recorder.flush(reason)
         for position, keyword in written_arguments(op):
-            for tensor in tensors_among(args[position] if position < len(args) else kwargs.get(keyword)):
+            for tensor in tensors_among([args[position] if position < len(args) else kwargs.get(keyword)]):
                 recorder.settle(tensor, reason)
         for tensor in tensors_among(args, kwargs):
             recorder.settle(tensor, reason, writes=False)
@@ -122,7 +128,7 @@ class DispatchMode(TorchDispatchMode):
         ):
             raise Unrecordable
         if call.effect is Effect.WRITE:
-            self._mark_written(args, kwargs, slots)
+            self._mark_written(args, kwargs, slots, specs[0])
         if recorder.notes_lines:
             trace.sources.append(users_line())
         if call.effect is Effect.WRITE:
@@ -155,23 +161,18 @@ class DispatchMode(TorchDispatchMode):
         except Unsupported as refusal:
             return _Refusal(str(refusal), specs)
 
-    def _mark_written(self, args: Any, kwargs: Any, slots: tuple[int, ...]) -> None:
+    def _mark_written(self, args: Any, kwargs: Any, slots: tuple[int, ...], written: Spec) -> None:
         """Marks the first operand as written, if all of its root gets the new values and no other does."""
-        trace, (target, *others) = self.recorder.trace, tensors_among(args, kwargs)
-        storage, entry = storage_of(target), trace.entry_of(target)
+        trace, storage = self.recorder.trace, storage_of(args[0])
         memory = trace.memory_of(storage)
-        assert entry and memory
+        assert memory
         if len(memory.roots) > 1:
             raise Unrecordable("it writes memory that several tensors from outside the trace share")
-        own, root = entry[2].type, memory.spec.type
-        is_whole = own.numel == root.numel and all(is_contiguous(x.shape, x.strides) for x in (own, root))
-        if slots[0] != memory.roots[0] and not is_whole:
-            raise Unrecordable("it writes a part of a tensor")
-        if any(
-            storage_of(x) is storage and slot != slots[0] for x, slot in zip(others, slots[1:], strict=True)
-        ):
-            raise Unrecordable("it reads a view of what it writes")
-        memory.is_pending = True
-        trace.side_effects += 1
-        if (slot := memory.roots[0]) < 0 and type(written := trace.inputs[~slot]) is torch.nn.Parameter:
-            written.__class__ = WatchedParameter
+        if slots[0] != memory.roots[0]:
+            own, root = written.type, memory.spec.type
+            if own.numel != root.numel or not all(is_contiguous(x.shape, x.strides) for x in (own, root)):
+                raise Unrecordable("it writes a part of a tensor")
+        for other, slot in zip(tensors_among(args, kwargs), slots, strict=True) if len(slots) > 1 else ():
+            if slot != slots[0] and storage_of(other) is storage:
+                raise Unrecordable("it reads a view of what it writes")
+        trace.write(storage, memory)

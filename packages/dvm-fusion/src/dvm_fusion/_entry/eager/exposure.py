@@ -17,13 +17,13 @@ def is_exposed(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
 
     Pretrained weights are foreign memory too, but only torch refers to their mapping.
     """
-    if storage not in _is_mapped:
+    if (is_mapped := _is_mapped.get(storage)) is None:
         address = address_of(tensor)
         if any(address in addresses for addresses in list(_mappings)):
-            _is_mapped[storage] = True
+            is_mapped = _is_mapped[storage] = True
         # Reading the process's memory map takes a millisecond, which is too long for each batch of data.
         elif isinstance(tensor, torch.nn.Parameter):
-            _is_mapped[storage] = (addresses := safetensors_mapping(address)) is not None
+            is_mapped = _is_mapped[storage] = (addresses := safetensors_mapping(address)) is not None
             if addresses is not None:
                 _mappings[addresses] = storage
-    return not (_is_mapped.get(storage) and has_storage_to_itself(tensor))
+    return not (is_mapped and has_storage_to_itself(tensor))

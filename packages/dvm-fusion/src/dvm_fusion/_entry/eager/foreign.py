@@ -1,65 +1,15 @@
-"""Code that reads a tensor's memory without asking torch: compiled functions, and C++ extensions."""
+"""Code that reads a tensor's memory without asking torch: compiled backwards, and C++ extensions."""
 
 import ctypes
 import os
 import sys
-import threading
 from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 import torch
 
-from .watched import this_thread
-
 _OWN_PACKAGES = ("torch", "torch_npu", "functorch", "dvm_fusion")
-
-
-class _EagerStance:
-    """While a thread records, `torch.compile` leaves its functions to Python, which is then recorded too.
-
-    `torch.compiler.set_stance` would do that for all threads, and import Dynamo. So this stands in for the
-    stance's field instead. It also waits on `sys.meta_path`, in case the function imports Dynamo.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    def __get__(self, stance: Any, owner: Any = None) -> Any:
-        return (
-            "force_eager"
-            if this_thread.is_watching
-            else getattr(stance, "__dict__", {}).get("stance", "default")
-        )
-
-    def __set__(self, stance: Any, value: str) -> None:
-        stance.__dict__["stance"] = value
-
-    @staticmethod
-    def _put(field: Any) -> bool:
-        if owner := getattr(sys.modules.get("torch._dynamo.eval_frame"), "DynamoStance", None):
-            owner.stance = field
-        return owner is not None
-
-    def find_spec(self, *_: Any) -> None:
-        self._put(self)
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1 and not self._put(self):
-                sys.meta_path.insert(0, self)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._put("default")
-                if self in sys.meta_path:  # a new list, since another thread may be importing
-                    sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-
-
-compiled_code_in_eager = _EagerStance()
 
 
 def has_foreign_backward(roots: Iterable[torch.Tensor]) -> bool:

@@ -26,8 +26,8 @@ from .internals import (
     is_flash_attention_on,
     is_ordinary,
     is_transforming,
-    reaches_dispatch_modes,
     refuse_pointers,
+    skips_dispatch_modes,
     storage_of,
 )
 from .macros import Tools, macro_since
@@ -83,18 +83,28 @@ class FunctionMode(TorchFunctionMode):
                 key = b""
             mark = recorder.trace.mark()
         tensors = tensors_among(args, kwargs)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            recorder.trace.is_training = True
-            return self._call_operators(function, args, kwargs)
-        result = self._call_operators(function, args, kwargs)
-        if key and not (is_autocast_on() or count_function_modes() or recorder.notes_lines):
-            with recorder.lock:
-                if macro := macro_since(mark, recorder.trace, tensors, slots, result, (function, specs)):
-                    self.tools.keep(key, function, macro)
+        is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        shortcut = FunctionMode._call_in_training if is_training else FunctionMode._call_operators
+        result = shortcut(self, function, args, kwargs)
+        with recorder.lock:
+            # A tensor that is given twice hides which argument each call took.
+            if (
+                key
+                and mark.trace is recorder.trace
+                and len(set(slots)) == len(slots)
+                and not recorder.notes_lines
+            ):
+                is_plain = not (is_training or is_autocast_on() or count_function_modes())
+                macro = is_plain and macro_since(mark, tensors, slots, result, (function, specs))
+                self.tools.keep(key, function, macro or shortcut)
         return result
 
+    def _call_in_training(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self.recorder.trace.is_training = True
+        return self._call_operators(function, args, kwargs)
+
     def _call_operators(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if reaches_dispatch_modes():
+        if not skips_dispatch_modes():
             return function(*args, **kwargs)
         return self._call_unrecorded(function, Access.UNKNOWN, args, kwargs)
 

@@ -61,14 +61,15 @@ class _Account:
             self.calls_to_skip = 0
 
 
-def _fused_function(function: Callable[..., Any], fusion: Fusion) -> Any:
+def _fused_function(function: Callable[..., Any], fusion: Fusion, wrapped: Any) -> Any:
+    """`wrapped` gives the result its name and signature."""
     account = _Account()
 
-    @functools.wraps(function, updated=())
+    @functools.wraps(wrapped, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         if (
             torch.compiler.is_dynamo_compiling()
-            or this_thread.recorder
+            or this_thread.modes
             or (account.calls_to_skip > 0 and account.skips(args, kwargs))
             or count_dispatch_modes()  # its owner wants to see each operator run
             or is_transforming()
@@ -99,8 +100,13 @@ def _fused_module(module: torch.nn.Module, fusion: Fusion) -> Any:
     assert plain
     names = (name for name in dir(plain) if not name.startswith("_") and not hasattr(torch.nn.Module, name))
     methods = {name: inspect.getattr_static(plain, name) for name in ("__call__", "forward", *names)}
+
+    def inherited(name: str) -> Any:
+        """It is looked up at each call, since the class may be patched later."""
+        return lambda *args, **kwargs: getattr(plain, name)(*args, **kwargs)
+
     members: dict[str, Any] = {
-        name: _fused_function(method, fusion)
+        name: _fused_function(inherited(name), fusion, method)
         for name, method in methods.items()
         if inspect.isfunction(method) and not _runs_later(method)
     }
@@ -135,5 +141,5 @@ def fuse(fn_or_module: _Callable | None = None, options: Mapping[str, Any] | Non
             "a generator or a coroutine runs after it has returned: fuse the functions that it calls"
         )
     else:
-        fused = _fused_function(fn_or_module, Fusion(options))
+        fused = _fused_function(fn_or_module, Fusion(options), fn_or_module)
     return fused  # type: ignore[no-any-return]

@@ -46,8 +46,7 @@ def is_transforming() -> bool:
     return bool(_in_functorch() or forward_ad._current_level >= 0 or _in_jit_trace())
 
 
-def reaches_dispatch_modes() -> bool:
-    return not _C._dispatch_tls_is_dispatch_key_excluded(_KEYS.Python)
+skips_dispatch_modes = functools.partial(_C._dispatch_tls_is_dispatch_key_excluded, _KEYS.Python)
 
 
 class ModeStack:

@@ -52,20 +52,34 @@ class Tools(NamedTuple):
     """What the native core needs of a mode. The last three are pairs of `__enter__` and `__exit__`."""
 
     recorder: Any
-    macros: dict[bytes, Macro]
+    macros: dict[bytes, Macro | Callable[..., Any]]  # or a function of the mode and the call
     repeatable: set[Any]  # the functions that have had a macro
     settings: tuple[Callable[[], Any], ...]  # what they return is part of each key
     lock: Any
     without_dispatch: Any
-    without_functions: Any
+    without_functions: Any  # None in the function mode, whose keys also say whether gradients are needed
 
     @staticmethod
-    def of(recorder: Any, repeatable: set[Any], settings: tuple[Callable[[], Any], ...]) -> "Tools":
+    def of(
+        recorder: Any,
+        repeatable: set[Any],
+        settings: tuple[Callable[[], Any], ...],
+        *,
+        is_dispatch: bool = False,
+    ) -> "Tools":
         contexts = recorder.lock, DisableTorchDispatch(), DisableTorchFunction()
-        methods = [(context.__enter__, context.__exit__) for context in contexts]
-        return Tools(recorder, recorder.caches.macros, repeatable, settings, *methods)
+        lock, dispatch, functions = ((context.__enter__, context.__exit__) for context in contexts)
+        return Tools(
+            recorder,
+            recorder.caches.macros,
+            repeatable,
+            (*settings, *recorder.settings),
+            lock,
+            dispatch,
+            functions if is_dispatch else None,
+        )
 
-    def keep(self, key: bytes, function: Any, macro: Macro) -> None:
+    def keep(self, key: bytes, function: Any, macro: Macro | Callable[..., Any]) -> None:
         self.recorder.caches.macros.keep(key, macro)
         self.repeatable.add(function)
 
@@ -96,11 +110,11 @@ def _output(trace: Trace, result: Any, first: int) -> Output | None:
 
 
 def macro_since(
-    mark: Mark, trace: Trace, tensors: Sequence[torch.Tensor], slots: Sequence[int], result: Any, kept: Any
+    mark: Mark, tensors: Sequence[torch.Tensor], slots: Sequence[int], result: Any, kept: Any
 ) -> Macro | None:
     """The macro of a function that took these tensors and gave this result, if it did nothing but record."""
-    # A tensor that is given twice hides which argument each call took.
-    if not trace.has_only_grown_since(mark) or len(set(slots)) < len(slots):
+    trace = mark.trace
+    if (mark.inputs, mark.side_effects) != (len(trace.inputs), trace.side_effects):
         return None
     calls, taken, first = tuple(trace.calls[mark.calls :]), trace.operands[mark.operands :], mark.slots
     if not calls:

@@ -36,6 +36,7 @@ READ_NO_VALUES = frozenset(
 )
 
 
+@functools.cache
 def name_of(op: OpOverload) -> str:
     return op.__name__.partition(".")[0]
 

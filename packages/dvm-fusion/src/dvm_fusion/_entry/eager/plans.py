@@ -28,7 +28,7 @@ _MOST_VARIANTS = 4
 _MOST_EXAMPLES = 6
 # Planning may take this long, and then this share of what eager would have taken for the traces so far.
 _FIRST_SECONDS, _SHARE = 0.5, 0.2
-_SECONDS_A_PLAN, _SECONDS_A_CALL = 3e-3, 0.1e-3
+_SECONDS_A_PLAN, _SECONDS_A_CALL = 3e-3, 0.05e-3
 
 _form, _seconds = operator.attrgetter("form"), operator.attrgetter("seconds")
 

@@ -1,9 +1,10 @@
 """One thread's recording: which tensors its trace knows, and when that trace must run."""
 
+import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from .calls import Effect, Spec
 from .exposure import is_exposed
 from .internals import DisableTorchFunction, below_everything, is_ordinary, storage_of
 from .plans import replay
-from .trace import Entry, Trace
+from .trace import Entry, Memory, Trace
 from .watched import PLAIN_CLASSES, RECORDERS, stop_watching
 
 _MOST_HELD_BYTES = 256_000_000
@@ -35,6 +36,11 @@ class Report:
 
     def ran_at_once(self, op: str, reason: str) -> None:
         """A call was not deferred."""
+
+
+def _npu_stream() -> Any:
+    npu = getattr(torch, "npu", None)
+    return torch.accelerator.current_stream() if npu and npu.is_initialized() else None
 
 
 def _over(storage: torch.UntypedStorage, spec: Spec) -> torch.Tensor:
@@ -66,35 +72,66 @@ class Recorder:
         self.lock = threading.RLock()
         self.notes_lines = report.wants_lines or bool(caches.plans.options.check)
         self._running: Trace | None = None
+        # An NPU's calls are deferred only on the stream that was current when the function began.
+        self._stream = _npu_stream()
+        self.settings = (self._check_stream,) if self._stream else ()
         self._exposed: weakref.WeakSet[torch.UntypedStorage] | None = None
         self._hidden: dict[int, torch.UntypedStorage] = {}  # mapped weights, by `id`
         # What deferring has cost and could gain.
         self.calls = self.flushes = 0
         self.eager_seconds = 0.0
 
+    def _check_stream(self) -> None:
+        if torch.accelerator.current_stream() != self._stream:
+            raise Unrecordable("it runs on another stream")
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """The program may have had another stream wait for ours, before our calls were on it."""
+        current = torch.accelerator.current_stream()
+        with self._stream:
+            yield
+        if current != self._stream:
+            current.wait_stream(self._stream)
+
     def meet(self, tensor: torch.Tensor) -> Entry:
         """Makes an input of a tensor, unless it is one of the trace's under another name, as `.data` is."""
-        if not is_ordinary(tensor):
-            raise Unrecordable("it takes a tensor that is not dense, or not on the CPU or an NPU")
+        is_weight = type(tensor) is torch.nn.Parameter
+        weight: tuple[Entry, Memory, int, Any] | None = (
+            self.caches.weights.get(id(tensor)) if is_weight else None
+        )
+        if not (weight and weight[0][0]() is tensor):
+            weight = None
+            if not is_ordinary(tensor):
+                raise Unrecordable("it takes a tensor that is not dense, or not on the CPU or an NPU")
         trace, storage = self.trace, storage_of(tensor)
         if len(RECORDERS) > 1 and any(
             other is not self and other.will_write(storage) for other in RECORDERS.copy()
         ):
             raise Unrecordable("another thread computes one of its tensors")
-        device = "cpu" if tensor.is_cpu else str(tensor.device)
-        spec = self.caches.spec(tensor.dtype, tensor.shape, tensor.stride(), device)
-        if memory := trace.memory_of(storage):
-            if memory.spec is spec and spec.nbytes == storage.nbytes():
-                return trace.add_alias(tensor, memory)
-            if memory.is_pending:
-                raise Unrecordable("it takes a view that was not recorded")
-        elif (self._exposed or not storage.resizable()) and self._is_exposed(tensor, storage):
+        memory = trace.memory_of(storage)
+        if not memory and (self._exposed or not storage.resizable()) and self._is_exposed(tensor, storage):
             trace.run_soon("an operand's memory is shared, as with NumPy, and may change unseen")
-        if type(tensor) is not torch.nn.Parameter:
+        layout = tensor.dtype, tensor.shape, tensor.stride(), "cpu" if tensor.is_cpu else str(tensor.device)
+        # A model's weights come in the same order in each call, and then need no new objects. Those would
+        # live long enough to set off full collections.
+        if weight and not memory and weight[2:] == (len(trace.inputs), layout):
+            trace.inputs.append(tensor)
+            trace.entries[id(tensor)], trace.given[id(storage)] = weight[:2]
+            return weight[0]
+        spec = self.caches.spec(*layout)
+        if memory and memory.spec is spec and spec.nbytes == storage.nbytes():
+            return trace.add_alias(tensor, storage, memory)
+        if memory and memory.is_pending:
+            raise Unrecordable("it takes a view that was not recorded")
+        entry = trace.add_input(tensor, storage, spec, memory)
+        if not is_weight:
             trace.held_bytes += spec.nbytes
             if trace.held_bytes > _MOST_HELD_BYTES:
                 trace.run_soon(f"the trace keeps more than {_MOST_HELD_BYTES // 10**6} MB alive")
-        return trace.add_input(tensor, storage, spec, memory)
+        elif not memory:
+            self.caches.weights.keep(id(tensor), (entry, trace.given[id(storage)], ~entry[1], layout))
+        return entry
 
     def _is_exposed(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
         if self._exposed and storage in self._exposed:
@@ -147,7 +184,10 @@ class Recorder:
                 if any(call.effect is not Effect.VIEW for call in trace.calls):
                     if reason:
                         self.report.flushed(reason)
-                    with below_everything():
+                    with (
+                        below_everything(),
+                        self._on_own_stream() if self._stream else contextlib.nullcontext(),
+                    ):
                         self._run(trace)
             finally:
                 self._running = None
@@ -186,5 +226,5 @@ class Recorder:
             # Each input is freed after its last use, but other threads must still find those that are
             # written.
             trace.inputs.clear()
-            trace.given = {key: given for key, given in trace.given.items() if given[1].is_pending}
+            trace.given = {key: given for key, given in trace.given.items() if given.is_pending}
             finish(lambda: plan.runner(arguments))

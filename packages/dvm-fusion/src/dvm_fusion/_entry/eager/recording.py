@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .dispatch_mode import DispatchMode
-from .foreign import compiled_code_in_eager, extensions
+from .foreign import extensions
 from .function_mode import FunctionMode
 from .internals import DISPATCH_MODES, FUNCTION_MODES, count_function_modes
+from .patches import patches
 from .recorder import Recorder
 from .watched import RECORDERS, this_thread
 
@@ -55,10 +56,10 @@ def record(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: 
     modes, foreign = _Modes(recorder), extensions.names()
     if foreign and sys.getprofile():  # a profiler is in the way
         return function(*args, **kwargs)
-    with compiled_code_in_eager:
+    with patches:
         try:
             RECORDERS.append(recorder)
-            this_thread.recorder = recorder
+            this_thread.modes = modes
             modes.start()
             if foreign:
                 sys.setprofile(modes.pausing_for(foreign))
@@ -69,5 +70,5 @@ def record(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: 
             try:
                 modes.stop()
             finally:
-                this_thread.recorder = None
+                this_thread.modes = None
                 RECORDERS.remove(recorder)

@@ -10,23 +10,20 @@ import torch
 
 from ... import _vm
 from .calls import Call, Spec
-from .watched import stop_watching
+from .watched import WatchedParameter, stop_watching
 
 MOST_CALLS = 8192
 
 Entry = tuple[Any, int, Spec]  # a weak reference, a slot and a type
 
 
-class Memory:
+class Memory(NamedTuple):
     """A storage that the trace uses. Its *root* is the tensor of which the others in it are views."""
 
-    __slots__ = "aliases", "is_pending", "roots", "spec"
-
-    def __init__(self, root: int, spec: Spec) -> None:
-        self.roots = [root]  # several if inputs overlap, which rules a deferred write out
-        self.spec = spec  # the first root's
-        self.aliases: tuple[torch.Tensor, ...] = ()  # other objects for that root, if it is an input
-        self.is_pending = root >= 0  # a deferred call writes it
+    roots: tuple[int, ...]  # several if inputs overlap, which rules a deferred write out
+    spec: Spec  # the first root's
+    is_pending: bool = False  # a deferred call writes it
+    aliases: tuple[torch.Tensor, ...] = ()  # other objects for that root, if it is an input
 
 
 class Mark(NamedTuple):
@@ -52,7 +49,7 @@ class Trace:
         # These go by `id`. Python gives a dead object's id to a new one, so they stay small.
         self.entries: dict[int, Entry] = {}  # of the tensors
         self.made: dict[int, Entry] = {}  # of the results' storages, with their roots
-        self.given: dict[int, tuple[torch.UntypedStorage, Memory]] = {}  # the inputs' storages
+        self.given: dict[int, Memory] = {}  # the inputs' storages
         self.tables = self.entries, self.made, self.calls, self.operands
         self.held_bytes = 0  # of the inputs that the program may have dropped
         self.side_effects = 0  # counts the writes, and the calls that ran at once
@@ -69,18 +66,15 @@ class Trace:
             self, len(self.calls), len(self.operands), self.slots, len(self.inputs), self.side_effects
         )
 
-    def has_only_grown_since(self, mark: Mark) -> bool:
-        return (mark.trace, mark.inputs, mark.side_effects) == (self, len(self.inputs), self.side_effects)
-
     def entry_of(self, tensor: torch.Tensor) -> Entry | None:
         entry = self.entries.get(id(tensor))
         return entry if entry is not None and entry[0]() is tensor else None
 
     def memory_of(self, storage: torch.UntypedStorage) -> Memory | None:
         if given := self.given.get(key := id(storage)):
-            return given[1]
+            return given
         made = self.made.get(key)
-        return Memory(made[1], made[2]) if made and made[0]() is storage else None
+        return Memory((made[1],), made[2], True) if made and made[0]() is storage else None
 
     def reads(self, memory: Memory) -> bool:
         return any(map(self.operands.__contains__, memory.roots))
@@ -91,20 +85,26 @@ class Trace:
         """`memory` is the storage's, if the trace uses it already."""
         self.inputs.append(tensor)
         slot = -len(self.inputs)
-        if memory:
-            memory.roots.append(slot)
-        else:
-            self.given[id(storage)] = storage, Memory(slot, spec)
+        self.given[id(storage)] = (
+            memory._replace(roots=(*memory.roots, slot)) if memory else Memory((slot,), spec)
+        )
         return _vm.name_tensor(self.entries, tensor, slot, spec)
 
-    def add_alias(self, tensor: torch.Tensor, memory: Memory) -> Entry:
+    def add_alias(self, tensor: torch.Tensor, storage: torch.UntypedStorage, memory: Memory) -> Entry:
         if memory.roots[0] < 0:
-            memory.aliases += (tensor,)
+            self.given[id(storage)] = memory._replace(aliases=(*memory.aliases, tensor))
         return _vm.name_tensor(self.entries, tensor, memory.roots[0], memory.spec)
+
+    def write(self, storage: torch.UntypedStorage, memory: Memory) -> None:
+        self.side_effects += 1
+        if not memory.is_pending:
+            self.given[id(storage)] = Memory(memory.roots, memory.spec, True, memory.aliases)
+            if type(root := self.inputs[~memory.roots[0]]) is torch.nn.Parameter:
+                root.__class__ = WatchedParameter
 
     def forget(self, storage: torch.UntypedStorage) -> None:
         """Drops the inputs in a storage that no call reads."""
-        _, memory = self.given.pop(id(storage))
+        memory = self.given.pop(id(storage))
         for tensor in (*(self.inputs[~root] for root in memory.roots), *memory.aliases):
             self.entries.pop(id(tensor), None)
             stop_watching(tensor)

@@ -27,7 +27,7 @@ class _RunsAllTraces:
 
 
 class _ThisThread(threading.local):
-    recorder: Any = None
+    modes: Any = None  # while a fused function runs
     # A thread that is watching has an attribute of this name, so that its lookups run no Python.
     torch_function: Any = _RunsAllTraces()
 

@@ -72,6 +72,7 @@ class Call {
     for (Py_ssize_t at = 0, count = PyTuple_Size(args); at < count; ++at) add(item(args, at));
     PyObject *name, *value;
     for (Py_ssize_t at = 0; kwargs && PyDict_Next(kwargs, &at, &name, &value);) key_ += '=', add(name), add(value);
+    if (item(tools, kWithoutFunctions) == Py_None && needs_gradients()) key_ += 'g';
   }
 
   // It holds addresses, so whatever is kept under it must keep the function and the types of the tensors alive.
@@ -79,13 +80,6 @@ class Call {
 
   Owned field_of_entries(Py_ssize_t field) const {
     return tuple_of(tensors_.size(), [&](size_t at) { return share(item(tensors_[at].entry.get(), field)); });
-  }
-
-  bool needs_gradients() const {
-    if (result_of(is_grad_enabled).get() == Py_True)
-      for (const Tensor& tensor : tensors_)
-        if (DVM_GET(tensor.object.get(), "requires_grad").get() == Py_True) return true;
-    return false;
   }
 
   // Appends the macro's calls to the trace, and returns what the function would.
@@ -112,6 +106,13 @@ class Call {
   };
 
   PyObject* table(Py_ssize_t which) const { return item(tables_.get(), which); }
+
+  bool needs_gradients() const {
+    if (result_of(is_grad_enabled).get() == Py_True)
+      for (const Tensor& tensor : tensors_)
+        if (DVM_GET(tensor.object.get(), "requires_grad").get() == Py_True) return true;
+    return false;
+  }
 
   template <class Value>
   void put(char kind, Value value) {
@@ -199,19 +200,21 @@ class Call {
 };
 
 // Null if the call must take the long way.
-Owned repeat(PyObject* tools, PyObject* function, PyObject* args, PyObject* kwargs, bool is_above_autograd) {
+Owned repeat(PyObject* mode, PyObject* tools, PyObject* function, PyObject* args, PyObject* kwargs) {
+  Owned found;
   try {
     const Within locked(item(tools, kLock));
     const Call call(tools, function, args, kwargs);
-    PyObject* const found = PyDict_GetItem(item(tools, kMacros), call.key().get());
+    found.reset(Py_XNewRef(PyDict_GetItem(item(tools, kMacros), call.key().get())));
     if (!found) return nullptr;
-    const Owned macro = share(found);  // another thread may empty the table
-    return is_above_autograd && call.needs_gradients() ? nullptr : call.record(macro.get());
+    if (PyTuple_Check(found.get())) return call.record(found.get());
   } catch (const PythonError&) {
     if (!PyErr_ExceptionMatches(unrecordable)) throw;
     PyErr_Clear();
     return nullptr;
   }
+  // A function that has no macro has a shortcut to its operators.
+  return call(found.get(), mode, function, args, (kwargs ? share(kwargs) : own(PyDict_New())).get());
 }
 
 // Both kinds of mode are called as (mode, function, types, args, kwargs), where the last two may be missing.
@@ -229,7 +232,7 @@ PyObject* intercept(PyObject*, PyObject* const* given, Py_ssize_t count) {
       // Torch takes a mode off while it calls it, but the function mode would hear what the other asks of a tensor.
       std::optional<Within> unheard;
       if (!kIsFunctionMode) unheard.emplace(item(tools.get(), kWithoutFunctions));
-      if (Owned result = repeat(tools.get(), function, args.get(), kwargs, kIsFunctionMode)) return result.release();
+      if (Owned result = repeat(mode, tools.get(), function, args.get(), kwargs)) return result.release();
     }
     const Owned keywords = kwargs ? share(kwargs) : own(PyDict_New());
     return PyObject_CallMethodObjArgs(mode, DVM_NAME("take_long_way"), function, types, args.get(), keywords.get(),
