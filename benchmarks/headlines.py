@@ -79,13 +79,19 @@ def figures_of(backend):
     ]
 
 
+def processor_of(place):
+    return re.search(r"Measured on (.*) with (.*)\.", section(place)).expand(r"\1, \2")
+
+
 def headlines():
     lines = ["| | Against | `dvm` | `inductor_npu` | Processor |", "|---|---|---|---|---|"]
     for (title, rival, place, ours), (*_, theirs) in zip(
         figures_of("dvm"), figures_of("inductor_npu"), strict=True
     ):
-        processor = re.search(r"Measured on (.*) with (.*)\.", section(place)).expand(r"\1, \2")
-        lines.append(f"| {title} | {rival} | {ours} | {theirs} | {processor} |")
+        lines.append(f"| {title} | {rival} | {ours} | {theirs} | {processor_of(place)} |")
+    fused, compiled = (figure("short-jobs", MEAN, f"`{way}` against eager") for way in ("fuse", "dvm"))
+    jobs = f"`fuse` {fused:.2f}x, compiled {compiled:.2f}x"
+    lines.insert(2, f"| Five short jobs, waits included | eager | {jobs} |  | {processor_of('short-jobs')} |")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Compile a Hugging Face language model, and compare it with eager PyTorch."""
+"""Time a Hugging Face language model in eager PyTorch, under `fuse` and under `torch.compile`."""
 
 import argparse
 import statistics
@@ -47,12 +47,16 @@ def main() -> None:
         return model(input_ids=ids, use_cache=False).logits
 
     expected = eager()
-    compiled = torch.compile(eager, backend="dvm")
-    first_call = timed(compiled)
-    error = (compiled() - expected).abs().max()
-    rounds = [(timed(eager), timed(compiled)) for _ in range(30)]
-    eager_time, compiled_time = (statistics.median(times) for times in zip(*rounds, strict=True))
-    report = dvm_fusion.explain(eager)
+    ways = {
+        "eager": eager,
+        "fuse": dvm_fusion.fuse(eager),
+        "torch.compile": torch.compile(eager, backend="dvm"),
+    }
+    first = {way: timed(fn) for way, fn in ways.items()}
+    error = max((fn() - expected).abs().max() for fn in ways.values())
+    rounds = [{way: timed(fn) for way, fn in ways.items()} for _ in range(30)]
+    later = {way: statistics.median(times[way] for times in rounds) for way in ways}
+    report = dvm_fusion.explain(ways["fuse"])
 
     print(f"{name or 'GPT-2, 4 layers, seeded weights'}; batch 2 x 64, {torch.get_num_threads()} threads\n")
     print(str(report).splitlines()[0])
@@ -61,11 +65,9 @@ def main() -> None:
     for (op, reason), count in Counter((each.op, each.reason) for each in report.fallbacks).most_common():
         print(f"{count:5}x {op}: {reason}")
     print(f"\nlargest error  {error:.1e}, in logits of up to {expected.abs().max():.1f}")
-    print(f"first call     {first_call:.1f} s")
-    print(
-        f"later calls    {compiled_time * 1e3:.1f} ms; eager {eager_time * 1e3:.1f} ms "
-        f"({eager_time / compiled_time:.2f}x)"
-    )
+    print(f"\n{'':14}first call   later calls")
+    for way in ways:
+        print(f"{way:14}{first[way]:8.2f} s{later[way] * 1e3:11.1f} ms  {later['eager'] / later[way]:.2f}x")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tests.harness.processes import REPOSITORY, run_python
     [
         "packages/dvm-fusion/README.md",
         "docs/dvm-fusion.md",
+        "docs/fuse.md",
         "docs/features.md",
         "docs/serving.md",
         "docs/migrating.md#From torch_npu's compilers",
@@ -32,7 +33,7 @@ def test_demo_works_offline():
     printed = run_python(REPOSITORY / "examples" / "demo.py", env={"HF_HUB_OFFLINE": "1"}).stdout
     assert int(re.search(r"fused into (\d+) kernels", printed)[1]) > 10
     assert float(re.search(r"largest error +(\S+),", printed)[1]) < 1e-5
-    assert re.search(r"first call .* s\nlater calls .* ms; eager .* ms", printed)
+    assert re.search(r"eager .*\nfuse .* s .* ms.*\ntorch.compile .* s .* ms", printed)
 
 
 def test_demo_names_a_model_that_it_cannot_load(tmp_path):
