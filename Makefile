@@ -11,7 +11,7 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
 .PHONY: demo bench dist lint lint-workflows native
 .PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
-.PHONY: test-models test-torchao test-recipes test-sanitizers
+.PHONY: test-models test-torchao test-recipes test-audit test-sanitizers
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
@@ -52,6 +52,9 @@ test-models: native
 DEVICE ?= simulated
 test-ascend: $(HATCH)
 	HATCH_ENV_TYPE_VIRTUAL_PATH=.envs/ascend$(TORCH) $(HATCH) run ascend:test --device $(DEVICE)
+
+test-audit: $(HATCH)
+	HATCH_ENV_TYPE_VIRTUAL_PATH=.envs/ascend$(TORCH) $(HATCH) run ascend:test --chip A2 --chip A5 --script tests.harness.ascend.audit
 
 # Needs a Linux in /boot, and Debian's g++-aarch64-linux-gnu, qemu-user, bochs, bochs-term, bochsbios, vgabios,
 # isolinux, syslinux-common, genisoimage and cpio.

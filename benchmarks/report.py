@@ -23,6 +23,7 @@ RUNS = {
     "short-jobs": ["short_jobs.py"],
     "fuse": ["peers.py", "--ours", "fuse", "--peers", "eager", "dvm"],
     "recording": ["recording.py"],
+    "ascend-host": ["ascend_host.py", "--chip", "A2", "--script", "benchmarks.ascend_host"],
     "decode": ["decode.py"],
     "restart": ["restart.py"],
     "finetune": ["finetune.py"],
@@ -49,6 +50,8 @@ def measure(name):
     environment = {"THP_MEM_ALLOC_ENABLE": "1"} if name == "huge-pages" else {}
     print(f"\n{name}", flush=True)
     command = [sys.executable, HERE / script, *arguments, "--json", TIMES / f"{name}.json"]
+    if name == "ascend-host":  # it needs the environment that has torch_npu
+        command = [HERE.parent / ".tools" / "bin" / "hatch", "run", "ascend:test", *arguments, *command[-2:]]
     if subprocess.run(command, env=os.environ | {"INDUCTOR_NPU_TIER": "auto"} | environment).returncode:
         sys.exit(f"the run {name!r} failed, and its tables are unchanged")
     return json.loads((TIMES / f"{name}.json").read_text())

@@ -179,6 +179,23 @@ def recording_table(rows):
     )
 
 
+def ascend_host_table(rows):
+    def cell(times, way):
+        share = f" ({times[way] / times[EAGER]:.2f})" if way != EAGER else ""
+        return f"{times[way] * 1e6:,.{int(times[way] < 1e-4)}f}{share}"
+
+    ways = {
+        EAGER: "eager",
+        "dvm": "`dvm`",
+        "reduce-overhead": "under `reduce-overhead`",
+        "torch_npu": "torch_npu's `dvm`",
+    }
+    lines = [
+        [name, *(cell(times, way) if way in times else "" for way in ways)] for name, times in rows.items()
+    ]
+    return table(["Microseconds (share of eager's)", *ways.values()], lines)
+
+
 def regions_table(rows):
     lines = [[name, f"{first:.1f}", f"{later * 1e3:.0f}"] for name, (first, later) in rows.items()]
     return table(["", "First call, seconds", "Later calls, milliseconds"], lines)
@@ -212,6 +229,7 @@ PLACES = {
     "short-jobs": (short_jobs_table, ["short-jobs"]),
     "fuse": (fuse_table, ["fuse"]),
     "recording": (recording_table, ["recording"]),
+    "ascend-host": (ascend_host_table, ["ascend-host"]),
     "decode": (decode_table, ["decode"]),
     "restart": (restart_table, ["restart"]),
     "dropout": (dropout_table, ["dropout"]),

@@ -1,5 +1,7 @@
 """These tests run on the simulation and on a real card alike: see `python -m tests.harness.ascend`."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -34,10 +36,24 @@ def launches(monkeypatch):
     """Each DVM kernel that is launched during the test, once for each launch."""
     from dvm_fusion._targets.ascend.runtime import DeviceKernel
 
-    found, launch = [], DeviceKernel.__call__
-    monkeypatch.setattr(
-        DeviceKernel, "__call__", lambda self, *args: found.append(self) or launch(self, *args)
-    )
+    found, build = [], DeviceKernel._build
+
+    class Counted:
+        def __init__(self, owner, kernel):
+            self._owner, self._kernel = weakref.ref(owner), kernel
+
+        def __getattr__(self, name):
+            return getattr(self._kernel, name)
+
+        def run(self, *args):
+            found.append(self._owner())
+            self._kernel.run(*args)
+
+    def counted(self, *args):
+        kernel, arguments = build(self, *args)
+        return Counted(self, kernel), arguments
+
+    monkeypatch.setattr(DeviceKernel, "_build", counted)
     return found
 
 

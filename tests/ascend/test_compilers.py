@@ -34,6 +34,7 @@ PROGRAMS = {
         ["vector"],
     ),
     "views": (lambda x, y: ((x * y).t()[1:] + 1).reshape(-1)[::2] * 3, ["vector"] * 3),
+    "a reshape": (lambda x, y: (x * x + 1).reshape(-1) * 3, ["vector"]),
     "truth": (lambda x, y: ((x * 0.1).bool() & ~(y < 0)).to(x.dtype) + torch.ones_like(x), ["vector"]),
     "in place": (in_place, ["spec", "vector", "vector"]),
 }
@@ -287,3 +288,37 @@ def test_ours_first_then_torch_npus_own_backend():
 def test_torch_npus_own_backend_first_then_ours():
     printed = run_python("-c", PRELUDE + BESIDE_TORCH_NPU, "theirs", "ours", "theirs").stdout.splitlines()
     assert printed == ["theirs False True", "ours True True", "theirs False True"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_arange_and_triangles_are_part_of_a_kernel(dynamic, launches):
+    def fn(x):
+        return (x * 2).tril().masked_fill(torch.arange(x.size(1), device=x.device) < 2, -1)
+
+    compiled = torch.compile(fn, backend="dvm", dynamic=dynamic)
+    for shape in [(6, 40), (9, 3000)][: 1 + dynamic]:
+        launches.clear()
+        assert_like_cpu(compiled, fn, [torch.randn(shape)])
+        assert len(launches) == 1
+    assert not dvm.explain(fn, torch.randn(6, 40).npu()).fallbacks
+
+
+@pytest.mark.parametrize(
+    "operand", [lambda x: F.layer_norm(x, x.shape[1:]), lambda x: x * 2, lambda x: x.float().to(x.dtype)]
+)
+def test_a_matmul_loads_an_operand_that_is_computed_in_half_precision(operand, launches):
+    def fn(x, weight):
+        return (y := operand(x)) @ weight, y
+
+    compiled = torch.compile(fn, backend="dvm", options={"npu_matmul": True})
+    args = torch.randn(32, 48).half(), torch.eye(48).half()
+    assert_like_cpu(compiled, fn, args)
+    assert [[type(node).__name__ for node in kernel.stage.nodes] for kernel in launches][1] == ["Matmul"]
+
+
+def test_a_reduction_in_half_precision_is_not_repeated_inside_another(launches):
+    def fn(x):
+        return (x - x.amax(1, keepdim=True)).sum(0)
+
+    assert_like_cpu(torch.compile(fn, backend="dvm"), fn, [torch.randint(9, (8, 40)).half()])
+    assert [sum(type(node).__name__ == "Reduce" for node in each.stage.nodes) for each in launches] == [1, 1]

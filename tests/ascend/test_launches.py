@@ -10,7 +10,8 @@ from torch import nn
 
 import dvm_fusion as dvm
 from dvm_fusion._targets.ascend import runtime
-from tests.harness.ascend import cann
+from dvm_fusion._targets.ascend.program import AscendProgram
+from tests.harness.ascend import cann, eager
 from tests.harness.model_checks import assert_each_close
 from tests.harness.processes import run_python
 
@@ -52,6 +53,35 @@ def test_kernel_outlives_its_queued_launches(events):
 
 def exponential(dynamic=False):
     return dvm.kernel(dyn_shape=dynamic)(lambda k: k.store(k.exp(k.load([4], dvm.float32))))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_launch_is_worked_out_once_for_each_kind_of_tensor(dynamic, monkeypatch):
+    def build(k):
+        x, y = (k.load([16, 32], dvm.float16) for _ in "xy")
+        k.store(k.mul(k.sub(x, y), k.scalar() if dynamic else 2.0))
+
+    recorded, record = [], AscendProgram._record
+    monkeypatch.setattr(AscendProgram, "_record", lambda *args: recorded.append(1) or record(*args))
+    kernel, (a, b) = dvm.kernel(dyn_shape=dynamic)(build), torch.randint(9, (2, 16, 32)).half()
+    same, wide = a.npu(), torch.cat([a, b], 1).npu()
+    calls = [(same, same, 1), (same, b.npu(), 1), (wide[:, :32], same, 2), (wide[:, 32:], same, 2)]
+    values = [a - a, a - b, a - a, b - a]
+    if cann.is_simulated():
+        calls, values = [*calls, (eager.in_fractal_nz(b), same, 3)], [*values, b - a]
+    for number, ((x, y, count), value) in enumerate(zip(calls, values, strict=True)):
+        scale = number + 0.5 if dynamic else 2.0
+        assert torch.equal(kernel(x, y, *[scale] * dynamic).cpu(), value * scale)
+        assert len(recorded) == count
+
+
+def test_cpu_kernels_reach_torch_npus_profiler(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    compiled, x = torch.compile(lambda x: (x * 2).tanh(), backend="dvm"), torch.ones(9)
+    compiled(x)
+    with torch_npu.profiler.profile(activities=[torch_npu.profiler.ProfilerActivity.CPU]):
+        compiled(x)
+    assert any(b"dvm_mul_tanh" in path.read_bytes() for path in tmp_path.glob("**/torch.op_range"))
 
 
 def test_dropped_kernels_are_freed_in_the_end():
@@ -171,17 +201,13 @@ def test_reduce_overhead_trains(events):
     assert [kind for kind in kinds_of(events) if kind != "capture"] == ["replay"] * 4
 
 
-@pytest.mark.parametrize(
-    ("fn", "dynamic", "reason"),
-    [
-        (lambda x: x * 2, True, "it has dynamic shapes"),
-        (lambda x: (x * 2).cpu() + 1, False, "tensors on the CPU"),
-    ],
-)
 @captures
-def test_reduce_overhead_says_why_it_does_not_capture(fn, dynamic, reason, launches):
-    compiled, x = torch.compile(fn, backend="dvm", mode="reduce-overhead", dynamic=dynamic), torch.randn(4, 6)
-    with pytest.warns(UserWarning, match=f"runs without torch.npu.graph, since .*{reason}"):
+def test_reduce_overhead_says_why_it_does_not_capture(launches):
+    def fn(x):
+        return (x * 2).cpu() + 1
+
+    compiled, x = torch.compile(fn, backend="dvm", mode="reduce-overhead"), torch.randn(4, 6)
+    with pytest.warns(UserWarning, match="runs without torch.npu.graph, since it has tensors on the CPU"):
         results = [compiled(x.npu()).cpu() for _ in range(3)]
     torch.testing.assert_close(results, [fn(x)] * 3)
     assert len(launches) == 3

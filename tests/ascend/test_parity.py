@@ -300,7 +300,7 @@ runpy.run_module("dvm_fusion", run_name="__main__")
 
 @pytest.mark.every_chip
 def test_doctor(events, tmp_path):
-    done = run_python("-c", PRELUDE + DOCTOR, "broken", "doctor", cwd=tmp_path, check=False)
+    done = run_python("-c", PRELUDE + DOCTOR, "broken", "doctor", "--no-timing", cwd=tmp_path, check=False)
     report = (tmp_path / "dvm-fusion-doctor.txt").read_text()
     assert done.returncode == 1, done.stderr
     assert (
@@ -309,3 +309,20 @@ def test_doctor(events, tmp_path):
     assert set(re.findall("^(.*?),.*FAILED", report, re.M)) == {"floor"}
     right, failed = map(int, re.search(r"On npu:0: (\d+) ok, (\d+) failed", done.stdout).groups())
     assert (right > 180, failed) == (True, 4)
+
+
+TIMING = """
+from dvm_fusion._entry import timing
+from tests.harness.ascend import cann, stubbed
+from dvm_fusion._targets.ascend import runtime
+runtime.dvm_module = lambda: torch_npu._C.dvm  # the numbers would only take time
+with stubbed.real_kernels():
+    print(*timing.timings("npu:0"), sep="")
+"""
+
+
+def test_doctor_times_each_way(events, tmp_path):
+    printed = run_python("-c", PRELUDE + TIMING, cwd=tmp_path, env={"TASK_QUEUE_ENABLE": "1"}).stdout
+    ways = re.findall(r"^(.*?), .*: [\d.]+ us, [\d.]+x eager$", printed, re.M)
+    names = "dvm", "dvm with npu_matmul", "dvm under reduce-overhead", "torch_npu's dvm"
+    assert ways == [name for name in names for _ in range(6)], printed

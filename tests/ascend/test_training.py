@@ -1,6 +1,7 @@
 """Compiled training on torch_npu's real kernels, whose results differ from what tracing predicts."""
 
 import contextlib
+import functools
 import os
 import warnings
 
@@ -98,6 +99,21 @@ def test_operand_that_is_not_as_traced_gets_eagers_answer(backend, how, launches
     assert [kernel.name for kernel in launches] == ["dvm_mul"] * 2
 
 
+@pytest.mark.usefixtures("real_kernels")
+@pytest.mark.parametrize(
+    "loss", [F.binary_cross_entropy_with_logits, functools.partial(F.kl_div, reduction="sum")]
+)
+def test_a_loss_with_a_gradient_of_torch_npus_own_is_compiled(backend, loss, launches):
+    def fn(x, target):
+        return loss(x * 2, target * 0.5)
+
+    inputs = [torch.rand(4, 6).npu().requires_grad_() for _ in range(2)]
+    gradients = torch.autograd.grad(
+        torch.compile(fn, backend=backend, fullgraph=True)(*inputs), inputs, materialize_grads=True
+    )
+    assert ([x.shape for x in gradients], len(launches) >= 2) == ([(4, 6)] * 2, True)
+
+
 def step(model, forward, batch, autocast=False):
     with torch.autocast("npu", torch.bfloat16, enabled=autocast):
         loss = forward(**batch).loss
@@ -139,7 +155,8 @@ def steps_under_reduce_overhead(one_step, events):
 def test_reduce_overhead_trains_a_model(backend, name, events):
     model, batch = in_train_mode(name)
     compiled = torch.compile(model, backend=backend, mode="reduce-overhead")
-    assert "launch" in steps_under_reduce_overhead(lambda: step(model, compiled, batch), events)
+    seen = steps_under_reduce_overhead(lambda: step(model, compiled, batch), events)
+    assert ("launch" if os.environ["TASK_QUEUE_ENABLE"] == "2" else "replay") in seen
 
 
 @pytest.mark.usefixtures("real_kernels")

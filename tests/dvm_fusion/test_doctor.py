@@ -12,6 +12,7 @@ def test_doctor_on_the_cpu(tmp_path):
     assert re.search(r"^instruction set: \w+", printed, re.M)
     (right,) = re.findall(r"On cpu: (\d+) ok, 0 failed", printed)
     assert report.read_text().count(": ok\n") == int(right) > 200
+    assert len(re.findall(r"^dvm, .*: [\d.]+ us, [\d.]+x eager$", report.read_text(), re.M)) == 6
 
 
 @pytest.mark.slow

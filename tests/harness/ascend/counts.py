@@ -4,12 +4,12 @@ The backend "torch_npu" is torch_npu's own DVM backend, which patches Inductor f
 """
 
 import json
-import os
 import sys
 from collections import Counter
 
 import torch
 
+from dvm_fusion._torch import with_torch_npus_backend
 from tests.ascend.support import on_npu, start_device
 from tests.harness.compilers import tensors_in
 from tests.harness.models import build_model, make_batch
@@ -20,15 +20,7 @@ COPIES = ("copy_", "clone", "_to_copy", "contiguous")
 
 
 def compile_with(backend, model):
-    if backend != "torch_npu":
-        return torch.compile(model, backend=backend)
-    os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "dvm"
-    os.environ.pop("CI", None)  # with it, Inductor refuses the fallbacks that torch_npu registers
-    import torch_npu._inductor  # noqa: F401
-    from torch._inductor import scheduler
-
-    scheduler.has_triton = lambda: True  # its DVM backend asks, but uses none
-    return torch.compile(model, options={"npu_backend": "dvm"})
+    return with_torch_npus_backend(model) if backend == "torch_npu" else torch.compile(model, backend=backend)
 
 
 def count(backend, name):

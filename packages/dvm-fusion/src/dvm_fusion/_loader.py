@@ -20,8 +20,9 @@ from ._options import Options
 from ._planning.memory import share_memory
 from ._planning.neighbours import join_neighbours
 from ._planning.planner import plan_tensor_graph
+from ._targets.ascend.capturing import CAPTURED, cut_for_capture
 from ._targets.ascend.program import AscendProgram
-from ._targets.ascend.replay import Replaying
+from ._targets.ascend.replay import Replaying, warn_uncaptured
 from ._targets.host.constants import Constants
 from ._targets.host.cores import cpu_quota
 from ._targets.host.launcher import Launcher
@@ -73,11 +74,18 @@ class LoadedPlan:
     ) -> None:
         plan.validate()
         _vm.set_cpu_quota(cpu_quota())
-        loader = _Loader(plan, options, launcher_for, watch)
         self.plan, self.options = plan, options
-        self.runner: _vm.Runner | Replaying = loader.runner()
-        if loader.device_programs and options.mode in ("reduce-overhead", "max-autotune") and not watch:
-            self.runner = Replaying(self.runner, plan)
+        has_device = any(isinstance(step, ir.DeviceLaunch) for step in plan.steps)
+        if (
+            has_device
+            and options.mode in ("reduce-overhead", "max-autotune")
+            and not (watch or options.check)
+        ):
+            plan, reason = cut_for_capture(plan)
+            if reason:
+                warn_uncaptured(reason)
+        loader = _Loader(plan, options, launcher_for, watch)
+        self.runner = loader.runner()
         self.launchers, self.device_programs = loader.launchers, loader.device_programs
 
     def __call__(self, *inputs: Any) -> Any:
@@ -206,12 +214,18 @@ class _Loader:
             body, _identifier, *operands = step.args
             if isinstance(body, Plan):
                 step = ir.Call(self.body(body), tuple(operands), {}, step.result)
+        if isinstance(step, ir.Call) and step.target is CAPTURED:
+            body, *operands = step.args
+            stretch = LoadedPlan(body, dataclasses.replace(self.options, mode="default"))
+            self.device_programs += stretch.device_programs
+            replaying = Replaying(stretch.runner.run, is_dynamic=bool(self.plan.bindings))
+            step = ir.Call(replaying, tuple(operands), {}, step.result)
         if isinstance(step, ir.DeviceLaunch):
             graph = dataclasses.replace(step.graph, device="cpu")
             on_host = functools.cache(functools.partial(load_tensor_graph, graph, self.options))
             unfused = functools.partial(self.body, step.unfused) if step.unfused else None
             self.device_programs.append(program := AscendProgram(step.graph, on_host, unfused))
-            target = self.watch(step, program) if self.watch else program
+            target = self.watch(step, program) if self.watch else program.launcher
             step = ir.Call(target, (*map(Ref, step.operands), *graph.symbols), {}, step.result)
         function = self.callback(without_python_frame(step.target), step.args, step.kwargs)
         return {"kind": "call", "function": function, "result": step.result}

@@ -13,6 +13,7 @@ import torch
 from . import _vm
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+CAPTURE_OPTION = "triton.cudagraphs"
 
 # Takes the setting's name for messages, the value, and whether that is the text of a variable.
 Parser = Callable[[str, Any, bool], Any]
@@ -129,8 +130,11 @@ class Options:
     ) -> _Options:
         """From `options=` and `mode=`, and else from the environment. Keys in `others` are let be."""
         given, keys = given or {}, cls.names()
+        # torch_npu's users ask for graph capture by Inductor's name for it.
+        if flag(f"the option {CAPTURE_OPTION!r}", given.get(CAPTURE_OPTION, False), False):
+            mode = mode or "reduce-overhead"
         for key in given:
-            if key not in keys and key not in others:
+            if key not in (*keys, CAPTURE_OPTION) and key not in others:
                 nearest = difflib.get_close_matches(str(key), [*keys, *others], 1)
                 hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
                 raise ValueError(

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeGuard
 
@@ -213,6 +215,8 @@ def make_copy_on_write(tensor: torch.Tensor) -> bool:
     return True
 
 
+# A view by sizes, strides and a further offset, which neither the dispatcher nor autograd hears of.
+reinterpret_tensor: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 # Unlike `data_ptr`, it does not count as a write.
 address_of: Callable[[torch.Tensor], int] = torch._C.TensorBase.const_data_ptr  # type: ignore[attr-defined]
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -317,3 +321,13 @@ def trace_to_aten(
     if any(isinstance(value, list | tuple | dict) for value in inputs):  # compiled autograd
         return flatten_graph_inputs(module, inputs, trace)
     return trace(module, inputs)
+
+
+def with_torch_npus_backend(fn: Callable[..., Any]) -> Any:
+    """Compiles with torch_npu's own DVM backend. That changes Inductor for the whole process."""
+    os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "dvm"
+    os.environ.pop("CI", None)  # with it, Inductor refuses the fallbacks that torch_npu registers
+    importlib.import_module("torch_npu._inductor")
+    scheduler: Any = importlib.import_module("torch._inductor.scheduler")
+    scheduler.has_triton = lambda: True  # its DVM backend asks, but uses none
+    return torch.compile(fn, options={"npu_backend": "dvm"})

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -35,6 +36,11 @@ def overlaps(inputs: tuple[Any, ...], is_written: bytes, /) -> tuple[tuple[int, 
     """
 
 def launch_library(library: _Library, symbols: tuple[float, ...], /, *tensors: torch.Tensor) -> None: ...
+def play_tape(
+    player: Any, record: Callable[[bytes, tuple[Any, ...]], Any], /, *args: Any
+) -> tuple[torch.Tensor, ...]:
+    """Plays the tape for such arguments. If there is none, `record` gets their key and the arguments."""
+
 def connect_recording(*objects: Any) -> None:
     """Hands over the classes and functions that the others below use. python/recording.cpp lists them."""
 

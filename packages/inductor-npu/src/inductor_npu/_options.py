@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from dvm_fusion._extension import options
 
+CAPTURE_OPTION = options.CAPTURE_OPTION
+
 
 def _log_path(name: str, value: Any, _: bool) -> str:
     path = os.path.abspath(os.fsdecode(value))

@@ -1,11 +1,13 @@
 """`python -m dvm_fusion doctor`: runs each supported op once against the CPU's eager, and writes a report."""
 
 import argparse
+import contextlib
 import faulthandler
 import functools
 import importlib.metadata
 import os
 import platform
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +25,7 @@ from .._targets.ascend import runtime
 from .._torch import tree_leaves
 from .._version import __version__
 from .pipeline import make_plan
+from .timing import timings
 
 F = torch.nn.functional
 FLOATS, INTEGERS = (torch.float32, torch.float16, torch.bfloat16), (torch.int32, torch.int64)
@@ -123,14 +126,25 @@ def _device(parser: argparse.ArgumentParser, wanted: str | None) -> str:
     return f"npu:{runtime.npu().current_device()}" if has_npu and wanted != "cpu" else "cpu"
 
 
+@contextlib.contextmanager
+def _working_in(folder: str) -> Iterator[None]:
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m dvm_fusion")
     commands = parser.add_subparsers(dest="command", required=True)
-    doctor = commands.add_parser("doctor", help="check each supported op on this machine")
+    doctor = commands.add_parser("doctor", help="check each supported op on this machine, and time a few")
     doctor.add_argument("--device", choices=("cpu", "npu"), help="default: the NPU, if there is one")
     doctor.add_argument(
         "--report", type=Path, default=Path("dvm-fusion-doctor.txt"), help="default: %(default)s"
     )
+    doctor.add_argument("--no-timing", action="store_true", help="check the results alone")
     options = parser.parse_args()
     device = _device(doctor, options.device)
     try:
@@ -153,6 +167,13 @@ def main() -> int:
             write(verdicts[-1])
             if verdicts[-1].startswith("FAILED"):
                 print(f"{case.name}: {verdicts[-1].splitlines()[-1]}")
+        if not options.no_timing:
+            print("Timing a few kernels and a small model. Each figure is the time of one call.")
+            # torch_npu's backend leaves files in the working directory.
+            with tempfile.TemporaryDirectory() as folder, _working_in(folder):
+                for text in timings(device):
+                    print(text, end="", flush=True)
+                    write(text, end="")
         faulthandler.disable()
         right, failed = verdicts.count("ok"), sum(verdict.startswith("FAILED") for verdict in verdicts)
         summary = f"On {device}: {right} ok, {failed} failed, {len(verdicts) - right - failed} left to ATen."

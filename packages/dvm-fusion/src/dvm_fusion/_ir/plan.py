@@ -146,6 +146,7 @@ class Call:
     origin: Origin = field(default_factory=Origin)
     reason: str = ""  # why it is not fused; empty for views and bookkeeping
     borrows: bool = False  # it neither keeps, aliases nor changes its arguments
+    uncaptured: str = ""  # why a graph capture on an NPU has to end before it
 
     @functools.cached_property
     def operands(self) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from .._ir.plan import Binding, Buffer, External, Layout, Origin, Plan, Ref
 from .._ir.sizes import Shape, Size, canonical, contiguous_strides, is_contiguous, product
 from .._options import Options
 from .._scheduling import jobs, schedule
+from .._targets.ascend.reshapes import reshape_loads
 from .._targets.ascend.runtime import vector_cores
 from .._targets.ascend.stages import Schedule
 
@@ -88,6 +89,7 @@ class Planner:
                 name = name_for(self._prefix, graph, step.nodes)
                 kernels.append((Origin(name, bytes_moved=self._bytes_moved(step.kernel)), step.nodes))
             return Scheduled(graph, made, kernels)
+        graph = reshape_loads(graph)
         for stage in Schedule(graph, vector_cores(graph.device)).stages:
             tensors = *stage.loads, *(store.node for store in stage.stores)
             moved = sum(self._count(n.shape) * n.dtype.itemsize for n in tensors)

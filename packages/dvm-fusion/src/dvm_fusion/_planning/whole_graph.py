@@ -41,6 +41,7 @@ from .._ir.plan import (
 )
 from .._ir.sizes import canonical
 from .._options import Options
+from .._targets.ascend.capturing import why_not_captured
 from .._targets.host.contractions import is_left_to_library, needs_our_kernel
 from .groups import Contents, Group
 from .origins import bytes_of, origin_of, sources_of, unfused_plan
@@ -94,6 +95,9 @@ class GraphPlanner:
         self.bodies: dict[Graph, Plan] = {}
         self.groups: dict[Any, _PlannedGroup] = {}
         self.regions: list[Region] = []
+        self.has_devices = not all(
+            x.is_cpu for x in tensors_in([x.type for x in (*graph.inputs, *graph.output.operands)])
+        )
         updates = [node for node in graph.nodes if node.mutates]
         self.mutable = {support.base(each) for node in updates for each in (node, *node.operands)}
 
@@ -139,8 +143,8 @@ class GraphPlanner:
         return Ref(self.values[node])
 
     def plan_group(self, contents: Contents) -> _PlannedGroup:
-        graph, nodes, counted, origins = contents.lowered(), contents.group.nodes, set[int](), []
-        scheduled = self.planner.schedule(graph)
+        scheduled = self.planner.schedule(contents.lowered())
+        graph, nodes, counted, origins = scheduled.graph, contents.group.nodes, set[int](), []
         for origin, computed in scheduled.kernels:
             positions = sorted({graph.origins[node] for node in computed if node in graph.origins})
             positions = [at for at in positions if graph.labels[at]]
@@ -271,7 +275,9 @@ class GraphPlanner:
         is_new = borrows or (node.op is PICK and bool(node.operands) and _borrows(node.operands[0]))
         result = External(layout, is_new and layout is not None and self.support.is_unshared(node))
         args, kwargs = map_nodes((self.with_planned_bodies(node), node.kwargs), self.argument)
-        notes = {"origin": origin_of(node.label, [node]), "reason": reason} if reason else {}
+        notes: dict[str, Any] = {"origin": origin_of(node.label, [node]), "reason": reason} if reason else {}
+        if self.has_devices:
+            notes["uncaptured"] = why_not_captured(node)
         self.values[node] = self.planner.call(
             node.function, *args, kwargs=kwargs, result=result, borrows=borrows, **notes
         )

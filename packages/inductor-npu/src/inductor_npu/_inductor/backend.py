@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
 from dvm_fusion._extension import Handover, decompositions, make_plan, operators_as_in_eager, serialize
 
-from .._options import Options
+from .._options import CAPTURE_OPTION, Options
 from .._runtime import load, load_saved
 from .planning import PlanningPass
 
@@ -88,7 +88,11 @@ def inductor_npu(
     mode: str | None = None,
 ) -> Any:
     own = Options.read(options, mode, others=config.get_config_copy())
-    settings = {name: value for name, value in (options or {}).items() if name not in Options.names()}
+    settings = {
+        name: value
+        for name, value in (options or {}).items()
+        if name not in (*Options.names(), CAPTURE_OPTION)
+    }
     for name, value in settings.items():
         if _REQUIRED.get(name, value) != value:
             raise ValueError(f"inductor_npu needs the setting {name!r} to be {_REQUIRED[name]}")

@@ -17,6 +17,8 @@ from ..._torch import replacing_python_kernels, suggest_memory_format, upsample_
 
 aten = torch.ops.aten
 _INTERPOLATIONS = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"
+# With the position of the argument whose gradient each gives.
+_NPU_GRADIENTS = {"npu_binary_cross_entropy_with_logits_backward": 1, "kl_div_target_backward": 2}
 
 
 def _interpolate(
@@ -37,8 +39,8 @@ def _interpolation_gradient(
     return torch.empty(input_size, dtype=grad.dtype, device=grad.device, memory_format=order)
 
 
-def _loss_gradient(_: torch.Tensor, scores: torch.Tensor, *rest: Any) -> torch.Tensor:
-    return scores.new_empty(scores.shape)
+def _gradient_of(position: int, *args: Any, **settings: Any) -> Any:
+    return args[position].new_empty(args[position].shape)
 
 
 def operators_as_in_eager() -> contextlib.AbstractContextManager[None]:
@@ -51,9 +53,13 @@ def operators_as_in_eager() -> contextlib.AbstractContextManager[None]:
     # Tracing never met these gradients before, and so has no shape functions for them that take symbolic
     # sizes.
     shapes: dict[Any, Callable[..., Any]] = {
-        aten.multi_margin_loss_backward.default: _loss_gradient,
-        aten.multilabel_margin_loss_backward.default: _loss_gradient,
+        aten.multi_margin_loss_backward.default: functools.partial(_gradient_of, 1),
+        aten.multilabel_margin_loss_backward.default: functools.partial(_gradient_of, 1),
     }
+    # torch_npu differentiates these losses with operators of its own, which it gives no shape functions.
+    for name, position in _NPU_GRADIENTS.items():
+        if op := getattr(torch.ops.npu, name, None):
+            shapes[op.default] = functools.partial(_gradient_of, position)
     for name in _INTERPOLATIONS:
         op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
         formulas |= {op.vec: functools.partial(_interpolate, op.default), op.default: None}

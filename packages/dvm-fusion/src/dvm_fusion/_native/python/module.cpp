@@ -4,6 +4,7 @@
 #include "python/description.h"
 #include "python/overlaps.h"
 #include "python/recording.h"
+#include "python/tapes.h"
 #include "runtime/runner.h"
 #include "vm/chain.h"
 
@@ -235,6 +236,7 @@ PyObject* setter(PyObject*, PyObject* number) {
 
 PyMethodDef functions[] = {
     fast("launch_library", launch_library),
+    fast("play_tape", play_tape),
     {"overlaps", overlaps, METH_VARARGS, nullptr},
     {"set_cpu_quota", setter<set_cpu_quota>, METH_O, nullptr},
     {"assume_cores", setter<assume_cores>, METH_O, nullptr},

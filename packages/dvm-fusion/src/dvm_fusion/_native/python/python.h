@@ -66,6 +66,24 @@ auto vector_of(PyObject* tuple, Convert convert) {
   return items;
 }
 
+inline PyObject* item(PyObject* tuple, Py_ssize_t position) { return PyTuple_GetItem(tuple, position); }
+inline Owned result_of(PyObject* function) { return own(PyObject_CallNoArgs(function)); }
+
+// A `with` block, for the pair of a context's `__enter__` and `__exit__`.
+class Within {
+ public:
+  explicit Within(PyObject* methods) : exit_(item(methods, 1)) { result_of(item(methods, 0)); }
+  ~Within() {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallFunctionObjArgs(exit_, Py_None, Py_None, Py_None, nullptr));
+    PyErr_Restore(type, value, traceback);
+  }
+
+ private:
+  PyObject* exit_;
+};
+
 using FastCall = PyObject* (*)(PyObject* self, PyObject* const* args, Py_ssize_t count);
 
 inline PyMethodDef fast(const char* name, FastCall function) {

@@ -23,25 +23,8 @@ enum { kEntries, kMade, kTraceCalls, kOperands };                               
 #define DVM_GET(object, text) own(PyObject_GetAttr(object, DVM_NAME(text)))
 
 PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
-PyObject* item(PyObject* tuple, Py_ssize_t position) { return PyTuple_GetItem(tuple, position); }
 Owned number(int64_t value) { return own(PyLong_FromLongLong(value)); }
-Owned result_of(PyObject* function) { return own(PyObject_CallNoArgs(function)); }
 void append(PyObject* list, PyObject* value) { checked(PyList_Append(list, value)); }
-
-// A `with` block, for the pair of a context's `__enter__` and `__exit__`.
-class Within {
- public:
-  explicit Within(PyObject* methods) : exit_(item(methods, 1)) { result_of(item(methods, 0)); }
-  ~Within() {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    Py_XDECREF(PyObject_CallFunctionObjArgs(exit_, Py_None, Py_None, Py_None, nullptr));
-    PyErr_Restore(type, value, traceback);
-  }
-
- private:
-  PyObject* exit_;
-};
 
 // Enters an object into a table of the trace, which goes by `id`.
 Owned enter(PyObject* table, PyObject* object, PyObject* slot, PyObject* spec) {

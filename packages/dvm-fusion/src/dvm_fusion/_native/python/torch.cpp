@@ -14,7 +14,7 @@ constexpr DLDataTypeCode kTypeCodes[kDTypes] = {kDLBool, kDLUInt,  kDLInt,    kD
 
 const DLPackExchangeAPI* exchange;
 PyObject *tensor_type, *is_neg, *empty_strided, *reinterpret, *inference_mode_enabled, *dtypes[kDTypes];
-PyObject *profiler_globals, *profiler_flag, *record_function;
+PyObject *profiler_globals, *profiler_flag, *fast_range, *any_range;
 
 // Tensors are read through torch's stable C interface. DLPack would ask for a pointer to write through, which counts
 // as a change of a frozen weight.
@@ -24,8 +24,9 @@ Getter<int64_t> get_dim, get_storage_offset;
 Getter<int64_t*> get_sizes, get_strides;
 Getter<int32_t> get_dtype, get_layout, get_device_type, get_device_index;
 Getter<void*> get_const_data, get_mutable_data;
+bool (*has_observers)();  // of torch's RecordFunction, as torch_npu's profiler is one
 size_t (*element_size)(int32_t dtype);
-int32_t strided_code, cpu_code, dtype_codes[kDTypes];
+int32_t strided_code, cpu_code, npu_code, dtype_codes[kDTypes];
 
 // The interface takes the address of an at::Tensor, which follows the header of its Python object.
 void* handle_of(PyObject* tensor) { return tensor + 1; }
@@ -64,6 +65,8 @@ void connect_to_tensors(void* library) {
   find(get_const_data, "torch_get_const_data_ptr"), find(get_mutable_data, "torch_get_mutable_data_ptr");
   find(element_size, "aoti_torch_dtype_element_size");
   strided_code = code("layout_strided"), cpu_code = code("device_type_cpu");
+  npu_code = code("device_type_privateuse1");
+  find(has_observers, "_ZN2at12hasCallbacksEv");
   for (int d = 0; d < kDTypes; ++d) dtype_codes[d] = code(std::string("dtype_") + dtype_name(DType(d)));
   const Owned sample = call(tensor_type);
   if (*static_cast<void**>(handle_of(sample.get())) !=
@@ -117,7 +120,8 @@ void connect_to_torch() {
 
   profiler_globals = imported("torch.autograd.profiler", "__dict__");
   profiler_flag = own(PyUnicode_InternFromString("_is_profiler_enabled")).release();
-  record_function = imported("torch._C._profiler", "_RecordFunctionFast");
+  fast_range = imported("torch._C._profiler", "_RecordFunctionFast");
+  any_range = imported("torch.profiler", "record_function");
 
 #if defined(__APPLE__)
   void* library = dlopen("libtorch_cpu.dylib", RTLD_LAZY | RTLD_NOLOAD);
@@ -169,6 +173,17 @@ std::optional<Extent> extent_of(PyObject* object) {
   if (!begin) return std::nullopt;
   return Extent{get(get_device_type, object) * 256 + get(get_device_index, object), begin,
                 begin + span_of(layout_of(object)) * element_size(get(get_dtype, object))};
+}
+
+bool describe_tensor(PyObject* object, FormatOf format_of, std::vector<int64_t>& numbers) {
+  if (!is_strided(object)) return false;
+  const auto [rank, sizes, strides] = layout_of(object);
+  const int32_t device = get(get_device_type, object);
+  const int64_t format = device == npu_code ? format_of(handle_of(object)) : 0;
+  numbers.insert(numbers.end(), {rank, get(get_dtype, object), device, get(get_device_index, object), format});
+  numbers.insert(numbers.end(), sizes, sizes + rank);
+  numbers.insert(numbers.end(), strides, strides + rank);
+  return true;
 }
 
 bool host::has_layout(Opaque* tensor, const Layout& layout) {
@@ -223,14 +238,19 @@ void* host::data_of(Opaque* tensor) { return get(get_mutable_data, from_host(ten
 
 bool host::in_inference_mode() { return call(inference_mode_enabled).get() == Py_True; }
 
-bool host::profiler_is_running() { return PyDict_GetItem(profiler_globals, profiler_flag) == Py_True; }
+static bool torchs_profiler_is_running() { return PyDict_GetItem(profiler_globals, profiler_flag) == Py_True; }
+
+bool host::profiler_is_running() { return torchs_profiler_is_running() || has_observers(); }
 
 host::ProfilerRange::ProfilerRange(const std::string& name, const std::vector<Object>& tensors,
                                    const char* description) {
   const Owned inputs = tuple_of(
       tensors.size(), [&](size_t t) { return dvm::share(tensors[t] ? from_host(tensors[t].get()) : Py_None); });
   const Owned keywords = own(description ? Py_BuildValue("{s:s}", "tensors", description) : PyDict_New());
-  Owned range = call(record_function, own(PyUnicode_FromString(name.c_str())).get(), inputs.get(), keywords.get());
+  const Owned text = own(PyUnicode_FromString(name.c_str()));
+  // The fast kind of range is seen by torch's own profiler alone.
+  Owned range = torchs_profiler_is_running() ? call(fast_range, text.get(), inputs.get(), keywords.get())
+                                             : call(any_range, text.get());
   own(PyObject_CallMethod(range.get(), "__enter__", nullptr));
   range_ = to_host(std::move(range));
 }

@@ -15,6 +15,12 @@ struct Extent {
   uintptr_t begin, end;
 };
 
+// torch_npu's function that gives a tensor's format. It takes a reference to an at::Tensor.
+using FormatOf = int64_t (*)(void* tensor);
+
+// Appends a strided tensor's dtype, device, format, sizes and strides. False for any other object.
+bool describe_tensor(PyObject* object, FormatOf format_of, std::vector<int64_t>& numbers);
+
 // Nothing for an object that is no strided tensor, or has no memory.
 std::optional<Extent> extent_of(PyObject* object);
 

@@ -75,8 +75,6 @@ class Chip:
         elif isinstance(node, ir.View):
             if not all(surely_nonnegative(c) for affine in node.index for _, c in affine.terms):
                 raise Unsupported("DVM cannot read backwards")
-        elif isinstance(node, ir.Iota):
-            raise Unsupported("DVM has no iota for int64")
         elif isinstance(node, ir.Apply | ir.Reduce):
             dtype = node.args[-1].dtype
             exponent = number_of(node.args[1]) if node.op == "pow" and is_number(node.args[1]) else 0

@@ -36,7 +36,7 @@ def is_joined(node: Node) -> bool:
 
 def is_loaded(node: Node) -> bool:
     """Whether it is a tensor that a kernel loads rather than computes."""
-    return isinstance(node, ir.Input | ir.Reshape | ir.Cat | ir.Gather) or (
+    return isinstance(node, ir.Input | ir.Iota | ir.Reshape | ir.Cat | ir.Gather) or (
         isinstance(node, ir.View) and not is_broadcast(node)
     )
 
@@ -84,9 +84,13 @@ class Levels:
             Space((node.shape,), node) if isinstance(node, ir.Matmul) else next(iter(spaces), None)
         )
 
+        # Those are the casts and broadcasts of what is loaded, and the arithmetic on single numbers.
         moves = isinstance(node, ir.Convert | ir.View)
-        if not needs_memory and all(arg in self.repeatable or (moves and is_loaded(arg)) for arg in args):
+        is_cheap = not needs_memory and (moves or not node.rank)
+        if is_cheap and all(arg in self.repeatable or (moves and is_loaded(arg)) for arg in args):
             self.repeatable.add(node)
+        if isinstance(node, ir.Matmul):  # DVM crashes unless it loads the operands
+            self.repeatable.difference_update(args)
         batches = {node.shape[:-2]} if needs_memory else set()
         for arg in args:
             is_apart = needs_memory or (level[arg] < level[node] and arg not in self.repeatable)

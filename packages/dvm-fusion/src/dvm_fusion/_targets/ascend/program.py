@@ -1,30 +1,36 @@
 """A tensor graph, ready to run on an Ascend device."""
 
+import contextlib
+import functools
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 
+from ... import _vm
 from ..._ir import tensor as ir
 from ..._ir.evaluate import evaluator
 from ..._ir.names import name_for
 from ..._ir.tensor import Graph, Node
 from . import runtime
 from .chips import fits_a_scalar
-from .levels import is_loaded
-from .stages import Place, Schedule, Stage
+from .stages import Place, Schedule
+from .tape import Recorder, Varying
+
+_MOST_TAPES = 64  # for one program
 
 Loader = Callable[[], Callable[..., Any]]
 
 
-def _viewed(x: torch.Tensor, shape: Sequence[int], index: Sequence[Any]) -> torch.Tensor:
-    strides, offset = [0] * len(shape), x.storage_offset()
+def _viewed(recorder: Recorder, x: torch.Tensor, shape: Sequence[int], index: Sequence[Any]) -> torch.Tensor:
+    strides, offset = [0] * len(shape), 0
     for (terms, start), stride in zip(index, x.stride(), strict=True):
         offset += start * stride
         for dim, coefficient in terms:
             strides[dim] += coefficient * stride
-    return x.as_strided(shape, strides, offset)
+    return recorder.view(x, shape, strides, offset)
 
 
 def _gathered(
@@ -37,12 +43,29 @@ def _gathered(
     return x[tuple(indices.pop(0) if dim is None else counts[dim] for dim in node.dims)].expand(shape)
 
 
-def _made(node: Node, shape: Sequence[int], index: Sequence[Any], *operands: torch.Tensor) -> torch.Tensor:
+def _made(
+    recorder: Recorder, node: Node, shape: Sequence[int], index: Sequence[Any], *operands: torch.Tensor
+) -> Any:
+    if isinstance(node, ir.Iota):
+        return recorder.view(recorder.call(runtime.integers, shape[0]), shape, (1,))
     if isinstance(node, ir.Cat):
-        return torch.cat(operands, node.dim)
+        return recorder.call(lambda *parts: torch.cat(parts, node.dim), *operands)
     if isinstance(node, ir.Gather):
-        return _gathered(node, shape, *operands)
-    return _viewed(operands[0], shape, index) if isinstance(node, ir.View) else operands[0].reshape(shape)
+        return recorder.call(functools.partial(_gathered, node, shape), *operands)
+    if isinstance(node, ir.View):
+        return _viewed(recorder, operands[0], shape, index)
+    x = operands[0]
+    with contextlib.suppress(RuntimeError):
+        return recorder.view(x, shape, x.view(shape).stride())
+    return recorder.call(torch.Tensor.reshape, x, shape)
+
+
+def _count_updates(*tensors: torch.Tensor) -> None:
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _of_numbers(function: Callable[[Sequence[Any]], Any], *numbers: Any) -> Any:
+    return function(numbers)
 
 
 class AscendProgram:
@@ -88,75 +111,91 @@ class AscendProgram:
             tuple((buffer.shape, buffer.strides) for buffer in schedule.buffers),
         )
         self._numbers = evaluator(numbers, graph.symbols)
-        if not graph.symbols:
-            fixed = self._numbers(())
-            self._numbers = lambda _: fixed
+        self._player = runtime.new_player(is_dynamic=bool(graph.symbols))
+
+    @property
+    def launcher(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+        """The program as a native function. Tensors like those of an earlier call need no Python."""
+        return functools.partial(_vm.play_tape, self._player, self._record)
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        graph, schedule = self.graph, self._schedule
-        if graph.symbols and runtime.npu().is_current_stream_capturing():
+        return _vm.play_tape(self._player, self._record, *args)
+
+    def _record(self, key: bytes, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        """Checks the arguments, launches the kernels, and keeps a tape of the calls that that took."""
+        graph, is_capturing = self.graph, runtime.is_capturing()
+        if graph.symbols and is_capturing and not runtime.wants_static():
             raise RuntimeError(
                 "a graph with dynamic shapes or numbers cannot be captured, because DVM compiles its "
                 "kernels at each launch. Pass dynamic=False to torch.compile, or dyn_shape=False to @kernel"
             )
         sizes, scalars, views, places, layouts = self._numbers(args[len(graph.inputs) :])
-        numbers = dict(zip((*self._sizes, *self._scalars), (*sizes, *scalars), strict=True))
-        view_of, place_of = (
-            dict(zip(self._nodes, views, strict=True)),
-            dict(zip(self._places, places, strict=True)),
-        )
+        view_of = dict(zip(self._nodes, views, strict=True))
         for position, node in self._operands:
             x, (shape, _) = args[position], view_of[node]
             if x is None or (x.dtype, x.shape, x.device) != (node.dtype, shape, self._device):
                 return self._run_unfused(args, position, ir.type_text(node.dtype, shape))
         if 0 in sizes or not all(map(fits_a_scalar, scalars)):
             return self._run_on_host(args)
+        recorder = Recorder(args)
+        numbers = dict(zip((*self._sizes, *self._scalars), (*sizes, *scalars), strict=True))
+        floats = {
+            symbol
+            for symbol, x in zip(graph.symbols, args[len(graph.inputs) :], strict=True)
+            if type(x) is float
+        }
+        for scalar in (scalar for scalar in self._scalars if scalar.free_symbols & floats):
+            function = functools.partial(_of_numbers, evaluator(scalar, graph.symbols))
+            numbers[scalar] = recorder.vary(function, range(len(graph.inputs), len(args)))
+        is_current = runtime.npu().current_device() == self._device.index
+        with runtime.on_device(self._device):
+            results = self._launch(
+                recorder, numbers, view_of, dict(zip(self._places, places, strict=True)), layouts
+            )
+        # A captured kernel has to be kept for ever, and an integer has to fit, which a tape would not see to.
+        may_overflow = any(type(each) is Varying and type(each.value) is int for each in numbers.values())
+        if is_current and not (is_capturing or may_overflow or (floats and runtime.wants_static())):
+            if len(tapes := self._player.tapes) >= _MOST_TAPES:
+                del tapes[next(iter(tapes))]
+            tapes[key] = recorder.tape(results)
+        return results
+
+    def _launch(
+        self, recorder: Recorder, numbers: Any, view_of: Any, place_of: Any, layouts: Any
+    ) -> tuple[torch.Tensor, ...]:
+        graph, schedule, args = self.graph, self._schedule, recorder.args
         buffers: dict[int, torch.Tensor] = dict(enumerate(args[: len(graph.inputs)]))
         tensors: dict[Node, torch.Tensor] = {
-            node: runtime.in_plain_format(args[position]) for position, node in self._operands
+            node: runtime.in_plain_format(recorder, args[position]) for position, node in self._operands
         }
 
         def buffer(number: int) -> torch.Tensor:
             if number not in buffers:
-                dtype = schedule.buffers[number].dtype
-                buffers[number] = torch.empty_strided(*layouts[number], dtype=dtype, device=self._device)
+                shape, strides = layouts[number]
+                buffers[number] = runtime.new_tensor(recorder, shape, strides, schedule.buffers[number].dtype)
             return buffers[number]
 
         def at(node: Node, place: Place) -> torch.Tensor:
             whole = buffer(place.buffer)
-            return (
-                whole
-                if place.buffer < len(graph.inputs)
-                else whole.as_strided(view_of[node][0], *place_of[place])
-            )
-
-        def tensor(node: Node) -> torch.Tensor:
-            if node not in tensors:
-                is_made = is_loaded(node) and node not in schedule.homes
-                operands = map(tensor, node.args)
-                tensors[node] = (
-                    _made(node, *view_of[node], *operands) if is_made else at(node, schedule.homes[node])
-                )
-            return tensors[node]
+            is_input = place.buffer < len(graph.inputs)
+            return whole if is_input else recorder.view(whole, view_of[node][0], *place_of[place])
 
         for stage in schedule.stages:
-            self._run(stage, [*map(tensor, stage.loads)], [at(*store) for store in stage.stores], numbers)
-        results = tuple(map(buffer, schedule.results))
-        for held in (
-            tensors,
-            buffers,
-        ):  # `tensor` refers to itself, so only the garbage collector would free them
-            held.clear()
-        torch.autograd.graph.increment_version(
-            [args[out.into] for out in graph.outputs if out.into is not None]
-        )
-        return results
-
-    def _run(self, stage: Stage, loads: list[torch.Tensor], stores: list[torch.Tensor], numbers: Any) -> None:
-        if stage in self._kernels:
-            self._kernels[stage](loads, stores, numbers)
-        else:
-            stores[0].copy_(loads[0])
+            for node in ir.in_order(stage.loads, known=ChainMap[Node, Any](tensors, schedule.homes)):
+                for arg in (arg for arg in node.args if arg not in tensors):
+                    tensors[arg] = at(arg, schedule.homes[arg])
+                tensors[node] = _made(recorder, node, *view_of[node], *map(tensors.__getitem__, node.args))
+            loads = [
+                tensors[node] if node in tensors else at(node, schedule.homes[node]) for node in stage.loads
+            ]
+            stores = [at(*store) for store in stage.stores]
+            if stage in self._kernels:
+                self._kernels[stage](recorder, loads, stores, numbers)
+            else:
+                recorder.call(torch.Tensor.copy_, stores[0], loads[0])
+        if updated := [args[out.into] for out in graph.outputs if out.into is not None]:
+            recorder.call(_count_updates, *updated)
+        return tuple(map(buffer, schedule.results))
 
     def _run_unfused(self, args: Sequence[Any], position: int, expected: str) -> tuple[torch.Tensor, ...]:
         if self._unfused is None:

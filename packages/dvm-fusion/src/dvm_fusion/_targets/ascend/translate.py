@@ -1,6 +1,6 @@
 """Making one part's calls to DVM's builder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -32,9 +32,12 @@ class Stride(NamedTuple):
 class Translator:
     """It adds to `arguments` what a launch passes before the results: a tensor's position, or a number."""
 
-    def __init__(self, module: Any, kernel: Any, part: Part, arguments: list[Any], *, dynamic: bool) -> None:
+    def __init__(
+        self, module: Any, kernel: Any, part: Part, arguments: list[Any], fixed: Mapping[Any, Any] | None
+    ) -> None:
+        """A static kernel is built for the `fixed` values of the expressions, and a dynamic one without."""
         self._module, self._kernel, self._part = module, kernel, part
-        self._arguments, self._dynamic = arguments, dynamic
+        self._arguments, self._fixed, self._dynamic = arguments, fixed or {}, fixed is None
         self._scalars: dict[Number, Any] = {}
         self._values: dict[Node, Any] = {}
         self._reused = {arg for node in part.nodes for arg in node.args} if part.kind == "spec" else set()
@@ -44,7 +47,7 @@ class Translator:
         kernel = self._kernel
         for node, (position, strides) in zip(self._part.loads, loads, strict=False):
             # DVM has no 0-dim tensors.
-            shape = [-1] * max(node.rank, 1) if self._dynamic else list(node.shape or (1,))
+            shape = [-1] * max(node.rank, 1) if self._dynamic else self._shape(node.shape)
             layout = (shape, shape if self._dynamic else list(strides)) if strides else (shape,)
             self._values[node] = (kernel.view_load if strides else kernel.load)(
                 *layout, self._type(node.dtype)
@@ -74,6 +77,8 @@ class Translator:
         kind = float if dtype.is_floating_point else int
         if not isinstance(value, sympy.Basic):
             return kind(value)
+        if not self._dynamic:
+            return kind(self._fixed[value])
         if (number := Number(value, kind)) not in self._scalars:
             self._scalars[number] = self._declare(number, torch.float32 if kind is float else torch.int64)
         return self._scalars[number]
