@@ -67,7 +67,9 @@ def thrice(x, weight):
     return ((x * 2) @ weight).softmax(-1) @ weight + 1
 
 
-@pytest.mark.parametrize("between", [lambda y: y.cpu().sort()[0].to(y.device), lambda y: y + y[y > -1e9].sum()])
+@pytest.mark.parametrize(
+    "between", [lambda y: y.cpu().sort()[0].to(y.device), lambda y: y + y[y > -1e9].sum()]
+)
 def test_stretches_around_what_cannot_be_captured(between, events):
     def fn(x, weight):
         y = thrice(x, weight)

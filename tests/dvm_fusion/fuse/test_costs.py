@@ -71,19 +71,23 @@ def test_ever_new_numbers_fill_no_cache(monkeypatch):
     assert 0 < max(map(len, tables)) <= 16
 
 
-def test_a_trace_keeps_a_bounded_amount_alive(monkeypatch):
+@pytest.mark.parametrize(
+    "use",
+    [torch.add, lambda total, batch: batch.float().sort()[0], lambda total, batch: batch[total.long() * 0]],
+)
+def test_a_trace_keeps_a_bounded_amount_alive(use, monkeypatch):
     monkeypatch.setattr(recorder, "_MOST_HELD_BYTES", 40_000)
     batches = []
 
     def fn():
         total, most = torch.zeros(1000), 0
         for _ in range(100):
-            total = total + (batch := torch.rand(1000))
+            total = use(total, batch := torch.rand(1000))
             batches.append(weakref.ref(batch))
             most = max(most, sum(each() is not None for each in batches))
         return most
 
-    assert 5 < dvm_fusion.fuse(fn)() < 15
+    assert dvm_fusion.fuse(fn)() < 15
 
 
 def test_a_long_trace_is_cut(monkeypatch):

@@ -4,8 +4,6 @@ import copy
 import ctypes
 import io
 import pickle
-import subprocess
-import sys
 import traceback
 
 import hypothesis
@@ -19,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import dvm_fusion
 from tests.harness import programs
 from tests.harness.compilers import assert_same_call, copied, fused, watch
+from tests.harness.processes import run_python
 
 
 def check(fn, *args):
@@ -129,7 +128,7 @@ assert "torch._dynamo" not in sys.modules
 fn = dvm_fusion.fuse(lambda: torch.compile(lambda y: y + 1, backend="dvm", fullgraph=True)(x * 2))
 assert fn().sum() == 27
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python("-c", code, timeout=900)
 
 
 def test_a_backward_that_was_compiled():
@@ -154,7 +153,31 @@ fn, x = dvm_fusion.fuse(lambda x: x + reader.first(x + 2)), torch.ones(9)
 assert fn(x).tolist() == [10] * 9
 assert len(dvm_fusion.explain(fn, x).kernels) == 2
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python("-c", code, timeout=900)
+
+
+@pytest.mark.slow
+def test_a_step_under_ddp_with_workers_that_load_its_data(tmp_path):
+    code = f"""
+import copy, torch, dvm_fusion
+from tests.harness.compilers import watch
+torch.distributed.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1)
+data, first = torch.randn(96, 64), torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU())
+
+def train():
+    model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(first))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for x in torch.utils.data.DataLoader(data, 32, num_workers=1, collate_fn=lambda b: torch.stack(b) * 2):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return list(model.parameters())
+
+activity = watch(dvm_fusion.fuse(train))
+torch.testing.assert_close(activity.result, train())
+assert activity.contractions == ["dvm::matmul"] * 6, (activity.contractions, activity.kernels)
+"""
+    run_python("-c", code, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_it_steps_aside_for_torch_compile():
@@ -224,6 +247,14 @@ def uses_a_tensor_twice(x):
     return x * x, x * y, y * x, F.linear(x, x), F.linear(x, y), x * 1, x * 1.0, x * True, x * 0.0, x * -0.0
 
 
+def detaches_in_place(x):
+    weight = torch.ones(40, requires_grad=True)
+    results = [x * weight for _ in range(3)]
+    with torch.no_grad():
+        assert not any(y.detach_().requires_grad for y in results)
+    return results
+
+
 def nests(x):
     return dvm_fusion.fuse(lambda y: y.sin())(x * 2) + 1
 
@@ -238,6 +269,7 @@ def nests(x):
         draws,
         switches_modes,
         uses_a_tensor_twice,
+        detaches_in_place,
         nests,
     ],
 )

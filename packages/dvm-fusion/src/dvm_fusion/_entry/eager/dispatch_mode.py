@@ -97,7 +97,6 @@ class DispatchMode(TorchDispatchMode):
     def _make_ready(self, op: OpOverload, args: Any, kwargs: Any, reason: str) -> None:
         """Runs the trace if a call that is not deferred needs that."""
         recorder, name = self.recorder, name_of(op)
-        recorder.calls += 2
         if name in READ_NO_VALUES and op.namespace == "aten":
             recorder.trace.side_effects += name != "empty"  # batch norm makes one that nothing uses
             return
@@ -111,7 +110,7 @@ class DispatchMode(TorchDispatchMode):
                 recorder.settle(tensor, reason)
         for tensor in tensors_among(args, kwargs):
             recorder.settle(tensor, reason, writes=False)
-        recorder.trace.side_effects += 1
+        recorder.ran_eagerly()
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         recorder, caches, trace = self.recorder, self.recorder.caches, self.recorder.trace

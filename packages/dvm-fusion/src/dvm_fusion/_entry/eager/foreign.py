@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 _OWN_PACKAGES = ("torch", "torch_npu", "functorch", "dvm_fusion")
+# The last is torch's, but lays its gradients out in another way under a dispatch mode.
+_FOREIGN_NODES = ("CompiledFunctionBackward", "CppFunction", "OrmqrBackward0")
 
 
 def has_foreign_backward(roots: Iterable[torch.Tensor]) -> bool:
@@ -18,7 +20,7 @@ def has_foreign_backward(roots: Iterable[torch.Tensor]) -> bool:
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if type(node).__name__ in ("CompiledFunctionBackward", "CppFunction"):
+        if type(node).__name__ in _FOREIGN_NODES:
             return True
         earlier = {each for each, _ in node.next_functions if each is not None and each not in seen}
         seen |= earlier

@@ -94,7 +94,9 @@ class FunctionMode(TorchFunctionMode):
                 and len(set(slots)) == len(slots)
                 and not recorder.notes_lines
             ):
-                is_plain = not (is_training or is_autocast_on() or count_function_modes())
+                # An update need not reach the dispatcher, as `detach_` does not.
+                updates = function.__name__.endswith("_") and not function.__name__.endswith("__")
+                is_plain = not (is_training or updates or is_autocast_on() or count_function_modes())
                 macro = is_plain and macro_since(mark, tensors, slots, result, (function, specs))
                 self.tools.keep(key, function, macro or shortcut)
         return result
@@ -130,7 +132,6 @@ class FunctionMode(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         name = "setting .data" if name == "__set__" else name
         reason, writes = f"{name} reads a tensor", name not in READING_METHODS
-        recorder.calls += 2
         if access is Access.UNKNOWN and writes and tensors:
             reason = f"{name} runs at once: it is not among the functions that can be deferred"
             recorder.report.ran_at_once(name, "it is not among the functions that can be deferred")
@@ -143,7 +144,7 @@ class FunctionMode(TorchFunctionMode):
             with DisableTorchFunction():
                 for tensor in filter(is_ordinary, tensors):
                     recorder.expose(tensor)
-        recorder.trace.side_effects += 1
+        recorder.ran_eagerly()
         depth, was_watching = DISPATCH_MODES.remove(self.dispatch_mode), this_thread.is_watching
         this_thread.is_watching = False
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import operator
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,17 @@ _FIRST_SECONDS, _SHARE = 0.5, 0.2
 _SECONDS_A_PLAN, _SECONDS_A_CALL = 3e-3, 0.05e-3
 
 _form, _seconds = operator.attrgetter("form"), operator.attrgetter("seconds")
+
+
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)  # another thread may have been planning
 
 
 class _Variant(NamedTuple):
@@ -101,7 +113,6 @@ class Plans:
         self._structures: OrderedDict[Any, _Structure] = OrderedDict()
         self._calls = 0
         self._credit = _FIRST_SECONDS
-        self._lock = threading.Lock()
 
     def _structure(self, key: Any) -> _Structure:
         if structure := self._structures.get(key):
@@ -139,7 +150,7 @@ class Plans:
         key: Any = tuple(map(_form, calls)), tuple(trace.operands), outputs, trace.is_training
         if self.options.freezing or trace.sources:
             key += (tuple([isinstance(x, torch.nn.Parameter) for x in trace.inputs]), tuple(trace.sources))
-        with self._lock:
+        with _lock:
             variants, examples = self._structure(key)
             for variant in variants:
                 if (symbols := variant.pattern.match(calls)) is not None:

@@ -16,7 +16,7 @@ from .calls import Effect, Spec
 from .exposure import is_exposed
 from .internals import DisableTorchFunction, below_everything, is_ordinary, storage_of
 from .plans import replay
-from .trace import Entry, Memory, Trace
+from .trace import MOST_CALLS, Entry, Memory, Trace
 from .watched import PLAIN_CLASSES, RECORDERS, stop_watching
 
 _MOST_HELD_BYTES = 256_000_000
@@ -139,8 +139,8 @@ class Recorder:
         # A weight is judged once in a call. After that, autograd's views of it would look like NumPy's.
         if storage.resizable() or self._hidden.get(id(storage)) is storage:
             return False
-        if verdict := is_exposed(tensor, storage):
-            return verdict
+        if is_exposed(tensor, storage):
+            return True
         self._hidden[id(storage)] = storage
         return False
 
@@ -170,6 +170,13 @@ class Recorder:
         for other in RECORDERS.copy():
             for tensor in tensors if other is not self else ():
                 other.settle(tensor, "another thread uses a tensor", writes=writes)
+
+    def ran_eagerly(self) -> None:
+        """Notes a call that is not deferred. Its tensors may have become inputs all the same."""
+        trace = self.trace
+        self.calls, trace.side_effects = self.calls + 2, trace.side_effects + 1
+        if trace.held_bytes > _MOST_HELD_BYTES or len(trace.inputs) > MOST_CALLS:
+            self.flush_as_due()
 
     def flush_as_due(self) -> None:
         self.flush(self.trace.due)
@@ -223,8 +230,7 @@ class Recorder:
                 finish(lambda: replay(trace, outputs))
         if prepared:
             plan, arguments = prepared
-            # Each input is freed after its last use, but other threads must still find those that are
-            # written.
+            # Each input is freed after its last use. Other threads must still find the written ones.
             trace.inputs.clear()
             trace.given = {key: given for key, given in trace.given.items() if given.is_pending}
             finish(lambda: plan.runner(arguments))

@@ -17,7 +17,7 @@ class _Modes:
     """This thread's two modes."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._dispatch = recorder, DispatchMode(recorder)
+        self.recorder, self._dispatch = recorder, DispatchMode(recorder)
         self._function = FunctionMode(recorder, self._dispatch)
 
     def start(self) -> None:
@@ -29,7 +29,7 @@ class _Modes:
         FUNCTION_MODES.remove(self._function)
         DISPATCH_MODES.remove(self._dispatch)
         try:
-            self._recorder.flush(reason)
+            self.recorder.flush(reason)
         finally:
             this_thread.is_watching = False
 

@@ -6,6 +6,7 @@ and then answers that the class overrides nothing.
 """
 
 import operator
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,14 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+
+
+def _forget_other_threads() -> None:
+    """A forked child lacks them, and would wait for ever for a lock that one of them held."""
+    RECORDERS[:] = [this_thread.modes.recorder] if this_thread.modes else []
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def settle(tensor: torch.Tensor, reason: str) -> None:

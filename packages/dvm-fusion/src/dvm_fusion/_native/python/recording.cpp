@@ -77,8 +77,9 @@ class Call {
       append(table(kOperands), place >= 0 ? item(tensors_.at(place).entry.get(), 1) : number(first + ~place).get());
     }
     checked(PyObject_SetAttr(trace_.get(), DVM_NAME("slots"), number(first + to_integer(item(macro, kSlots))).get()));
-    if (item(macro, kAreViews) != Py_True &&
-        PyList_Size(table(kTraceCalls)) >= to_integer(DVM_GET(trace_.get(), "most_calls").get()))
+    // A trace that is to run after its next call waits for one that computes.
+    const int64_t most = to_integer(DVM_GET(trace_.get(), "most_calls").get());
+    if (PyList_Size(table(kTraceCalls)) >= most && (most || item(macro, kAreViews) != Py_True))
       own(PyObject_CallMethodObjArgs(item(tools_, kRecorder), DVM_NAME("flush_as_due"), nullptr));
     return result;
   }
