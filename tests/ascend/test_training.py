@@ -82,6 +82,23 @@ def narrower_than_promised(x: torch.Tensor, how: str) -> torch.Tensor:
 narrower_than_promised.register_fake(lambda x, how: torch.empty_like(x))
 
 
+@torch.library.custom_op("harness::other_strides", mutates_args=())
+def other_strides(x: torch.Tensor) -> torch.Tensor:
+    return x.t().contiguous().t()
+
+
+other_strides.register_fake(torch.empty_like)
+
+
+def test_view_of_a_result_with_other_strides_than_were_traced(backend, launches):
+    def fn(x):
+        return other_strides(x * 2).reshape(-1).sin()
+
+    x = torch.randn(4, 6).npu()
+    torch.testing.assert_close(torch.compile(fn, backend=backend)(x).cpu(), fn(x).cpu())
+    assert len(launches) == 1
+
+
 @pytest.mark.parametrize("how", ["dtype", "shape"])
 def test_operand_that_is_not_as_traced_gets_eagers_answer(backend, how, launches):
     def fn(x, total):

@@ -41,6 +41,11 @@ class Auditor(fx.Interpreter):
         super().__init__(module)
         self.differences = differences
 
+    def call_function(self, target, args, kwargs):
+        """As in a plan, since strides are not among what the compilers take on trust."""
+        is_view = target is torch.ops.aten.view.default
+        return super().call_function(torch.ops.aten.reshape.default if is_view else target, args, kwargs)
+
     def run_node(self, node):
         real, traced = super().run_node(node), node.meta.get("val")
         if isinstance(node.target, torch._ops.OpOverload) and traced is not None:

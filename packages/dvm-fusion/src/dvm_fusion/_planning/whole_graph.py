@@ -137,8 +137,13 @@ class GraphPlanner:
             chain.append(chain[-1].operands[0])
         for view in reversed(chain[:-1]):
             args, kwargs = map_nodes((view.args[1:], view.kwargs), self.argument)
+            # An NPU's operators do not always give the traced strides, and a view may then be impossible.
+            may_copy = view.op is torch.ops.aten.view.default and not view.type.is_cpu
             self.values[view] = self.planner.call(
-                view.op, Ref(self.values[view.operands[0]]), *args, kwargs=kwargs
+                torch.ops.aten.reshape.default if may_copy else view.op,
+                Ref(self.values[view.operands[0]]),
+                *args,
+                kwargs=kwargs,
             )
         return Ref(self.values[node])
 
