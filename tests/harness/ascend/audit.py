@@ -95,7 +95,9 @@ def unaccounted(differences):
 def audit_architecture(name, differences):
     model, batch = build(name)
     model, batch = model.train().npu(), on_npu(batch)
-    with stubbed.real_kernels():
+    # Dynamo by itself fails to trace the interpolation of a channels-last tensor on an NPU, under any
+    # backend.
+    with stubbed.real_kernels(), operators_as_in_eager():
         audit(lambda compile: compile(model)(**batch).loss.backward(), differences)
 
 
