@@ -121,6 +121,7 @@ def test_device_times_come_from_events_that_nothing_waits_for(events, tmp_path, 
             model(inputs).sum().backward()
             optimizer.step()
         assert "wait for an event" not in events()
+        time.sleep(launching)  # a device that waits for its host finishes the last step meanwhile
         (end := torch.npu.Event()).record()
         end.synchronize()
     assert ("wait for an event" in events()) == (bound == "device")

@@ -42,7 +42,7 @@ WITHOUT_COPIES = {
     "transposed": (lambda x, y: (x.t() * y.t()).exp(), 1),
     "made contiguous": (lambda x, y: (x + 1).t().contiguous(), 1),
     "rows of a softmax": (lambda x, y: x[:, 4:].softmax(-1), 1),
-    "heads": (lambda x, y: (x * y).view(2, -1, 2, 8).transpose(1, 2).flatten(2), 2),
+    "heads": (lambda x, y: (x * y).view(2, -1, 2, 8).transpose(1, 2).flatten(2), 1),
     "cat": (lambda x, y: torch.cat([x * 2, y[:, :3], x.exp()], 1), 1),
     "cat of a cat": (lambda x, y: torch.cat([torch.stack([x, -y], 1).flatten(1), y], 1), 2),
     "pad": (lambda x, y: F.pad(x * y, (2, 3)), 1),
