@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from mstx_patch import apply_mstx_patch
+from mstx_patch._observe import slots
 from tests.harness.models import build_model
 
 from .support import cli, counts, make_loader, make_model, ranges, summary, train
@@ -72,6 +73,21 @@ def test_a_servers_threads_all_count(trace):
     with apply_mstx_patch(trace), ThreadPoolExecutor(3) as pool:
         list(pool.map(model, [torch.ones(4)] * 60))
     assert summary(trace)["phases"]["forward"]["count"] == 60
+
+
+def test_a_thread_that_calls_a_model_while_another_is_finding_it(trace, monkeypatch):
+    model, attach, calls = make_model(), slots.attach, [torch.ones(4)]
+
+    def attach_late(*args):
+        if calls:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(model, calls.pop()).result()
+        attach(*args)
+
+    monkeypatch.setattr(slots, "attach", attach_late)
+    with apply_mstx_patch(trace):
+        model(torch.ones(4))
+    assert counts(trace)["forward"] == 2
 
 
 @pytest.mark.parametrize("warm", [False, True])

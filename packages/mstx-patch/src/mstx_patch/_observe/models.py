@@ -250,7 +250,11 @@ class Models:
         self._search.stop()
 
     def _called(self, module: nn.Module) -> None:
-        if id(module) in self._models or self._hides_root(module):
+        if (model := self._models.get(id(module))) or self._hides_root(module):
+            if (
+                model
+            ):  # The thread that found it may not have come so far, and its parts would pass for models.
+                slots.attach(module, model.probe)
             self._calls_left -= 1
             if self._calls_left <= 0:
                 self._end_search()
@@ -261,9 +265,9 @@ class Models:
     def _watch(self, module: nn.Module) -> None:
         if id(module) in self._models or self._closed or self._hides_root(module):
             return
-        model = self._models[id(module)] = _Model(module, self)
+        model = _Model(module, self)
         model.measure(self._in_root(module))
-        slots.attach(module, model.probe)
+        slots.attach(module, self._models.setdefault(id(module), model).probe)
 
     def _watch_if_harmless(self, module: nn.Module) -> None:
         if id(module) not in self._models and slots.hidden_from_dynamo(module) and _has_weights(module):
