@@ -42,7 +42,11 @@ def test_online_dispatch_checks_each_operator(tmp_path, eager_losses):
     (calls,) = (tmp_path / "check").glob("**/calls.jsonl")
     records = [json.loads(line) for line in calls.read_text().splitlines()]
     assert losses == eager_losses
-    assert any("gelu_backward" in each["op"] and each["status"] == "pass" for each in records if each["type"] == "call")
+    assert any(
+        "gelu_backward" in each["op"] and each["status"] == "pass"
+        for each in records
+        if each["type"] == "call"
+    )
 
 
 def test_online_dispatch_watches_a_fused_job(tmp_path, eager_losses):
