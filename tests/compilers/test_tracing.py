@@ -269,6 +269,14 @@ MISPREDICTED = {
         one_pixel,
         lambda: [channels_last(2, 8, 1, 1), torch.rand(6, 8, 1, 1), torch.rand(5, 6, 3, 3)],
     ),
+    "an ATen overload": (
+        lambda x, mask: torch.ops.aten.native_dropout_backward.default(x, mask, 2.0) + 1,
+        lambda: [torch.rand(3, 4, 5).permute(2, 0, 1), torch.rand(4, 3, 5).permute(2, 1, 0) > 0.5],
+    ),
+    "an ATen operator": (
+        lambda x, y: torch.ops.aten.floor_divide(x, y) + 1,
+        lambda: [torch.rand(3, 4, 5).permute(2, 0, 1), torch.rand(5, 3, 4) + 1],
+    ),
 }
 
 

@@ -44,7 +44,9 @@ MISPREDICTED = frozenset(
     max_pool3d_with_indices max_unpool2d native_batch_norm native_dropout_backward normal pad select_scatter
     slice_scatter special_xlog1py upsample_nearest xlogy""".split()
 )
-_TORCH_FUNCTIONS = ("torch", "torch._C._nn", "torch._C._special", "torch.nn.functional", "_operator")
+_TORCH_FUNCTIONS = frozenset(
+    "torch torch._C._nn torch._C._special torch._ops.aten torch.nn.functional _operator".split()
+)
 
 
 def _tensors_in(*values: Any) -> list[torch.Tensor]:
@@ -120,6 +122,7 @@ def _is_ordered_by_unused_strides(layouts: list[torch.Tensor]) -> bool:
 
 def _may_be_mispredicted(name: str, tensors: list[torch.Tensor]) -> bool:
     """`tensors` are a call's operands and then its results."""
+    name = name.partition(".")[0]  # An overload of an ATen operator is named like `div.Tensor_mode`.
     if name not in MISPREDICTED and not any(x.dim() > 1 and 1 in map(hint, x.shape) for x in tensors):
         return False
     if not tensors or not all(is_plain_traced_tensor(x) and x.is_cpu for x in tensors):
