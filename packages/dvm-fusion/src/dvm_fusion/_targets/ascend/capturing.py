@@ -61,7 +61,8 @@ def _launches(steps: Sequence[Any]) -> int:
 def _outline(steps: Sequence[Any], needed: set[int], values: list[Any]) -> list[Step]:
     """One call of the steps, and then a step that takes each result that others need."""
     made = [step.result for step in steps]
-    given = list(dict.fromkeys(value for step in steps for value in step.operands if value not in set(made)))
+    inside = set(made)
+    given = list(dict.fromkeys(value for step in steps for value in step.operands if value not in inside))
     symbols = symbols_in(
         [step.graph.symbols if isinstance(step, DeviceLaunch) else (step.args, step.kwargs) for step in steps]
     )
