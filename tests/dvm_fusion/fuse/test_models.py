@@ -130,10 +130,10 @@ def test_freezing_sees_a_changed_weight(inference, always):
 @torch.no_grad()
 def test_torchs_own_encoder_and_what_is_patched_for_it():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2).eval()
-    x, padding, forward = (
+    x, padding, original = (
         torch.randn(2, 40, 32),
         torch.arange(40) > torch.tensor([[9], [30]]),
-        type(model).forward,
+        torch.overrides.has_torch_function,
     )
     for mask in (None, padding):
         activity = watch(fused(lambda x, mask: model(x * 2, src_key_padding_mask=mask) + 1), x, mask)
@@ -141,7 +141,20 @@ def test_torchs_own_encoder_and_what_is_patched_for_it():
         assert activity.kernels
         assert bool(activity.contractions) is (mask is None)
         torch.testing.assert_close(fused(model)(x, None, mask), model(x, None, mask))
-    assert type(model).forward is forward
+    assert torch.overrides.has_torch_function is original
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_takes_eagers_path_for_a_sequence_that_sees_nothing(need_weights):
+    module, x = nn.MultiheadAttention(64, 4, batch_first=True).eval(), torch.randn(3, 40, 64)
+    arguments = x, x, x, torch.arange(40) >= torch.tensor([[40], [25], [0]]), need_weights
+    ours = fused(module)
+    for _ in range(2):
+        activity = watch(ours, *arguments)
+        torch.testing.assert_close(activity.result, module(*arguments), equal_nan=True)
+        assert activity.result[0][2].isnan().all()
+        assert "dvm::matmul" in activity.contractions
 
 
 class Coder(nn.Module):

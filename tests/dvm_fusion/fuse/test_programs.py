@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import io
 import pickle
 import traceback
@@ -145,13 +146,22 @@ def test_a_backward_that_was_compiled():
 def test_an_extension_that_reads_memory(tmp_path):
     """In a process of its own, since recording stays slower once such an extension is loaded."""
     code = f"""
-import torch, dvm_fusion
+import functools, torch, dvm_fusion
 from torch.utils.cpp_extension import load_inline
 source = "float first(at::Tensor x) {{ return *(x * 2).data_ptr<float>() + *x.const_data_ptr<float>(); }}"
-reader = load_inline("reader", source, functions="first", build_directory={str(tmp_path)!r})
-fn, x = dvm_fusion.fuse(lambda x: x + reader.first(x + 2)), torch.ones(9)
-assert fn(x).tolist() == [10] * 9
-assert len(dvm_fusion.explain(fn, x).kernels) == 2
+
+@functools.cache
+def reader():
+    return load_inline("reader", source, functions="first", build_directory={str(tmp_path)!r})
+
+def program(x):
+    early = x + 2
+    return x + (reader().first(early) + reader().first(x - 1))
+
+fn, x = dvm_fusion.fuse(program), torch.ones(9)
+for _ in range(2):  # the first call loads the extension
+    assert fn(x).tolist() == [10] * 9
+assert len(dvm_fusion.explain(fn, x).kernels) == 3
 """
     run_python("-c", code, timeout=900)
 
@@ -311,6 +321,22 @@ def test_a_write_through_numpy_cannot_reach_a_deferred_op(how, make):
     activity = watch(fused(fn))
     assert activity.result == (3, 11)
     assert activity.kernels
+
+
+def test_a_pointer_that_is_kept_from_an_earlier_call():
+    x = torch.ones(64)
+    array = functools.cache(lambda: (ctypes.c_float * 64).from_address(x.data_ptr()))
+
+    @fused
+    def fn():
+        array()
+        doubled = x * 2
+        array()[0] += 1
+        return doubled
+
+    activities = [watch(fn) for _ in range(3)]
+    assert [activity.result[0] for activity in activities] == [2, 4, 6]
+    assert activities[-1].kernels
 
 
 def test_weights_mapped_from_safetensors_are_deferred(tmp_path):

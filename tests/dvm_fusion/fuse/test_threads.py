@@ -32,15 +32,21 @@ def test_another_thread_reads_a_result(other, read):
     assert watch(ours, x).kernels
 
 
-def test_another_thread_writes_an_operand(other):
+@pytest.mark.parametrize("make", [torch.Tensor, nn.Parameter])
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.data.add_(1), lambda x: x[:].add_(1)])
+def test_another_thread_writes_an_operand(other, make, write):
+    @fused
     def fn(x):
         y = x * 2
-        other(lambda x: x.add_(1), x)
+        other(torch.no_grad()(write), x)
         return y, x * 2
 
-    activity = watch(fused(fn), torch.ones(9))
-    assert [each.tolist() for each in activity.result] == [[2] * 9, [4] * 9]
-    assert activity.kernels
+    x = make(torch.ones(9))
+    for value in (2, 4):
+        activity = watch(fn, x)
+        assert [each.tolist() for each in activity.result] == [[value] * 9, [value + 2] * 9]
+        assert activity.kernels
+        assert type(x) is make
 
 
 def test_another_thread_reads_an_updated_parameter(other):

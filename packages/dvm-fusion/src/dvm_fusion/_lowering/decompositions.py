@@ -9,7 +9,7 @@ import torch
 from .._ir.primitives import HALVES
 from .._torch import is_in_backward
 from .foreach import foreach_decompositions
-from .transformer import encoder_layer, multi_head_attention
+from .transformer import WHOLE_LAYERS
 
 aten = torch.ops.aten
 _NORM_BACKWARD = aten.native_batch_norm_backward.default
@@ -43,7 +43,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         **foreach_decompositions(),
         **matmuls,
+        **WHOLE_LAYERS,
         _NORM_BACKWARD: _without_running_statistics,
-        aten._native_multi_head_attention.default: multi_head_attention,
-        aten._transformer_encoder_layer_fwd.default: encoder_layer,
     }

@@ -4,6 +4,7 @@ Each is a whole layer in one call, which would leave us nothing to fuse.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,3 +87,9 @@ def encoder_layer(
         else:
             x = F.layer_norm(block(x) + x, [embed_dim], weight, bias, eps)
     return x
+
+
+WHOLE_LAYERS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._native_multi_head_attention.default: multi_head_attention,
+    torch.ops.aten._transformer_encoder_layer_fwd.default: encoder_layer,
+}

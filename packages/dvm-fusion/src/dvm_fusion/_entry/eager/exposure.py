@@ -1,12 +1,14 @@
 """Telling which memory can change without torch's knowing, as that which NumPy shares."""
 
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 
 from ..._targets.host.watching import safetensors_mapping
 from ..._torch import address_of, has_storage_to_itself
 
+# The storages whose pointer a fused function has taken. The program may keep it for a later call.
+POINTED_AT: WeakSet[torch.UntypedStorage] = WeakSet()
 _is_mapped: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
 # Each mapping that was found, for as long as a storage keeps it in place.
 _mappings: WeakValueDictionary[range, torch.UntypedStorage] = WeakValueDictionary()

@@ -28,10 +28,12 @@ def has_foreign_backward(roots: Iterable[torch.Tensor]) -> bool:
     return False
 
 
-def _takes_tensors(module: Any) -> bool:
-    """Whether it is an extension that is linked to the library which unpacks torch's Python objects."""
+def takes_tensors(module: Any) -> bool:
+    """Whether it is an extension, other than torch's, that is linked to the library which unpacks tensors."""
     path = getattr(module, "__dict__", {}).get("__file__")
     if not isinstance(path, str) or not path.endswith(tuple(EXTENSION_SUFFIXES)):
+        return False
+    if module.__name__.partition(".")[0] in _OWN_PACKAGES:
         return False
     try:
         return hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), "THPVariableClass")
@@ -46,11 +48,11 @@ class _Extensions:
         self._imported: set[str] = set()
 
     def names(self) -> set[str]:
-        """Of the loaded extensions, other than torch's, whose functions take tensors."""
+        """Of the loaded extensions, whose functions take tensors."""
         if len(sys.modules) != self._count:
             modules = sys.modules.copy()
             for name in modules.keys() - self._seen:
-                if name.partition(".")[0] not in _OWN_PACKAGES and _takes_tensors(modules[name]):
+                if takes_tensors(modules[name]):
                     self._imported.add(name)
             self._seen, self._count = set(modules), len(modules)
         # What `load` and `load_inline` build is not always entered among the modules.

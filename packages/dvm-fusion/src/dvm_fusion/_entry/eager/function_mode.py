@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ... import _vm
 from .dispatch_mode import DispatchMode, tensors_among
+from .exposure import POINTED_AT
 from .foreign import has_foreign_backward
 from .functions import READING_METHODS, Access, access_of
 from .internals import (
@@ -143,13 +144,11 @@ class FunctionMode(TorchFunctionMode):
         if access is Access.POINTER and name != "setting .data":
             with DisableTorchFunction():
                 for tensor in filter(is_ordinary, tensors):
-                    recorder.expose(tensor)
+                    POINTED_AT.add(storage_of(tensor))
         recorder.ran_eagerly()
-        depth, was_watching = DISPATCH_MODES.remove(self.dispatch_mode), this_thread.is_watching
-        this_thread.is_watching = False
+        was_watching, this_thread.is_watching = this_thread.is_watching, False
         try:
-            return function(*args, **kwargs)
+            with DISPATCH_MODES.without(self.dispatch_mode):
+                return function(*args, **kwargs)
         finally:
             this_thread.is_watching = was_watching
-            if depth is not None:
-                DISPATCH_MODES.insert(self.dispatch_mode, depth)

@@ -32,7 +32,8 @@ storage_offset stride""".split()
 _OPERATORS = """__and__ __eq__ __floordiv__ __getitem__ __iand__ __idiv__ __ifloordiv__ __ilshift__
 __imod__ __invert__ __ior__ __ipow__ __irshift__ __iter__ __itruediv__ __ixor__ __matmul__ __mod__
 __or__ __pow__ __rand__ __rdiv__ __rfloordiv__ __rmatmul__ __rmod__ __ror__ __rpow__ __rsub__
-__rtruediv__ __rxor__ __setitem__ __xor__ _batch_norm_with_update _threshold absolute
+__rtruediv__ __rxor__ __setitem__ __xor__ _batch_norm_with_update _threshold
+_native_multi_head_attention _transformer_encoder_layer_fwd absolute
 adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d baddbmm batch_norm bfloat16 bool
 broadcast_tensors broadcast_to byte char chunk clip concat concatenate conj conj_physical contiguous
 conv1d conv2d conv3d conv_transpose1d conv_transpose2d convolution cosine_similarity cpu cross_entropy

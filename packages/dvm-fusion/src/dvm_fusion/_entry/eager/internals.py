@@ -71,6 +71,15 @@ class ModeStack:
         for each in [mode, *reversed([self._pop() for _ in range(depth)])] if depth else [mode]:
             self.push(each)
 
+    @contextlib.contextmanager
+    def without(self, mode: Any) -> Iterator[None]:
+        depth = self.remove(mode)
+        try:
+            yield
+        finally:
+            if depth is not None:
+                self.insert(mode, depth)
+
 
 DISPATCH_MODES = ModeStack(
     count_dispatch_modes, _C._push_on_torch_dispatch_stack, lambda: _C._pop_torch_dispatch_stack(None)

@@ -15,6 +15,7 @@ from ..._lowering.foreach import foreach_decompositions, in_place_foreach_decomp
 from ..._lowering.inference import infer
 from ..._lowering.lower import why_unregistered
 from ..._lowering.registry import info_of
+from ..._lowering.transformer import WHOLE_LAYERS
 from ..._targets.ascend.runtime import approximates_gelu
 from ..._torch import OpOverload, mutates
 from .calls import Effect, Signature
@@ -88,7 +89,7 @@ def _own_decompositions() -> dict[Any, Callable[..., Any]]:
     norms = dict.fromkeys(
         (aten.native_batch_norm.default, aten._native_batch_norm_legit.default), _batch_norm
     )
-    return foreach | norms | {aten._batch_norm_with_update.default: _batch_norm_with_update}
+    return foreach | norms | WHOLE_LAYERS | {aten._batch_norm_with_update.default: _batch_norm_with_update}
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:

@@ -1,13 +1,18 @@
 """What is changed in torch for as long as any thread records. Each change acts only on those threads."""
 
-import functools
 import sys
 import threading
+from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
-from .watched import this_thread
+from .foreign import takes_tensors
+from .internals import FUNCTION_MODES
+from .watched import RECORDERS, this_thread
+
+_exec_extension = ExtensionFileLoader.exec_module
 
 
 class _EagerStance:
@@ -34,39 +39,36 @@ def _set_stance_field(field: Any) -> bool:
     return owner is not None
 
 
-@functools.cache
-def _encoding_padded_batches_in_eager(forward: Any) -> Any:
-    """In eval mode, eager's encoder skips the padding and gives zeros for it, unless a mode is on."""
+def _has_torch_function(arguments: Any) -> bool:
+    """Hides our mode from torch's transformer modules, which would take a path with other results for it."""
+    is_module = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.nn.modules.")
+    with FUNCTION_MODES.without(this_thread.modes.function if is_module and this_thread.modes else None):
+        return bool(has_torch_function(arguments))
 
-    @functools.wraps(forward)
-    def patched(
-        self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
-    ) -> Any:
-        call = functools.partial(forward, self, src, mask, src_key_padding_mask, is_causal)
-        if not this_thread.is_watching or self.training or src_key_padding_mask is None:
-            return call()
-        modes = this_thread.modes
-        try:
-            modes.stop("nn.TransformerEncoder has a padding mask, and runs on nested tensors")
-            return call()
-        finally:
-            modes.start()
 
-    return patched
+def _load_extension(loader: Any, module: Any) -> None:
+    """No thread that is recording watches the calls of this extension, so they all stop deferring."""
+    _exec_extension(loader, module)
+    if takes_tensors(module):
+        for recorder in RECORDERS.copy():
+            recorder.stop_deferring(f"the extension {module.__name__} was loaded during the call")
+
+
+def _set_hooks(asks_for_overrides: Any, loads_extension: Any) -> None:
+    torch.overrides.has_torch_function = asks_for_overrides
+    ExtensionFileLoader.exec_module = loads_extension  # type: ignore[method-assign]
 
 
 class _Patches:
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
         self._stance: Any = _EagerStance()
-        self._encoder: Any = torch.nn.TransformerEncoder
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._forward = self._encoder.forward
-                self._encoder.forward = _encoding_padded_batches_in_eager(self._forward)
+                _set_hooks(_has_torch_function, _load_extension)
                 if not _set_stance_field(self._stance):
                     sys.meta_path.insert(0, self._stance)
 
@@ -74,7 +76,7 @@ class _Patches:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._encoder.forward = self._forward
+                _set_hooks(has_torch_function, _exec_extension)
                 _set_stance_field("default")
                 if self._stance in sys.meta_path:  # a new list, since another thread may be importing
                     sys.meta_path = [finder for finder in sys.meta_path if finder is not self._stance]

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,11 +12,11 @@ from ..._ir.sizes import span
 from ..._torch import swap_memory
 from .caches import Caches
 from .calls import Effect, Spec
-from .exposure import is_exposed
+from .exposure import POINTED_AT, is_exposed
 from .internals import DisableTorchFunction, below_everything, is_ordinary, storage_of
 from .plans import replay
 from .trace import MOST_CALLS, Entry, Memory, Trace
-from .watched import PLAIN_CLASSES, RECORDERS, stop_watching
+from .watched import PLAIN_CLASSES, RECORDERS, WatchedParameter, stop_watching
 
 _MOST_HELD_BYTES = 256_000_000
 
@@ -75,7 +74,7 @@ class Recorder:
         # An NPU's calls are deferred only on the stream that was current when the function began.
         self._stream = _npu_stream()
         self.settings = (self._check_stream,) if self._stream else ()
-        self._exposed: weakref.WeakSet[torch.UntypedStorage] | None = None
+        self._due = ""  # why each new trace must run after its first call, if it must
         self._hidden: dict[int, torch.UntypedStorage] = {}  # mapped weights, by `id`
         # What deferring has cost and could gain.
         self.calls = self.flushes = 0
@@ -96,7 +95,7 @@ class Recorder:
 
     def meet(self, tensor: torch.Tensor) -> Entry:
         """Makes an input of a tensor, unless it is one of the trace's under another name, as `.data` is."""
-        is_weight = type(tensor) is torch.nn.Parameter
+        is_weight = PLAIN_CLASSES.get(type(tensor)) is torch.nn.Parameter
         weight: tuple[Entry, Memory, int, Any] | None = (
             self.caches.weights.get(id(tensor)) if is_weight else None
         )
@@ -104,13 +103,15 @@ class Recorder:
             weight = None
             if not is_ordinary(tensor):
                 raise Unrecordable("it takes a tensor that is not dense, or not on the CPU or an NPU")
+        if is_weight:  # another thread may write it; the native core marks the plain tensors
+            tensor.__class__ = WatchedParameter
         trace, storage = self.trace, storage_of(tensor)
         if len(RECORDERS) > 1 and any(
             other is not self and other.will_write(storage) for other in RECORDERS.copy()
         ):
             raise Unrecordable("another thread computes one of its tensors")
         memory = trace.memory_of(storage)
-        if not memory and (self._exposed or not storage.resizable()) and self._is_exposed(tensor, storage):
+        if not memory and (POINTED_AT or not storage.resizable()) and self._is_exposed(tensor, storage):
             trace.run_soon("an operand's memory is shared, as with NumPy, and may change unseen")
         layout = tensor.dtype, tensor.shape, tensor.stride(), "cpu" if tensor.is_cpu else str(tensor.device)
         # A model's weights come in the same order in each call, and then need no new objects. Those would
@@ -134,7 +135,7 @@ class Recorder:
         return entry
 
     def _is_exposed(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-        if self._exposed and storage in self._exposed:
+        if storage in POINTED_AT:
             return True
         # A weight is judged once in a call. After that, autograd's views of it would look like NumPy's.
         if storage.resizable() or self._hidden.get(id(storage)) is storage:
@@ -144,10 +145,12 @@ class Recorder:
         self._hidden[id(storage)] = storage
         return False
 
-    def expose(self, tensor: torch.Tensor) -> None:
-        """Notes that the program has a pointer to the tensor's memory."""
-        self._exposed = self._exposed or weakref.WeakSet()
-        self._exposed.add(storage_of(tensor))
+    def stop_deferring(self, reason: str) -> None:
+        """Runs the trace, and from then on each call by itself."""
+        with self.lock:
+            self._due = reason
+            self.flush(reason)
+            self.trace.run_soon(reason)
 
     def will_write(self, storage: torch.UntypedStorage) -> bool:
         """Other threads ask this without the lock, and so also while a trace runs."""
@@ -187,6 +190,8 @@ class Recorder:
             if not (trace := self.trace).inputs and not trace.calls:
                 return
             self._running, self.trace = trace, Trace()
+            if self._due:
+                self.trace.run_soon(self._due)
             try:
                 if any(call.effect is not Effect.VIEW for call in trace.calls):
                     if reason:

@@ -18,15 +18,15 @@ class _Modes:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self._dispatch = recorder, DispatchMode(recorder)
-        self._function = FunctionMode(recorder, self._dispatch)
+        self.function = FunctionMode(recorder, self._dispatch)
 
     def start(self) -> None:
         this_thread.is_watching = True
         DISPATCH_MODES.push(self._dispatch)
-        FUNCTION_MODES.push(self._function)
+        FUNCTION_MODES.push(self.function)
 
     def stop(self, reason: str = "") -> None:
-        FUNCTION_MODES.remove(self._function)
+        FUNCTION_MODES.remove(self.function)
         DISPATCH_MODES.remove(self._dispatch)
         try:
             self.recorder.flush(reason)

@@ -10,7 +10,7 @@ import torch
 
 from ... import _vm
 from .calls import Call, Spec
-from .watched import WatchedParameter, stop_watching
+from .watched import stop_watching
 
 MOST_CALLS = 8192
 
@@ -99,8 +99,6 @@ class Trace:
         self.side_effects += 1
         if not memory.is_pending:
             self.given[id(storage)] = Memory(memory.roots, memory.spec, True, memory.aliases)
-            if type(root := self.inputs[~memory.roots[0]]) is torch.nn.Parameter:
-                root.__class__ = WatchedParameter
 
     def forget(self, storage: torch.UntypedStorage) -> None:
         """Drops the inputs in a storage that no call reads."""
