@@ -43,6 +43,7 @@ test-programs: native
 	$(RUN) python -m tests.harness.fuzz --kind unfused --only vm --count $$((5 * $(PERCENT))) --seed 100000
 	$(RUN) python -m tests.harness.fuzz --kind resized --only fuse --count $$((10 * $(PERCENT)))
 	$(RUN) python -m tests.harness.fuzz --kind contractions --count $$((20 * $(PERCENT)))
+	$(RUN) python -m tests.harness.fuzz --kind quantized --count $$((10 * $(PERCENT)))
 
 test-models: native
 	$(RUN) python -m tests.harness.sweep

@@ -110,11 +110,11 @@ def test_error_in_an_epilogue(backend):
 @pytest.mark.parametrize("is_linear", [True, False])
 def test_prologue_makes_the_weights_a_block_at_a_time(backend, rows, is_linear):
     def fn(x, codes, scales):
-        weight = codes.float() * scales
+        weight = codes.float() / scales  # the matmul itself would read a product
         return F.linear(x, weight) if is_linear else x @ weight
 
     shape = (900, 700) if is_linear else (700, 900)
-    codes, scales = torch.randint(-9, 9, shape, dtype=torch.int8), torch.randint(1, 4, (shape[0], 1)) / 4
+    codes, scales = torch.randint(-9, 9, shape, dtype=torch.int8), 2.0 ** torch.randint(3, (shape[0], 1))
     place = "alone" if rows == 1 and not is_linear else "inside"
     check_steps(backend, fn, torch.randint(-2, 3, (rows, 700)).float(), codes, scales, matmul=1, **{place: 1})
 

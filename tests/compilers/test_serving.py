@@ -151,7 +151,8 @@ def test_int8_weights_are_read_as_they_are(backend, rows, dtype):
 
 
 def in_groups(codes, scales):
-    return (codes.view(len(codes), -1, 32).float() * scales[..., None]).flatten(1)
+    """Groups of 16 are too small for the matmul to read, so a prologue makes these weights."""
+    return (codes.view(len(codes), -1, 16).float() * scales[..., None]).flatten(1)
 
 
 WEIGHTS = {
@@ -173,7 +174,7 @@ def test_weights_with_group_scales_are_never_whole(backend, name, rows, depth):
         return F.linear(x, weights_of(gate, scales)), F.linear(x, weights_of(up, scales + 1))
 
     codes = [torch.randint(-128, 128, (330, depth // per_byte), dtype=torch.int8) for _ in range(2)]
-    x, scales = torch.randint(-2, 3, (rows, depth)).float(), torch.randint(1, 4, (330, depth // 32)) / 4
+    x, scales = torch.randint(-2, 3, (rows, depth)).float(), torch.randint(1, 4, (330, depth // 16)) / 4
     check_steps(backend, fn, x, *codes, scales, matmul=2, inside=2)
 
 

@@ -46,9 +46,16 @@ inline __m512i mul_epu32(__m512i a, __m512i b) {
 }
 
 inline __m512d cvtps_pd(__m256 a) { return LANES(__m512d, double, a[i]); }
-inline __m512 cvtepi32_ps(__m512i a) { return LANES(__m512, float, at<int32_t>(a, i)); }
 inline __m512i cvtepi32_epi64(__m256i a) { return LANES(__m512i, int64_t, at<int32_t>(a, i)); }
 inline __m512i cvtepi8_epi32(__m128i a) { return LANES(__m512i, int32_t, at<int8_t>(a, i)); }
+inline __m512i cvtepu8_epi32(__m128i a) { return LANES(__m512i, int32_t, at<uint8_t>(a, i)); }
+inline __m512i cvtepi8_epi16(__m256i a) { return LANES(__m512i, int16_t, at<int8_t>(a, i)); }
+inline __m512i cvtepu8_epi16(__m256i a) { return LANES(__m512i, int16_t, at<uint8_t>(a, i)); }
+inline __m512 castps128_ps512(__m128 a) { return LANES(__m512, float, i < 4 ? a[i] : NAN); }
+inline __m512i madd_epi16(__m512i a, __m512i b) {
+  const auto product = [&](size_t n) { return at<int16_t>(a, n) * at<int16_t>(b, n); };
+  return LANES(__m512i, int32_t, product(2 * i) + product(2 * i + 1));
+}
 inline __m512i cvtepu16_epi32(__m256i a) { return LANES(__m512i, int32_t, at<Word>(a, i)); }
 inline __m512 cvtph_ps(__m256i a) { return LANES(__m512, float, _cvtsh_ss(at<Word>(a, i))); }
 inline __m256i cvtps_ph(__m512 a, int) { return LANES(__m256i, Word, _cvtss_sh(a[i], _MM_FROUND_TO_NEAREST_INT)); }

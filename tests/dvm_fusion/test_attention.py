@@ -95,6 +95,23 @@ def test_an_added_mask_hides_no_nan(instruction_set, queries, dtype, value, oper
     torch.testing.assert_close(got, want, equal_nan=True)
 
 
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("zeroes_hidden_rows", [False, True])
+def test_one_query_splits_the_filled_part_of_a_long_cache(instruction_set, hidden, zeroes_hidden_rows):
+    """The first sequence has only its last keys, and the second has none."""
+    q, (k, v), key = torch.randn(4, 4, 1, 40), torch.randn(2, 4, 2, 3000, 40), torch.arange(3000)
+    seen = torch.stack([key > 2900, key < 0, key < 1111, key < 70])[:, None, None]
+    operation = Attention(0.3, zeroes_hidden_rows=zeroes_hidden_rows)
+    want = attend(instruction_set, operation, q, k, v, torch.where(seen, 0, hidden))[1]
+    v[2:, :, 1111:] = math.nan
+
+    def run():
+        return attend(instruction_set, operation, q, k, v, torch.where(seen, 0, hidden))[0]
+
+    torch.testing.assert_close(run(), want, equal_nan=True)
+    assert_threads_change_no_bit(run)
+
+
 def test_a_score_can_outweigh_a_finite_mask(instruction_set):
     q, k, v, bias = (
         torch.ones(1, 1, 9, 4),

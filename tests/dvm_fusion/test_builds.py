@@ -20,7 +20,7 @@ from dvm_fusion._options import Options
 from tests.harness.compilers import assert_same_bits, assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
-from . import test_attention, test_convolution, test_gradient_steps, test_matmul
+from . import test_attention, test_convolution, test_gradient_steps, test_matmul, test_quantized_kernels
 from .contractions import DTYPES, contraction_plan
 from .standalone import FEATURES, Standalone
 from .test_jit import random_chain
@@ -28,7 +28,7 @@ from .test_vm import launch, random_kernel, random_scatter, special_values, vect
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
-CONTRACTIONS = "contractions contraction_gradients freezing"
+CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels integer_products"
 RUNNER = Path(__file__).with_name("runner.cpp")
 
 
@@ -147,6 +147,7 @@ def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(x86_runner):
         test_matmul.test_random_shapes_and_strides,
         test_matmul.test_several_products_scaled_or_packed,
         test_matmul.test_long_k_is_split,
+        test_quantized_kernels.test_random_quantized_weights,
         test_convolution.test_random_convolutions,
         test_convolution.test_random_poolings,
         test_attention.test_random_attention,
@@ -196,7 +197,7 @@ def run_tests(environment, names, selection):
     )
 
 
-def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, monkeypatch):
+def test_avx512_vnni_and_bfloat16_products_on_emulated_instructions(tmp_path, monkeypatch):
     shadow, table = tmp_path / "headers", "gemm/kernels/table.h"
     (shadow / table).parent.mkdir(parents=True)
     sources = "".join(path.read_text() for kind in ("*.h", "*.cpp") for path in BUILD["SOURCES"].rglob(kind))
@@ -205,9 +206,11 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
         for prefix, name in sorted(set(re.findall(r"(_mm512_|_mm256_(?=mask))(\w+)", sources)))
     ]
     (shadow / "avx512.h").write_text(Path(__file__).with_name("avx512.h").read_text() + "".join(renames))
-    assembly = r'asm\("(\w+) %2, %1, %0" : ".v"\((.+)\) : "v"\((.+)\), "v"\((.+)\)\)'
+    assembly = r'asm\("(?:%\{vex%\} )?(\w+) %2, %1, %0" : ".[vx]"\((.+)\) : "[vx]"\((.+)\), "[vx]"\((.+)\)\)'
     rows = (BUILD["SOURCES"] / table).read_text()
-    (shadow / table).write_text(re.sub(assembly, r"emulated::\1(\2, \3, \4)", rows))
+    (shadow / table).write_text(
+        f'#include "{RUNNER.with_name("vnni.h")}"\n' + re.sub(assembly, r"emulated::\1(\2, \3, \4)", rows)
+    )
     sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
     monkeypatch.setitem(sets, "avx512", [*sets["avx2"], "-O1", "-include", str(shadow / "avx512.h")])
     # Bochs runs the JIT's real code for AVX-512.
@@ -215,7 +218,7 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
     environment = build_anew(
         tmp_path, [f"-I{shadow}", f"-Wl,--wrap={avx512},--defsym=__wrap_{avx512}={avx2}"]
     )
-    features = dict.fromkeys([*FEATURES["avx512"], "avx512_bf16"], True)
+    features = dict.fromkeys([*FEATURES["avx512"], "avx512_bf16", "avx512_vnni", "avx_vnni"], True)
     (tmp_path / "sitecustomize.py").write_text(
         f"import torch\nfound = dict(torch.cpu.get_capabilities()) | {features}\n"
         "torch.cpu.get_capabilities = lambda: found\n"
@@ -224,6 +227,7 @@ def test_avx512_and_its_bfloat16_products_on_emulated_instructions(tmp_path, mon
     assert run_python("-c", question, env=environment).stdout == "True\n"
     names = "vm accuracy jit matmul convolution attention gradient_steps flex serving " + CONTRACTIONS
     run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
+    run_tests(environment, "quantized_kernels", "avx2 and vnni")
 
 
 def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path, monkeypatch):

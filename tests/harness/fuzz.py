@@ -14,6 +14,7 @@ import warnings
 
 from .contraction_programs import check_contraction_program, random_contraction_program
 from .programs import check_program, random_program
+from .quantized_programs import random_quantized_program
 
 # Each target's backend, its tier if not the default, and its share of the programs: the later ones cost more.
 TARGETS = {
@@ -30,6 +31,7 @@ KINDS = {
     "unfused": (functools.partial(random_program, unfused=True), check_program),
     "resized": (functools.partial(random_program, unfused=True, resized=True), check_program),
     "contractions": (random_contraction_program, check_contraction_program),
+    "quantized": (random_quantized_program, check_contraction_program),
 }
 
 

@@ -53,6 +53,16 @@ def _fields(value: Any) -> Any:
     )
 
 
+def _multiplied_dtype(step: ir.Contraction) -> torch.dtype:
+    """Operands that are quantized are decoded to float32, unless their sums are integers."""
+    if step.dtypes[len(step.arguments)] == torch.int32:
+        return torch.int8
+    is_quantized = {torch.int8, torch.uint8} & set(step.dtypes) or getattr(
+        step.operation, "quantization", None
+    )
+    return torch.float32 if is_quantized else step.dtypes[0]
+
+
 def _launched_together(plan: Plan) -> list[list[int]]:
     """The positions of the steps that run as one. The first stands for the inputs."""
     groups = [[-1]]
@@ -181,7 +191,6 @@ class _Loader:
         if step.library:
             a, b, bias, out = (None if x is None else Ref(x) for x in (*step.arguments, *step.results))
             library = self.callback(getattr(torch, step.library), (bias, a, b)[not bias :], {"out": out})
-        multiplied = step.dtypes[0], *(dtype for dtype in step.dtypes if dtype == torch.int8)
         return {
             "kind": "contract",
             "name": step.origin.name,
@@ -191,7 +200,7 @@ class _Loader:
             "results": tuple(-1 if value is None else value for value in step.results),
             "dtypes": tuple(_DTYPES[dtype] for dtype in step.dtypes),
             "instruction_set": None if step.reason else self.options.isa,
-            "microkernel": self.options.microkernel(*multiplied).name,
+            "microkernel": self.options.microkernel(_multiplied_dtype(step)).name,
             "library": library,
             "shortest": contractions.SHORTEST_MATMUL,
             "prologue": step.prologue and self.launch(step.prologue, step.arguments[:2]),

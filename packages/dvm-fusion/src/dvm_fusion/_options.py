@@ -93,8 +93,10 @@ class Options:
 
     def microkernel(self, *dtypes: torch.dtype) -> Microkernel:
         """Picks the best micro-kernel for these dtypes. That for float32 widens any as it packs."""
-        rows = MICROKERNELS[self.isa]
-        return next(row for row in rows if row.dtype == torch.float32 or set(dtypes) == {row.dtype})
+        wanted = {torch.int8 if dtype == torch.uint8 else dtype for dtype in dtypes}
+        return next(
+            row for row in MICROKERNELS[self.isa] if row.dtype == torch.float32 or wanted == {row.dtype}
+        )
 
     @property
     def multiplies_bfloat16(self) -> bool:

@@ -256,7 +256,7 @@ def is_pure(op: Any) -> bool:
         return True  # it is tagged as random, but refuses dropout
     return (
         isinstance(op, OpOverload)
-        and op.namespace == "aten"
+        and op.namespace in ("aten", "quantized_decomposed")
         and not mutates(op)
         and not any(tag in op.tags for tag in effects)
     )

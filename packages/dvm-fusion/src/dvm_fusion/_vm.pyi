@@ -10,6 +10,7 @@ OPCODES: tuple[tuple[str, str, str, str], ...]
 DTYPES: tuple[str, ...]
 MAX_AXES: int
 GEMV_COLUMNS: int
+QUANTIZED_GEMV_COLUMNS: int
 MICROKERNELS: tuple[tuple[tuple[str, str, int, int], ...], ...]
 """For each instruction set, the name, dtype, NR and KR of those that this processor runs, best first."""
 

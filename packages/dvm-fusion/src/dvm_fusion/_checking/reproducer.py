@@ -16,6 +16,7 @@ import torch
 from .._ir.contractions import attention, grouped_matmul, unpack
 from .._ir.philox import philox
 from .._ir.plan import Call, Plan, Ref
+from .._ir.quantization import integer_convolution, integer_matmul, quantized_matmul
 from .._ir.reference import memory_of
 from .._lowering.flex_mods import FLEX_ATTENTION
 from .._torch import PythonPrinter
@@ -26,6 +27,7 @@ from math import inf, nan
 from pathlib import Path
 
 from torch import device
+from torch.ao.quantization.fx import _decomposed  # defines the operators of PT2E
 
 
 {unfused}
@@ -111,7 +113,15 @@ def _as_python(plan: Plan) -> str:
             *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
         ]
         is_item = step.target is operator.getitem
-        is_ours = step.target in (attention, grouped_matmul, philox, unpack)
+        is_ours = step.target in (
+            attention,
+            grouped_matmul,
+            integer_convolution,
+            integer_matmul,
+            philox,
+            quantized_matmul,
+            unpack,
+        )
         name = step.target.__name__ if is_ours else f"torch.ops.{step.target}"
         call = "{}[{}]".format(*arguments) if is_item else f"{name}({', '.join(arguments)})"
         if is_ours and (source := inspect.getsource(step.target)) not in lines:

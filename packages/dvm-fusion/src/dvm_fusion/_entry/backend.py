@@ -34,9 +34,7 @@ def compile_with(
 
     def compile_phase(phase: str, is_training: bool, aten_module: fx.GraphModule, _: Any) -> Any:
         function_of = handover.offer(aten_module)
-        plan = make_plan(
-            aten_module, options, is_training=is_training, weights=handover.weights_to_freeze(options)
-        )
+        plan = make_plan(aten_module, options, is_training=is_training, weights=handover.weights(options))
         observe(phase, plan)
         function = function_of(LoadedPlan(plan, options))
         # Dynamo may be active when autograd calls the backward, and must not trace what that calls.

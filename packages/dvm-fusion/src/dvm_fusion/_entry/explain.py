@@ -27,6 +27,7 @@ class KernelReport:
     sources: tuple[str, ...]  # "file:line"
     bytes_moved: int
     bytes_unfused: int  # what its ops would read and write one by one
+    quantization: str = ""  # the format that a matmul or a convolution reads, or why it reads none
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Explanation:
         for kernel, times in Counter(self.kernels).items():
             traffic = f"{_amount(kernel.bytes_moved)} instead of {_amount(kernel.bytes_unfused)}"
             lines.append(f"{times:4}x {kernel.name} ({kernel.phase}, {len(kernel.ops)} ops): {traffic}")
-            lines += [f"        {source}" for source in kernel.sources]
+            lines += [f"        {text}" for text in (kernel.quantization, *kernel.sources) if text]
         for fallback, times in Counter(self.fallbacks).items():
             lines.append(f"{times:4}x ATen {fallback.op} ({fallback.phase}): {fallback.reason}")
             lines += [f"        {fallback.source}"] * bool(fallback.source)
@@ -130,9 +131,7 @@ def _breaks_without_graph(frames: list[Any]) -> Iterator[BreakReport]:
 
 def _explanation(plans: list[tuple[str, Plan]], breaks: Iterable[BreakReport]) -> Explanation:
     kernels = (
-        KernelReport(name, phase, ops, sources, moved, unfused)
-        for phase, plan in plans
-        for name, ops, sources, moved, unfused in plan.kernels()
+        KernelReport(origin.name, phase, *origin[1:]) for phase, plan in plans for origin in plan.kernels()
     )
     fallbacks = (
         FallbackReport(origin.ops[0], phase, reason, "".join(origin.sources))

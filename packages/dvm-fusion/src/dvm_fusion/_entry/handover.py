@@ -77,10 +77,10 @@ class Handover:
                 stack.enter_context(bundling())
             yield
 
-    def weights_to_freeze(self, options: Options) -> tuple[int, ...]:
+    def weights(self, options: Options) -> tuple[int, ...]:
         """Their positions among the inputs of the graph that AOTAutograd is compiling now."""
         if not options.freezing:
-            return ()
+            return static_inputs()
         # AOTAutograd unwraps subclasses, and may merge inputs.
         examples = [inner for x in self._examples for inner in inner_tensors(x) or [x]]
         if len(examples) == len(self._examples) == len(mutated_inputs()):

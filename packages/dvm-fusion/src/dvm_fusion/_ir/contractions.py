@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.nn.functional import pad
 
+from .quantization import Quantization, integer_matmul, quantized_matmul
+
 
 class Packing(NamedTuple):
     """Weights in the order in which the micro-kernel reads them."""
@@ -52,18 +54,32 @@ def filter_order(rank: int) -> tuple[int, ...]:
 class Matmul(NamedTuple):
     """Takes `a`, and then `b` and a bias for each result, which is alpha a b + beta bias.
 
-    A `b` may be int8.
+    A `b` may be int8. With a `quantization` it holds codes, and its scales, zero points, offsets and groups
+    follow the bias.
+
+    If `a` is int8 or uint8, the results are int32, and each b's zero points come in the place of its bias.
     """
 
     alpha: float = 1
     beta: float = 1
     packing: Packing | None = None  # of each b
+    quantization: Quantization | None = None  # likewise
+    zero_point: int = 0  # of an integer a
 
     def reference(self, shapes: Sequence[torch.Size], a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+        if self.quantization:
+            return [
+                quantized_matmul(a, *rest[at : at + 6], *self.quantization) for at in range(0, len(rest), 6)
+            ]
         results = []
         for shape, b, bias in zip(shapes, rest[::2], rest[1::2], strict=True):
             matrix = unpack(b, self.packing, MATRIX_ORDER, (a.size(-1), shape[-1])) if self.packing else b
-            results.append(self.alpha * (a @ matrix.to(a.dtype)) + (0 if bias is None else self.beta * bias))
+            if a.is_floating_point():
+                results.append(
+                    self.alpha * (a @ matrix.to(a.dtype)) + (0 if bias is None else self.beta * bias)
+                )
+            else:
+                results.append(integer_matmul(a, matrix, bias, self.zero_point))
         return results
 
 
@@ -111,11 +127,17 @@ class Window(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """Takes the images, the filters and a bias. The kernel size may be 0 unless the filters are packed."""
+    """Takes the images, the filters and a bias. The kernel size may be 0 unless the filters are packed.
+
+    Images of int8 or uint8 take int8 filters, with zero points in the place of the bias, and give int32.
+    With the float32 filters of a depthwise convolution, they are dequantized as they are read instead.
+    """
 
     window: Window
     groups: int = 1
     packing: Packing | None = None  # of the filters
+    zero_point: int = 0  # of integer images
+    scale: float = 1  # of those, if they are dequantized
 
     def reference(self, shapes: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         (shape,), (x, filters, bias) = shapes, operands
@@ -123,6 +145,11 @@ class Convolution(NamedTuple):
             filters = unpack(
                 filters, self.packing, filter_order(4), (shape[1], x.size(1), *self.window.kernel_size)
             )
+        if filters.is_floating_point() and not x.is_floating_point():
+            x = (x.to(filters.dtype) - self.zero_point) * self.scale
+        elif not x.is_floating_point():
+            shift = 0 if bias is None else bias.view(-1, *[1] * (filters.dim() - 1))
+            x, filters, bias = x.double() - self.zero_point, filters.double() - shift, None
         x, outputs = (x, shape[2:]) if x.dim() == 4 else (x.unsqueeze(2), (1, shape[2]))
         window = self.window._replace(
             kernel_size=(filters.size(2) if filters.dim() == 4 else 1, filters.size(-1))
@@ -152,8 +179,11 @@ class Pooling(NamedTuple):
     averages: bool = False
     counts_padding: bool = False
     divisor: int = 0  # 0: the number of pixels that count
+    zero_point: int = 0  # of integer images, which are dequantized as they are read
+    scale: float = 1  # likewise
 
     def reference(self, shapes: Sequence[torch.Size], x: torch.Tensor) -> list[torch.Tensor]:
+        x = x if x.is_floating_point() else (x.double() - self.zero_point) * self.scale
         window, outputs, ones = self.window, shapes[0][2:], x.new_ones(x.shape[2:])
         if not self.averages:
             return [torch.stack(list(window.views(x, outputs, -math.inf))).amax(0)]

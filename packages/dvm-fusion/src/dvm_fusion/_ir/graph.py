@@ -99,6 +99,7 @@ class Contraction:
     replaces: Any  # the function that the user called
     reference: Graph  # the same in calls of ATen, with an input for each argument
     mods: tuple[Mod | None, ...] = (None, None)
+    note: str = ""  # for `explain`: the quantized format that it reads, or why it reads none
 
 
 class Update(NamedTuple):
@@ -331,6 +332,13 @@ class Graph:
         return "\n".join(lines)
 
 
+def _is_gather(node: Node) -> bool:
+    """Whether it indexes by integers. Only a mask would give its result a size that others may need."""
+    return node.op is torch.ops.aten.index.Tensor and all(
+        x.type.dtype.itemsize > 1 for x in node.operands[1:]
+    )
+
+
 def without_unused(nodes: Sequence[Node]) -> tuple[Node, ...]:
     needed: set[Node] = set()
     kept = []
@@ -339,7 +347,7 @@ def without_unused(nodes: Sequence[Node]) -> tuple[Node, ...]:
         if (
             node in needed
             or not is_tensor
-            or not (node.op is PICK or node.operation is not None or is_pure(node.op))
+            or not (node.op is PICK or node.operation is not None or is_pure(node.op) or _is_gather(node))
         ):
             kept.append(node)
             needed.update(node.operands)

@@ -80,6 +80,7 @@ class Origin(NamedTuple):
     sources: tuple[str, ...] = ()  # the user's lines, as "file:line"
     bytes_moved: int = 0
     bytes_unfused: int = 0
+    note: str = ""  # the quantized format that a contraction reads, or why it reads none
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from .philox import philox
 
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # only as the weights of a matmul
 
 # The type in which each dtype is computed.
 COMPUTE_DTYPE = {

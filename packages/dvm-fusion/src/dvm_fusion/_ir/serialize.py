@@ -12,15 +12,15 @@ import sympy
 import torch
 
 from .._torch import OperatorBase, is_strided, outside_tracing, size_functions
-from . import contractions, loop, plan, sizes, tensor
+from . import contractions, loop, plan, quantization, sizes, tensor
 
-VERSION = 5
+VERSION = 6
 _LARGEST_CONSTANT = 1 << 16  # elements
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _FUNCTION_HOMES = ("_operator", "builtins", "math", "torch", "dvm_fusion")
 _RECORDS: dict[str, Any] = {
     f"{module.__name__.rpartition('.')[2]}.{name}": kind
-    for module in (contractions, loop, plan, sizes, tensor)
+    for module in (contractions, loop, plan, quantization, sizes, tensor)
     for name, kind in vars(module).items()
     if getattr(kind, "__module__", "") == module.__name__
     and (hasattr(kind, "_fields") or dataclasses.is_dataclass(kind))

@@ -1,6 +1,18 @@
 """ATen operators, expressed in the tensor graph. Importing a module here registers its operators."""
 
-from . import activations, indexing, losses, matmul, norms, pointwise, reductions, scans, scatters, shapes
+from . import (
+    activations,
+    indexing,
+    losses,
+    matmul,
+    norms,
+    pointwise,
+    quantized,
+    reductions,
+    scans,
+    scatters,
+    shapes,
+)
 
 __all__ = [
     "activations",
@@ -9,6 +21,7 @@ __all__ = [
     "matmul",
     "norms",
     "pointwise",
+    "quantized",
     "reductions",
     "scans",
     "scatters",

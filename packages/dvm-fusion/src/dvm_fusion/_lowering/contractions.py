@@ -1,5 +1,6 @@
 """Turning ATen's matmuls, convolutions, pooling and attention into contraction nodes."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from .symbols import Symbols
 from .views import transposed
 
 aten = torch.ops.aten
+INTEGER_NOTE = "int8 times int8, summed in int32"
 
 
 def are_numbers(*values: Any) -> bool:
@@ -26,8 +28,13 @@ def contraction(
     *operands: Node | None,
     mods: tuple[Mod | None, ...] = (None, None),
     arity: int | None = None,
+    replaces: Any = None,
+    note: str = "",
 ) -> Node:
-    """Makes the contraction that replaces a call. The call becomes its reference."""
+    """Makes the contraction that replaces a call. The call becomes its reference.
+
+    `replaces` is the function that the user called, if that is not the call's.
+    """
     args = list(operands)
     inputs, unclaimed = [Node(INPUT, (), None) for _ in args], list(operands)
 
@@ -42,8 +49,14 @@ def contraction(
         return inputs[position]
 
     body = call.with_operands(input_for)
-    op = Contraction(operation, arity or len(operands), call.op, Graph.of(inputs, [body], body), mods)
+    op = Contraction(
+        operation, arity or len(operands), replaces or call.op, Graph.of(inputs, [body], body), mods, note
+    )
     return Node(op, tuple(args), call.type, source=call.source, storage=call.storage)
+
+
+def with_note(node: Node, note: str) -> Node:
+    return node.but(op=dataclasses.replace(node.op, note=note))
 
 
 def absorbing(node: Node, position: int, operand: Node, undo: Node, operation: ir.Operation) -> Node:
@@ -57,7 +70,7 @@ def absorbing(node: Node, position: int, operand: Node, undo: Node, operation: i
     rebuilt: dict[Node, Node] = {old.inputs[position]: made}
     for each in old.nodes[len(inputs) :]:
         rebuilt[each] = each.with_operands(lambda x: rebuilt.get(x, x))
-    op = Contraction(operation, node.op.arity, node.op.replaces, Graph((*inputs, *rebuilt.values())))
+    op = dataclasses.replace(node.op, operation=operation, reference=Graph((*inputs, *rebuilt.values())))
     return node.with_argument(position, operand).but(op=op)
 
 
@@ -72,6 +85,11 @@ def _matmul(node: Node, _: Graph) -> Any:
     return contraction(
         node, ir.Matmul(alpha, beta or 1), a, b, node.args[0] if len(node.args) == 3 and beta else None
     )
+
+
+def _integer_matmul(node: Node, _: Graph) -> Any:
+    a, b = node.args
+    return None if 0 in node.type.shape else contraction(node, ir.Matmul(), a, b, None, note=INTEGER_NOTE)
 
 
 def _window(rank: int, *fields: Sequence[Any]) -> ir.Window | None:
@@ -180,6 +198,7 @@ def _grouped_matmul(node: Node, graph: Graph) -> Any:
 # the call.
 _LOWERINGS: dict[str, Callable[[Node, Graph], Any]] = {
     **{f"aten.{name}.default": _matmul for name in ("mm", "bmm", "addmm", "baddbmm")},
+    "aten._int_mm.default": _integer_matmul,
     "aten.convolution.default": _convolution,
     "aten.convolution_backward.default": _convolution_backward,
     "aten.max_pool2d_with_indices.default": _pooling,
@@ -192,8 +211,12 @@ _LOWERINGS: dict[str, Callable[[Node, Graph], Any]] = {
 }
 
 
+# The pass for quantized weights takes these.
+PACKED_MATMULS = aten._weight_int8pack_mm.default, aten._weight_int4pack_mm_for_cpu.default
+
+
 def is_contraction(op: Any) -> bool:
-    return target_name(op) in _LOWERINGS
+    return target_name(op) in _LOWERINGS or op in PACKED_MATMULS
 
 
 def can_allocate_results(node: Node, graph: Graph, symbols: Symbols) -> bool:

@@ -19,7 +19,7 @@ from .._torch import named_arguments, tree_map
 aten = torch.ops.aten
 # With the pointwise operators, these have results whose every size is 1 or a size of an operand.
 _KEEP_SIZES = frozenset(
-    """_fused_rms_norm _log_softmax _log_softmax_backward_data _native_batch_norm_legit
+    """_fused_rms_norm _int_mm _log_softmax _log_softmax_backward_data _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _prelu_kernel _safe_softmax
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward _softmax
     _softmax_backward_data _to_copy addmm all amax amin any argmax argmin baddbmm bmm copy cumsum fill

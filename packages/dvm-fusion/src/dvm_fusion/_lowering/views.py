@@ -1,4 +1,4 @@
-"""Making nodes that view a tensor, with their sizes, strides and offset worked out from the operand's."""
+"""Making nodes that view or copy a tensor, with their types worked out from the operand's."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -88,3 +88,43 @@ def regrouped(x: Node, sizes: Sequence[Size], kept: int = 0) -> Node:
     shape, unit = (*sizes, *x.type.shape[split:]), x.type.strides[split - 1] if split else 1
     strides = *(stride * unit for stride in contiguous_strides(sizes)), *x.type.strides[split:]
     return _view(aten.view.default, x, [list(shape)], shape, strides)
+
+
+def copied(x: Node) -> Node:
+    """A contiguous copy."""
+    settings = {"memory_format": torch.contiguous_format}
+    return Node(aten.clone.default, (x,), x.type.new(x.type.shape), settings, x.source)
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    settings = {"dtype": dtype, "memory_format": torch.contiguous_format}
+    kind = x.type.new(x.type.shape, dtype=dtype)
+    return x if x.type.dtype == dtype else Node(aten._to_copy.default, (x,), kind, settings, x.source)
+
+
+def _view_strides(x: Node, shape: Sequence[Size]) -> list[Size] | None:
+    """Those of a view with this shape, if any. A symbolic size must stay a dimension by itself."""
+    runs: list[tuple[Size, Size]] = []  # the size and the stride of each evenly spaced run of dimensions
+    for size, stride in zip(x.type.shape, x.type.strides, strict=True):
+        if runs and type(size) is type(runs[-1][0]) is int and runs[-1][1] == canonical(size * stride):
+            runs[-1] = runs[-1][0] * size, stride
+        elif size != 1:
+            runs.append((size, stride))
+    strides: list[Size] = []
+    for size in reversed(shape):
+        left, stride = runs.pop() if size != 1 else (1, 1)
+        if left != size:
+            if not type(left) is type(size) is int or left % size:
+                return None
+            runs.append((left // size, stride * size))
+        strides.append(stride)
+    return strides[::-1]
+
+
+def reshaped(x: Node, shape: Sequence[Size]) -> Node:
+    """A view if there can be one, and otherwise a view of a copy."""
+    if tuple(shape) == x.type.shape:
+        return x
+    if (strides := _view_strides(x, shape)) is None:
+        return regrouped(copied(x), shape)
+    return _view(aten.view.default, x, [list(shape)], tuple(shape), strides)

@@ -4,12 +4,12 @@ import torch
 
 from .._ir import contractions as ir
 from .._ir.graph import Graph, Node, is_on_host
-from .._lowering.contractions import absorbing, are_numbers
+from .._lowering.contractions import absorbing, are_numbers, with_note
 from .._lowering.views import expanded, order_of, permuted
 from .._options import Options
+from .quantized.weights import is_worth_decoding
 
 aten = torch.ops.aten
-_FEW_ROWS = 8  # memory bounds such a matmul, whichever instructions multiply
 
 
 def _with_padding(convolution: Node, pad: Node) -> Node:
@@ -33,18 +33,10 @@ def absorb_padding(graph: Graph) -> Graph:
             is_zero
             and is_spatial
             and all(isinstance(u.operation, ir.Convolution) and pad not in u.args[1:] for u in users)
+            and not any(u.operation.zero_point for u in users)
         ):
             replacements.update({user: _with_padding(user, pad) for user in users})
     return graph.replace(replacements)
-
-
-def _should_read_int8(matmul: Node, options: Options) -> bool:
-    """Whether int8 weights, which we multiply in float32, beat the processor's own half precision."""
-    dtype, rows = matmul.type.dtype, matmul.type.shape[-2]
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16) or not options.matmul_dtypes:
-        return False
-    is_best = dtype in options.matmul_dtypes and not (dtype == torch.bfloat16 and options.multiplies_bfloat16)
-    return is_best or (type(rows) is int and rows <= _FEW_ROWS)
 
 
 def _int8_behind(weights: Node) -> Node | None:
@@ -61,10 +53,11 @@ def _int8_behind(weights: Node) -> Node | None:
 
 
 def absorb_casts(graph: Graph, options: Options) -> Graph:
-    """Lets matmuls read int8 weights as they are. Any other arithmetic on weights becomes a prologue."""
+    """Lets matmuls read int8 weights as they are, whatever their sizes and strides."""
     replacements = {}
     for node in () if graph.updates_in_place else graph.find(ir.Matmul):
-        if _should_read_int8(node, options) and (codes := _int8_behind(wide := node.args[1])):
+        is_wanted = is_worth_decoding(node, options) and not node.operation.quantization
+        if is_wanted and (codes := _int8_behind(wide := node.args[1])):
             cast = Node(aten._to_copy.default, (codes,), wide.type, {"dtype": wide.type.dtype})
-            replacements[node] = absorbing(node, 1, codes, cast, node.operation)
+            replacements[node] = with_note(absorbing(node, 1, codes, cast, node.operation), "int8 weights")
     return graph.replace(replacements)

@@ -17,7 +17,8 @@ from .._ir.sizes import is_contiguous, product
 aten = torch.ops.aten
 _TAKE_ANY_STRIDES = frozenset(
     """_adaptive_avg_pool2d _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-    avg_pool2d cat constant_pad_nd convolution hardsigmoid hardswish max_pool2d_with_indices mean
+    avg_pool2d cat constant_pad_nd convolution dequantize_per_tensor quantize_per_tensor
+    hardsigmoid hardswish max_pool2d_with_indices mean
     native_batch_norm upsample_bilinear2d upsample_nearest2d""".split()
 )
 

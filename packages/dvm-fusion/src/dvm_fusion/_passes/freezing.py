@@ -13,13 +13,25 @@ import torch
 from .. import _vm
 from .._ir import contractions as ir
 from .._ir.constants import constants_of
-from .._ir.evaluate import leaves
-from .._ir.graph import INPUT, PICK, Graph, Node, TensorType, is_on_host, is_strided, pick, tensors_in
+from .._ir.evaluate import leaves, symbols_in
+from .._ir.graph import (
+    CONSTANT,
+    INPUT,
+    PICK,
+    Graph,
+    Node,
+    TensorType,
+    is_on_host,
+    is_strided,
+    pick,
+    tensors_in,
+)
 from .._ir.sizes import span
 from .._lowering.contractions import absorbing
-from .._lowering.registry import DVM_OP_REGISTRY, is_view
-from .._options import Options
+from .._lowering.registry import info_of, is_view
+from .._options import Microkernel, Options
 from .._targets.host.contractions import is_left_to_library
+from .quantized.repacking import REPACKINGS
 
 aten = torch.ops.aten
 _FEWEST_CHANNELS = 8  # under so many, the filters are read in place and the image's windows are packed
@@ -37,7 +49,7 @@ def folded_bias(own: Any, mean: torch.Tensor, scale: torch.Tensor, shift: Any) -
     return ((0 if own is None else own) - mean) * scale + (0 if shift is None else shift)
 
 
-_ALWAYS_FOLDED = folded_scale, folded_filters, folded_bias, ir.pack
+_ALWAYS_FOLDED = folded_scale, folded_filters, folded_bias, ir.pack, *REPACKINGS
 
 
 def _is_view(node: Node) -> bool:
@@ -57,27 +69,47 @@ def _bytes(tensors: list[TensorType]) -> int:
 
 def _is_worth_folding(node: Node) -> bool:
     """Reading a result that is larger than its operands would cost more than computing it."""
-    is_known = node.op is PICK or (node.op in DVM_OP_REGISTRY and not node.mutates)
     results = list(leaves(node.type))
-    if not is_known or not all(map(_is_static, results)):
-        return False
     operands = tensors_in([operand.type for operand in dict.fromkeys(node.operands)])
     return _is_view(node) or _bytes(results) <= max(_bytes(operands), 64)
 
 
-def _constants(graph: Graph, weights: Collection[int]) -> set[Node]:
-    """The weights that the graph does not update, and the nodes that follow from those alone."""
+def determined_by(graph: Graph, weights: Collection[int]) -> set[Node]:
+    """The weights that the graph does not update, and the nodes that follow from those and literals."""
     changing = {node.operands[0].storage for node in graph.nodes if node.mutates}
     chosen = () if graph.updates_in_place else (x for at, x in enumerate(graph.inputs) if at in weights)
     found = {node for node in chosen if _is_static(node.type) and node.storage not in changing}
+    for node in graph.nodes if found else ():
+        is_known = node.op in (CONSTANT, PICK, *_ALWAYS_FOLDED) or (info_of(node.op) and not node.mutates)
+        is_fixed = is_known and found.issuperset(node.operands) and all(map(_is_static, leaves(node.type)))
+        if is_fixed and (node.op is CONSTANT or not symbols_in((node.args, node.kwargs))):
+            found.add(node)
+    return found
+
+
+def _constants(graph: Graph, weights: Collection[int]) -> set[Node]:
+    """Those of the determined nodes that are better computed once."""
+    determined = determined_by(graph, weights)
+    found = {node for node in determined if node.op is INPUT or node.op in _ALWAYS_FOLDED}
+    for node in reversed(graph.nodes):
+        found.update(node.operands if node in found else ())
     for node in graph.nodes:
         if (
-            node.operands
+            node in determined
+            and node.operands
             and found.issuperset(node.operands)
-            and (node.op in _ALWAYS_FOLDED or _is_worth_folding(node))
+            and _is_worth_folding(node)
         ):
             found.add(node)
     return found
+
+
+def weights_to_repack(graph: Graph) -> set[int]:
+    """The positions of the inputs that quantized weights are repacked from, even without `freezing`."""
+    needed = set(graph.find(*REPACKINGS))
+    for node in reversed(graph.nodes) if needed else ():
+        needed.update(node.operands if node in needed else ())
+    return {at for at, node in enumerate(graph.inputs) if node in needed}
 
 
 def fold_batch_norms(graph: Graph, weights: Collection[int]) -> Graph:
@@ -108,19 +140,21 @@ def fold_batch_norms(graph: Graph, weights: Collection[int]) -> Graph:
     return graph.replace(replacements)
 
 
-def _packing_order(node: Node) -> tuple[int, ...] | None:
+def _packing_order(node: Node, row: Microkernel) -> tuple[int, ...] | None:
     """The dimensions of the weights, with that of N first. None where they are better read in place."""
     x, weights = node.args[0].type, node.args[1].type
     if isinstance(node.operation, ir.Convolution):
         suits = node.operation.groups == 1 and x.strides[1] == 1 and weights.shape[1] >= _FEWEST_CHANNELS
         return ir.filter_order(weights.rank) if suits else None
     # A GEMV streams the weights in place, which is faster and rounds less.
-    is_gemv = type(x.shape[0]) is int and x.shape[0] <= _vm.GEMV_COLUMNS
+    most = _vm.QUANTIZED_GEMV_COLUMNS if row.name == "int8" else _vm.GEMV_COLUMNS
+    has_zero_points = row.dtype == torch.int8 and bool(node.args[2] or node.operation.zero_point)
+    is_gemv = type(x.shape[0]) is int and x.shape[0] <= most and not has_zero_points
     return ir.MATRIX_ORDER if weights.rank == 2 and not is_gemv else None
 
 
 def pack_weights(graph: Graph, weights: Collection[int], options: Options) -> Graph:
-    constants, replacements = _constants(graph, weights), {}
+    constants, determined, replacements = _constants(graph, weights), determined_by(graph, weights), {}
 
     @functools.cache
     def packed(b: Node, packing: ir.Packing, order: tuple[int, ...]) -> Node:
@@ -134,11 +168,13 @@ def pack_weights(graph: Graph, weights: Collection[int], options: Options) -> Gr
 
     for node in graph.find(ir.Matmul, ir.Convolution):
         x, b = node.args[:2]
-        _, dtype, nr, kr = options.microkernel(b.type.dtype)
-        if dtype != b.type.dtype or b not in constants or x in constants or is_left_to_library(node, options):
+        _, dtype, nr, kr = row = options.microkernel(x.type.dtype, b.type.dtype)
+        # Filters are few beside the work on them, so quantized ones are worth widening once.
+        is_fixed = b in (determined if isinstance(node.operation, ir.Convolution) else constants)
+        if dtype != b.type.dtype or not is_fixed or x in constants or is_left_to_library(node, options):
             continue
         # A panel that is mostly empty would cost memory, and time.
-        if (order := _packing_order(node)) and 4 * b.type.shape[order[0]] >= nr:
+        if (order := _packing_order(node, row)) and 4 * b.type.shape[order[0]] >= nr:
             packing = ir.Packing(nr, kr)
             unpack = Node(ir.unpack, (b, tuple(packing), order, b.type.shape), b.type)
             operation = node.operation._replace(packing=packing)

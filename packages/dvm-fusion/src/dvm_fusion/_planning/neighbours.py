@@ -36,8 +36,14 @@ class _Joined(NamedTuple):
 
 def _together(a: Origin, b: Origin) -> Origin:
     sources = tuple(dict.fromkeys(a.sources + b.sources))
+    moved, unfused = a.bytes_moved + b.bytes_moved, a.bytes_unfused + b.bytes_unfused
     return Origin(
-        a.name, a.ops + b.ops, sources, a.bytes_moved + b.bytes_moved, a.bytes_unfused + b.bytes_unfused
+        a.name,
+        a.ops + b.ops,
+        sources,
+        moved,
+        unfused,
+        "; ".join(dict.fromkeys(filter(None, (a.note, b.note)))),
     )
 
 

@@ -9,7 +9,19 @@ import torch
 from .._ir import tensor as ir
 from .._ir.constants import constants_of
 from .._ir.evaluate import leaves
-from .._ir.graph import CONSTANT, COPY_INTO, INPUT, OUTPUT, PICK, Graph, Node, is_strided, tensors_in
+from .._ir.graph import (
+    CONSTANT,
+    COPY_INTO,
+    INPUT,
+    OUTPUT,
+    PICK,
+    Graph,
+    Node,
+    is_on_host,
+    is_strided,
+    tensors_in,
+)
+from .._ir.primitives import FLOAT8
 from .._ir.tensor import Unsupported
 from .._lowering.lower import Lowerer, why_unregistered
 from .._lowering.registry import DVM_OP_REGISTRY, info_of, is_view
@@ -94,6 +106,8 @@ class Support:
             raise Unsupported(node.refusal or why_unregistered(op))
         if op in _UNINITIALISED and any(user.op not in DVM_OP_REGISTRY for user in self.graph.users[node]):
             raise Unsupported("it only allocates")
+        if is_view(op) and is_on_host(node.type) and node.type.dtype in FLOAT8:
+            return Role.VIEW  # no kernel reads it, but a matmul may
         self._check_lowering(node)
         if is_view(op):
             return Role.VIEW

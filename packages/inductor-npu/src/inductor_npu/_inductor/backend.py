@@ -52,7 +52,7 @@ def _compile_graph(
     kwargs["get_decomp_fn"] = decompositions
     function_of = handover.offer(module)
     planning = PlanningPass(
-        module, options, handover.weights_to_freeze(options), is_training=not kwargs.get("is_inference")
+        module, options, handover.weights(options), is_training=not kwargs.get("is_inference")
     )
     passes = [*get_custom_graph_passes(config.post_grad_custom_post_pass), planning]
     disabled = f"{config.disabled_passes} {_LATE_PASSES}"

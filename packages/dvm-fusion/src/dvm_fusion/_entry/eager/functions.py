@@ -32,8 +32,8 @@ storage_offset stride""".split()
 _OPERATORS = """__and__ __eq__ __floordiv__ __getitem__ __iand__ __idiv__ __ifloordiv__ __ilshift__
 __imod__ __invert__ __ior__ __ipow__ __irshift__ __iter__ __itruediv__ __ixor__ __matmul__ __mod__
 __or__ __pow__ __rand__ __rdiv__ __rfloordiv__ __rmatmul__ __rmod__ __ror__ __rpow__ __rsub__
-__rtruediv__ __rxor__ __setitem__ __xor__ _batch_norm_with_update _threshold
-_native_multi_head_attention _transformer_encoder_layer_fwd absolute
+__rtruediv__ __rxor__ __setitem__ __xor__ _batch_norm_with_update _int_mm _native_multi_head_attention
+_threshold _transformer_encoder_layer_fwd _weight_int4pack_mm_for_cpu _weight_int8pack_mm absolute
 adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d baddbmm batch_norm bfloat16 bool
 broadcast_tensors broadcast_to byte char chunk clip concat concatenate conj conj_physical contiguous
 conv1d conv2d conv3d conv_transpose1d conv_transpose2d convolution cosine_similarity cpu cross_entropy
@@ -53,8 +53,10 @@ def access_of(function: Any) -> Access:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
     if isinstance(function, OperatorBase | OpOverloadPacket):
         is_torchs, name = str(function).startswith("aten."), name.partition(".")[0]
-        if function in DVM_OP_REGISTRY or any(
-            getattr(op, "overloadpacket", 0) is function for op in DVM_OP_REGISTRY
+        if (
+            str(function).startswith("quantized_decomposed.")
+            or function in DVM_OP_REGISTRY
+            or any(getattr(op, "overloadpacket", 0) is function for op in DVM_OP_REGISTRY)
         ):
             return Access.OPERATORS
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..._ir.graph import TensorType, tensors_in
-from ..._ir.primitives import COMPUTE_DTYPE
+from ..._ir.primitives import COMPUTE_DTYPE, FLOAT8
 from ..._ir.sizes import is_dense
 from ..._ir.tensor import Unsupported
 from ..._lowering.contractions import is_contraction
@@ -122,7 +122,8 @@ def deferred_as(op: OpOverload, args: Any, kwargs: Any) -> tuple[Signature, Effe
     except Exception:
         raise Unsupported("eager refuses these arguments") from None
     results = tensors_in(result)
-    if not all(x.dtype in COMPUTE_DTYPE for x in (*operands, *results)):
+    widens = pure is aten._to_copy.default and operands[0].is_cpu and operands[0].dtype in FLOAT8
+    if not all(x.dtype in COMPUTE_DTYPE for x in (results if widens else (*operands, *results))):
         raise Unsupported("a dtype that no kernel has")
     if name_of(pure) in _FAIL_ON_INTEGERS and not results[0].dtype.is_floating_point:
         raise Unsupported("a divisor may be zero, and must raise at once")

@@ -16,6 +16,7 @@ from ..._ir.plan import Plan
 from ..._loader import LoadedPlan
 from ..._options import Options
 from ..._passes.outlining import outline_repeats
+from ..._passes.quantized.weights import inputs_worth_repacking
 from ..._targets.host.watching import can_be_watched
 from ..pipeline import plan_graph
 from .calls import Call, Effect
@@ -139,6 +140,7 @@ class Plans:
         graph, positions = to_graph(trace, pattern.signatures(), outputs, pattern.examples)
         inputs = taking(positions)
         weights = _weights(graph, (*pattern.examples, *inputs(trace.inputs))) if self.options.freezing else ()
+        weights = sorted({*weights, *inputs_worth_repacking(graph)})
         # Each set of frozen weights has constants of its own, and a report counts each layer.
         graph = graph if weights or trace.sources else outline_repeats(graph)
         plan = plan_graph(graph, self.options, is_training=trace.is_training, weights=weights)

@@ -27,6 +27,7 @@ void Request::expect(size_t operand_count, size_t result_count, bool (*is_specia
   if (operands.size() != operand_count || results.size() != result_count || !operands[0].is_given ||
       (result_count == 1 && !results[0].is_given))
     refuse_request("a contraction has the wrong number of operands or results");
+  if (is_integer()) return expect_integers();
   for (const auto* tensors : {&operands, &results}) {
     for (const Tensor& tensor : *tensors) {
       const bool is_excused = is_special && tensors == &operands && is_special(&tensor - &operands[0], tensor.dtype);
@@ -37,8 +38,17 @@ void Request::expect(size_t operand_count, size_t result_count, bool (*is_specia
   }
 }
 
+void Request::expect_integers() const {
+  bool fits = is_byte(operands[0].dtype);
+  for (size_t at = 1; at < operands.size(); ++at)
+    fits &= !operands[at].is_given || operands[at].dtype == (at % 2 ? DType::kInt8 : DType::kInt32);
+  for (const Tensor& result : results) fits &= result.dtype == DType::kInt32;
+  if (!fits || !(settings.has("zero_point") && settings.has("packing")))
+    throw Error{Error::kTypeError, "an integer matmul or convolution takes bytes and int8 weights, and gives int32"};
+}
+
 void Request::expect_packable(DType dtype) const {
-  if (microkernel.operands != DType::kFloat32 && microkernel.operands != dtype)
+  if (microkernel.operands != DType::kFloat32 && microkernel.operands != dtype && !is_integer())
     refuse_request(std::string("the micro-kernel '") + microkernel.name + "' cannot take " + dtype_name(dtype));
 }
 

@@ -8,6 +8,8 @@
 
 namespace dvm {
 
+inline bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
+
 // An operand or a result. Its dimensions are counted from the end, and those that it lacks have size 1.
 struct Tensor {
   static constexpr int kMostDimensions = 4;
@@ -48,6 +50,9 @@ struct Request {
   void expect(size_t operand_count, size_t result_count, bool (*is_special)(size_t position, DType) = nullptr) const;
   // Throws unless the micro-kernel can take an operand of this dtype.
   void expect_packable(DType dtype) const;
+
+  bool is_integer() const { return microkernel.accumulator == DType::kInt32; }
+  void expect_integers() const;
 
   // How many threads are worth waking. A cost counts the multiply-adds that the micro-kernel would do in that time.
   int64_t threads_for(double cost) const { return std::clamp<double>(cost / 2e5, 1, threads); }

@@ -191,7 +191,7 @@ GemmOperand packed_operand(const Request& request, const Tensor& weights, int64_
   weights.expect({ceil_div(n, row.nr), length}, false, "packed weights");
   if (weights.stride(1) != 1 || (weights.size(2) > 1 && weights.stride(2) != length))
     refuse_request("packed weights must be contiguous");
-  return {GemmOperand::kPacked, {nullptr, DType::kFloat32, words * row.nr, 1}};
+  return {GemmOperand::kPacked, {nullptr, DType::kFloat32, length * dtype_bytes(row.operands) / 4, 1}};
 }
 
 }  // namespace dvm

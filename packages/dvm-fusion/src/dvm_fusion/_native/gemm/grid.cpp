@@ -98,7 +98,16 @@ bool Grid::is_gemv(bool is_transposed) const {
   return std::all_of(problem_.products.begin(), problem_.products.end(), [&](const GemmProduct& product) {
     const GemmTask task = whole(product, 0, is_transposed);
     const Matrix& a = task.a.matrix;
-    if (task.columns > kGemvColumns || task.is_scaled() || task.a.form || task.b.form) return false;
+    if (task.is_scaled() || task.b.form) return false;
+    if (task.a.form == GemmOperand::kQuantized) return task.columns <= kQuantizedGemvColumns;
+    if (task.a.form) return false;
+    if (task.is_integer()) {
+      // The GEMV widens its bytes, so it keeps up with VNNI only for as long as memory bounds both.
+      const bool is_few = task.columns <= (kr_ == 2 ? kQuantizedGemvColumns : kGemvColumns);
+      return is_few && a.dtype == DType::kInt8 && a.column_stride == 1 && task.k >= kShortestStream &&
+             !task.a.quantization && !task.b.quantization;
+    }
+    if (task.columns > kGemvColumns) return false;
     return a.column_stride == 1 ? task.k >= kShortestStream : a.row_stride == 1 && task.rows >= kShortestStream;
   });
 }

@@ -5,7 +5,8 @@
 
 namespace dvm {
 
-// Its dtype is float32, bfloat16 or float16. A mask may be bool, and weights int8. `data` is null if it is absent.
+// Its dtype is float32, bfloat16 or float16. A mask may be bool, and quantized values are bytes, whose sums are int32.
+// `data` is null if it is absent.
 struct Matrix {
   void* data;
   DType dtype;
@@ -13,7 +14,7 @@ struct Matrix {
 
   DVM_INLINE bool is_float() const { return dtype == DType::kFloat32; }
   DVM_INLINE int64_t element_bytes() const {
-    return is_float() ? 4 : dtype == DType::kBool || dtype == DType::kInt8 ? 1 : 2;
+    return is_float() || dtype == DType::kInt32 ? 4 : dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
   }
   DVM_INLINE bool has_float_rows() const { return is_float() && column_stride == 1; }
   DVM_INLINE float* floats() const { return static_cast<float*>(data); }

@@ -12,6 +12,7 @@ int64_t parts_of(const GemmProblem& problem) {
   const GemmProduct& product = problem.products[0];
   const int64_t side = std::max({problem.m, product.n, kLargestSide / 2});
   const bool is_plain = problem.a.form == GemmOperand::kStrided && product.b.form == GemmOperand::kStrided;
+  if (problem.microkernel->accumulator != DType::kFloat32) return 1;
   if (!is_plain || problem.products.size() > 1 || problem.inner != 1 || !problem.outer || side > kLargestSide) return 1;
   // A GEMV is bound by memory, and streams long rows faster than short ones.
   const int64_t shortest = std::min(problem.m, product.n) <= kGemvColumns ? kShortestGemvPart : 8 * side;

@@ -3,7 +3,7 @@
 // thread computes an element.
 #pragma once
 
-#include "gemm/matrix.h"
+#include "gemm/quantization.h"
 
 namespace dvm {
 
@@ -11,7 +11,7 @@ namespace dvm {
 struct Microkernel {
   const char* name;
   const char* feature;  // what the processor needs besides the instruction set, or null
-  DType operands;       // the format that it multiplies; packing converts other dtypes to float32
+  DType operands;       // the format that it multiplies; int8 includes uint8, and float32 widens any as it packs
   DType accumulator;
   int64_t mr, nr;  // the rows of A and the columns of B in a register tile of full width
   int64_t kr;      // the values of K in a 32-bit word, which is the unit of packing
@@ -22,13 +22,15 @@ struct Microkernel {
 struct GemmOperand {
   enum Form {
     kStrided,
-    kPacked,    // in advance, as panels of NR columns; `row_stride` is the words from one panel to the next
-    kIm2col,    // a row for each window of an image; the matrix gives only the first image and its dtype
-    kFilters,   // K runs channel by channel in memory, and packing puts it into the order of the windows
-    kPrologue,  // the prologue computes it, a block at a time
+    kPacked,     // in advance, as panels of NR columns; `row_stride` is the words from one panel to the next
+    kIm2col,     // a row for each window of an image; the matrix gives only the first image and its dtype
+    kFilters,    // K runs channel by channel in memory, and packing puts it into the order of the windows
+    kPrologue,   // the prologue computes it, a block at a time
+    kQuantized,  // the matrix has rows of bytes, which are decoded to float32
   } form;
   Matrix matrix;
   const Windows* windows = nullptr;
+  const Quantization* quantization = nullptr;
 };
 
 // out = alpha A B' + beta bias, where the bias may be absent. The micro-kernel broadcasts the elements of A, which it
@@ -43,6 +45,7 @@ struct GemmTask {
   int64_t kc;       // so many values of K are packed at a time; a multiple of `k_chunk`
   float alpha, beta;
 
+  DVM_INLINE bool is_integer() const { return microkernel->accumulator == DType::kInt32; }
   DVM_INLINE bool is_scaled() const { return alpha != 1 || beta != 1; }
   DVM_INLINE bool sums_in_place() const {
     return out.dtype == microkernel->accumulator && out.column_stride == 1 && !is_scaled();
@@ -69,12 +72,13 @@ class GemmThread {
   ~GemmThread() = default;
 };
 
-constexpr int64_t kMC = 24;            // rows of A taken at a time: a multiple of every MR, and of a transposed square
-constexpr int64_t kMostMC = 26;        // a last row or two join the rows before them
-constexpr int64_t kMostNR = 64;        // on any instruction set
-constexpr int64_t kMostNC = 1024;      // the columns of a task
-constexpr int64_t kGemvColumns = 3;    // up to so many columns, A is streamed through and nothing is packed
-constexpr int64_t kChunkWords = 1152;  // the most in `k_chunk`
+constexpr int64_t kMC = 24;          // rows of A taken at a time: a multiple of every MR, and of a transposed square
+constexpr int64_t kMostMC = 26;      // a last row or two join the rows before them
+constexpr int64_t kMostNR = 64;      // on any instruction set
+constexpr int64_t kMostNC = 1024;    // the columns of a task
+constexpr int64_t kGemvColumns = 3;  // up to so many columns, A is streamed through and nothing is packed
+constexpr int64_t kQuantizedGemvColumns = 16;  // the same for quantized weights
+constexpr int64_t kChunkWords = 1152;          // the most in `k_chunk`
 
 // The parts of a thread's scratch memory, in words.
 constexpr int64_t kPackedWords = 1 << 17;    // a KC x NC block of B
@@ -94,7 +98,11 @@ struct GemmKernels {
 #ifdef DVM_ISA
 namespace DVM_ISA {
 void gemv(const GemmTask&, float*);
-}
+void quantized_gemv(const GemmTask&, float*);
+// Decodes a block of up to kChunkWords columns. Each row is written to the end of its last block of codes.
+void dequantize(float* to, int64_t pitch, const GemmOperand& weights, int64_t row, int64_t first_k, int64_t rows,
+                int64_t k);
+}  // namespace DVM_ISA
 #endif
 
 }  // namespace dvm

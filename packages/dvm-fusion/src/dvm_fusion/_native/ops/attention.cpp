@@ -5,6 +5,7 @@ namespace {
 
 constexpr int64_t kTaskFloats = 64 << 10;  // of a task's queries and results, which stay in L2
 constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kEnoughTasks = 64;  // for a few queries, whose keys are split until there are so many
 
 class Attention final : public Contraction {
  public:
@@ -52,10 +53,12 @@ class Attention final : public Contraction {
     const int64_t wanted = threads_ > 1 ? std::min(ceil_div(kTasksPerThread * threads_, matrices), threads_) : 1;
     height_ = round_up(ceil_div(queries, std::max(ceil_div(queries, most), wanted)), kMostNR);
     parts_ = ceil_div(queries, height_), tasks_ = matrices * parts_;
+    if (task_at(0).has_few_queries() && !is_flex_ && !whole_.is_causal) key_parts_ = key_parts_of(keys);
   }
 
   void run() override {
     if (!tasks_) return;
+    if (key_parts_ > 1) return run_with_split_keys();
     const auto attend = request_.set.op_kernels->attention;
     run_tasks(request_.execution, threads_, tasks_, attend(task_at(parts_ - 1), nullptr, nullptr),
               [&](Shares::Queue& queue, float* scratch) {
@@ -71,6 +74,42 @@ class Attention final : public Contraction {
   }
 
  private:
+  // It does not depend on the threads, and so neither do the result's bits.
+  int64_t key_parts_of(int64_t keys) const {
+    int64_t parts = 1;
+    while (2 * parts * tasks_ <= kEnoughTasks && 2 * parts * kKeyBlock <= keys) parts *= 2;
+    return parts;
+  }
+
+  // A few heads are too few tasks for the threads, so each head's keys are cut into parts. Only the filled part of a
+  // cache is cut.
+  void run_with_split_keys() {
+    const OpKernels& kernels = *request_.set.op_kernels;
+    const int64_t pitch = part_pitch(whole_.value_size), floats = whole_.queries * pitch;
+    std::vector<AttentionTask> heads, parts;
+    std::vector<int64_t> counts;
+    partial_results_.resize(tasks_ * key_parts_ * floats);
+    for (int64_t number = 0, filled = 0; number < tasks_; ++number) {
+      const AttentionTask head = task_at(number);
+      if (!number || head.bias.data != heads.back().bias.data || head.keep.data != heads.back().keep.data)
+        filled = kernels.filled_keys(head);
+      heads.push_back(head), counts.push_back(key_parts_of(filled));
+      for (int64_t p = 0, count = counts.back(); p < count; ++p) {
+        const int64_t first = filled * p / count;
+        AttentionTask& part = parts.emplace_back(head);
+        part.k = head.k.from(first, 0), part.v = head.v.from(first, 0), part.keys = filled * (p + 1) / count - first;
+        part.bias = head.bias.from(0, first), part.keep = head.keep.from(0, first), part.is_part = true;
+        part.out = {&partial_results_[(number * key_parts_ + p) * floats], DType::kFloat32, pitch, 1};
+      }
+    }
+    run_tasks(request_.execution, threads_, parts.size(), kernels.attention(heads[0], nullptr, nullptr),
+              [&](Shares::Queue& queue, float* scratch) {
+                for (int64_t number; queue.take(number);) kernels.attention(parts[number], nullptr, scratch);
+              });
+    for (int64_t number = 0; number < tasks_; ++number)
+      kernels.merge_attention(heads[number], &partial_results_[number * key_parts_ * floats], counts[number]);
+  }
+
   // A head's last queries come first, because under a causal mask they take longest.
   AttentionTask task_at(int64_t number) const {
     const int64_t n = number / parts_ * joined_ / heads_, head = number / parts_ * joined_ % heads_;
@@ -97,7 +136,8 @@ class Attention final : public Contraction {
   const Request& request_;
   const bool is_flex_ = !request_.settings["blocks"].list().empty();
   AttentionTask whole_{};
-  int64_t heads_, joined_ = 1, threads_ = 1, height_ = 0, parts_ = 0, tasks_ = 0;
+  int64_t heads_, joined_ = 1, threads_ = 1, height_ = 0, parts_ = 0, tasks_ = 0, key_parts_ = 1;
+  std::vector<float> partial_results_;
 };
 
 }  // namespace

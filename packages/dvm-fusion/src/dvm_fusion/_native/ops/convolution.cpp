@@ -2,6 +2,7 @@
 // narrower than a vector, as in a depthwise convolution, it is a sliding window with a lane for each channel instead.
 #include "gemm/gemm.h"
 #include "ops/images.h"
+#include "ops/quantized.h"
 
 namespace dvm {
 namespace {
@@ -45,7 +46,7 @@ std::optional<int64_t> pointwise_stride(Images in, const Windows& windows) {
 class Convolution final : public Contraction {
  public:
   explicit Convolution(const Request& request) : request_(request) {
-    request.expect(3, 1);
+    request.expect(3, 1, [](size_t at, DType dtype) { return !at && is_byte(dtype); });
     const Tensor &weights = request.operands[1], &bias = request.operands[2];
     const int rank = request.operands[0].rank;
     const Images in(request.operands[0], rank), out(request.results[0], rank);
@@ -56,7 +57,8 @@ class Convolution final : public Contraction {
       return given ? given : Images(weights, rank).sizes[2 + axis];
     };
     windows_ = windows_of(request, in, out, kernel_size(0), kernel_size(1));
-    if (!channels || channels % groups || count % groups || (is_packed && groups > 1) || weights.dtype != in.dtype)
+    if (!channels || channels % groups || count % groups || (is_packed && groups > 1) ||
+        (request.is_integer() ? groups > 1 : weights.dtype != out.dtype))
       refuse_request("the filters do not fit the images");
     bias.expect({count}, false, "a convolution"), request.expect_packable(in.dtype);
     if (is_packed) {
@@ -74,7 +76,9 @@ class Convolution final : public Contraction {
     }
     const bool channels_last = k_stride(filters, true).has_value();
     const Matrix matrix{nullptr, filters.dtype, filters.strides[0], *k_stride(filters, channels_last)};
-    if (count != channels || request.set.gemm_kernels->lanes % group || (groups == 1 && group > 1)) {
+    if (request.is_integer() && !channels_last) refuse_request("int8 filters must be channels-last");
+    if (request.is_integer() || count != channels || request.set.gemm_kernels->lanes % group ||
+        (groups == 1 && group > 1)) {
       prepare_as_gemm(in, out, {GemmOperand::kStrided, matrix, &windows_}, groups, channels_last);
       return;
     }
@@ -88,8 +92,9 @@ class Convolution final : public Contraction {
   void run() override {
     void *filters = request_.operands[1].data, *const bias = request_.operands[2].data;
     std::vector<char> copy;
+    if (zero_points_) zero_points_->bind();
     if (scattered_filters_) copy = contiguous_copy(*scattered_filters_, filters), filters = copy.data();
-    gemm_ ? gemm_->run({request_.operands[0].data, filters, bias, request_.results[0].data})
+    gemm_ ? gemm_->run({request_.operands[0].data, filters, zero_points_ ? nullptr : bias, request_.results[0].data})
           : sliding_->run(filters, bias);
   }
 
@@ -97,6 +102,8 @@ class Convolution final : public Contraction {
   // The batch is the images times the groups. `channels_last` says how K runs through the filters.
   void prepare_as_gemm(const Images& in, const Images& out, const GemmOperand& filters, int64_t groups,
                        bool channels_last) {
+    if (is_byte(in.dtype) && !request_.is_integer())
+      refuse_request("only a depthwise convolution dequantizes its images");
     const int64_t channels = windows_.channels /= groups, n = out.sizes[1] / groups, m = windows_.output_pixels();
     const bool is_packed = filters.form == GemmOperand::kPacked;
     windows_.channel_block = channels_last ? channels : 1;
@@ -116,10 +123,12 @@ class Convolution final : public Contraction {
       joins_images &= in.strides[0] == m * *stride;
     } else {
       const bool has_runs = in.strides[1] == 1 && channels >= kFewestChannels;
-      const bool windows_are_a = is_packed || (has_runs && (channels_last || block_the_channels(problem)));
+      const bool windows_are_a =
+          is_packed || request_.is_integer() || (has_runs && (channels_last || block_the_channels(problem)));
       problem.orientation = windows_are_a ? GemmProblem::kAsGiven : GemmProblem::kTransposed;
       joins_images &= windows_are_a;
     }
+    if (request_.is_integer()) zero_points_.emplace(request_, problem);
     if (joins_images) problem.m *= std::exchange(problem.outer, 1);
     gemm_ = prepare_gemm(request_, std::move(problem));
   }
@@ -138,6 +147,7 @@ class Convolution final : public Contraction {
   const Request& request_;
   Windows windows_;
   std::optional<Images> scattered_filters_;
+  std::optional<IntegerZeroPoints> zero_points_;
   std::unique_ptr<Gemm> gemm_;
   std::optional<SlidingWindows> sliding_;
 };

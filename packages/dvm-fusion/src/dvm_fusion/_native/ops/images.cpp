@@ -42,7 +42,8 @@ Windows windows_of(const Request& request, const Images& in, const Images& out, 
       refuse_request("the windows are empty, or reach over 2^31 pixels");
     return made;
   };
-  if (in.sizes[0] != out.sizes[0] || in.dtype != out.dtype) refuse_request("the result does not fit the images");
+  if (in.sizes[0] != out.sizes[0] || (in.dtype != out.dtype && !is_byte(in.dtype)))
+    refuse_request("the result does not fit the images");
   return {axis_at(0, height), axis_at(1, width), in.sizes[1], in.strides[1], in.strides[0], in.sizes[1]};
 }
 

@@ -10,7 +10,7 @@ constexpr double kCostPerInput = 3;         // in each window
 class Pooling final : public Contraction {
  public:
   explicit Pooling(const Request& request) {
-    request.expect(1, 1);
+    request.expect(1, 1, [](size_t, DType dtype) { return is_byte(dtype); });
     const Description &settings = request.settings, &size = settings["window"]["kernel_size"];
     const Images in(request.operands[0], 4), out(request.results[0], 4);
     SlidingWindowTask whole{};
@@ -34,6 +34,7 @@ SlidingWindows::SlidingWindows(const Request& request, const Windows& windows, c
     : request_(request), windows_(windows), in_(in), out_(out), whole_(whole) {
   if (in.sizes[1] != out.sizes[1]) refuse_request("the result does not fit the images");
   whole_.windows = &windows_, whole_.image.dtype = in.dtype, whole_.out = out.by_pixel();
+  whole_.scale = request.settings["scale"].real(), whole_.zero_point = request.settings["zero_point"].real();
   const WindowAxis &y = windows.y, &x = windows.x;
   if (!in.sizes[0] || !windows.channels || !windows.output_pixels()) return;
   const double elements = double(in.sizes[0]) * windows.channels * windows.output_pixels();

@@ -37,7 +37,16 @@ struct AttentionTask {
   bool zeroes_hidden_rows;  // a query that sees no key gives zeros, and not NaN
   ScoreMods* mods;          // may be null; with them, `log_sums` are to base 2, and minus infinity for a hidden row
   int64_t batch_number, head_number;
+  // It has only some of the keys. Each row of `out` then has `part_pitch` floats: the sums before they are divided, and
+  // at its end the largest score and the sum of the weights.
+  bool is_part;
+
+  DVM_INLINE bool has_few_queries() const {
+    return !first_query && queries <= kGemvColumns && k.column_stride == 1 && v.column_stride == 1;
+  }
 };
+
+DVM_INLINE int64_t part_pitch(int64_t value_size) { return (value_size + 31) / 16 * 16; }
 
 constexpr int64_t kKeyBlock = 128;
 constexpr int64_t kModPoints = kKeyBlock * kMostNR, kLongestFlex = 1 << 28;
@@ -61,8 +70,9 @@ struct SlidingWindowTask {
   int64_t next_position, next_channel;  // the rows of the weights between those
   Matrix out;                           // a row for each output pixel
   int64_t top, left, height, width, channels;
-  bool counts_padding;  // in an average
-  float divisor;        // 0: the number of pixels that count
+  bool counts_padding;      // in an average
+  float scale, zero_point;  // of an image of bytes, which is dequantized as it is read
+  float divisor;            // 0: the number of pixels that count
 };
 
 constexpr int64_t kSlidingWindowChannels = 64;  // the most in a task
@@ -82,9 +92,13 @@ struct DepthwiseBackwardTask {
   Planes grad_input, grad_filters, grad_bias;  // each may be absent
 };
 
-// Each returns the floats of scratch memory that it needs, and does nothing else if `scratch` is null.
+// Those with `scratch` return the floats of it that they need, and do nothing else if it is null.
 struct OpKernels {
   int64_t (*attention)(const AttentionTask& task, const AttentionTask* next, float* scratch);
+  // Counts the keys up to the last one that a query sees. The rest of a cache is not read, unless a query sees nothing.
+  int64_t (*filled_keys)(const AttentionTask& task);
+  // Makes a task's result from those of its parts, which lie one after the other.
+  void (*merge_attention)(const AttentionTask& task, float* first, int64_t parts);
   int64_t (*attention_backward)(const AttentionBackwardTask* group, int64_t heads, float* scratch);  // with one k and v
   int64_t (*sliding_window)(const SlidingWindowTask& task, float* scratch);
   int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
@@ -92,6 +106,9 @@ struct OpKernels {
 
 #ifdef DVM_ISA
 namespace DVM_ISA {
+int64_t attention_gemv(const AttentionTask&, float*);
+int64_t filled_keys(const AttentionTask&);
+void merge_attention(const AttentionTask&, float*, int64_t);
 int64_t attention_backward(const AttentionBackwardTask*, int64_t, float*);
 int64_t sliding_window(const SlidingWindowTask&, float*);
 int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);

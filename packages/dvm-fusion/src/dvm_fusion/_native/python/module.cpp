@@ -289,6 +289,7 @@ PyMODINIT_FUNC PyInit__vm() {
     offer("IndexOutOfRange", share(index_error()));
     offer("MAX_AXES", own(PyLong_FromLong(kMaxAxes)));
     offer("GEMV_COLUMNS", own(PyLong_FromLong(kGemvColumns)));
+    offer("QUANTIZED_GEMV_COLUMNS", own(PyLong_FromLong(kQuantizedGemvColumns)));
     offer("MICROKERNELS", tuple_of(sets.size(), [&](size_t i) { return describe_microkernels(sets[i]); }));
     return module.release();
   });

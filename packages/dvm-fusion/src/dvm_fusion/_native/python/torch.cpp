@@ -9,8 +9,9 @@
 namespace dvm {
 namespace {
 
-constexpr DLDataTypeCode kTypeCodes[kDTypes] = {kDLBool, kDLUInt,  kDLInt,    kDLInt,   kDLInt,
-                                                kDLInt,  kDLFloat, kDLBfloat, kDLFloat, kDLFloat};
+constexpr DLDataTypeCode kTypeCodes[kDTypes] = {kDLBool,  kDLUInt,  kDLInt,           kDLInt,
+                                                kDLInt,   kDLInt,   kDLFloat,         kDLBfloat,
+                                                kDLFloat, kDLFloat, kDLFloat8_e4m3fn, kDLFloat8_e5m2};
 
 const DLPackExchangeAPI* exchange;
 PyObject *tensor_type, *is_neg, *empty_strided, *reinterpret, *inference_mode_enabled, *dtypes[kDTypes];

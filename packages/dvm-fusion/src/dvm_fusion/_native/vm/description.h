@@ -1,6 +1,7 @@
 // A tree of plain data, in which a plan and the settings of its steps reach the core.
 #pragma once
 
+#include <algorithm>
 #include <any>
 #include <utility>
 #include <variant>
@@ -50,6 +51,11 @@ struct Description {
     for (const auto& [key, value] : expect(std::get_if<Record>(&item), "expected a record"))
       if (key == name) return value;
     throw Error{Error::kValueError, std::string("invalid plan: a record has no field '") + name + "'"};
+  }
+
+  bool has(const char* name) const {
+    const Record& record = expect(std::get_if<Record>(&item), "expected a record");
+    return std::any_of(record.begin(), record.end(), [&](const auto& field) { return field.first == name; });
   }
 
   // The results of `convert` for each item of a list.

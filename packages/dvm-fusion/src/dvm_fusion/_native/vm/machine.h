@@ -25,8 +25,13 @@ constexpr int kCheap = 1, kDivision = 4, kSeries = 10, kSlow = 40;
 // Booleans are 32-bit masks.
 enum class Type : char { kNone = '-', kFloat = 'f', kDouble = 'd', kInt = 'i', kLong = 'l', kBool = 'b' };
 
-enum class DType : int8_t { kBool, kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
-constexpr int kDTypes = 10;
+// clang-format off
+enum class DType : int8_t {
+  kBool, kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64,
+  kFloat8E4M3, kFloat8E5M2,  // only as the weights of a matmul
+};
+// clang-format on
+constexpr int kKernelDTypes = 10, kDTypes = 12;
 
 // What an instruction's `operand` field means, and where the instruction may stand.
 enum class Kind : int8_t {

@@ -73,7 +73,7 @@ class Decoder {
   }
 
   TensorInfo tensor() {
-    TensorInfo info{DType(below(kDTypes, "no such dtype")), false, {}};
+    TensorInfo info{DType(below(kKernelDTypes, "no such dtype")), false, {}};
     read_list(info.shape, kMaxAxes + 1, [&] { return size(); });
     return info;
   }
@@ -212,8 +212,9 @@ class Decoder {
 constexpr struct {
   const char* name;
   int bytes;
-} kDTypeFacts[kDTypes] = {{"bool", 1},  {"uint8", 1},   {"int8", 1},     {"int16", 2},   {"int32", 4},
-                          {"int64", 8}, {"float16", 2}, {"bfloat16", 2}, {"float32", 4}, {"float64", 8}};
+} kDTypeFacts[kDTypes] = {{"bool", 1},    {"uint8", 1},   {"int8", 1},          {"int16", 2},
+                          {"int32", 4},   {"int64", 8},   {"float16", 2},       {"bfloat16", 2},
+                          {"float32", 4}, {"float64", 8}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
 
 }  // namespace
 

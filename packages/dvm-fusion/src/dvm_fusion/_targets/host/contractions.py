@@ -24,6 +24,8 @@ def is_left_to_library(node: Node, options: Options) -> bool:
 
 def is_supported(options: Options, node: Node) -> bool:
     operation, dtype = node.operation, tensors_in(node.type)[0].dtype
+    if dtype == torch.int32 and node.args[1].type.dtype == torch.int8:
+        return bool(options.matmul_dtypes) and node.args[0].type.dtype in (torch.int8, torch.uint8)
     same = node.args[: 2 if isinstance(operation, ir.GroupedMatmul) else 3]
     if any(operand and operand.type.dtype != dtype for operand in same):
         return False

@@ -1,5 +1,6 @@
 // One task of a GEMM. A packed KC x NC block of B stays in L2 while the rows of A go past it, MC at a time.
 #include "gemm/kernels/im2col.h"
+#include "gemm/kernels/zero_points.h"
 
 namespace dvm {
 namespace {
@@ -11,16 +12,18 @@ template <class Row>
 class BlockedGemm {
  public:
   BlockedGemm(const GemmTask& task, const GemmTask* next, GemmThread& thread)
-      : task_(task), next_(next), thread_(thread) {
-    Allocator scratch{thread.scratch};
+      : task_(task), next_(next), thread_(thread), scratch_{thread.scratch}, zero_points_(task, scratch_) {
+    Allocator& scratch = scratch_;
+    padding_ = scratch.take(1, kLongestSum).data;
+    if (task.a.form == GemmOperand::kIm2col) std::memset(padding_, padding_byte(task.a), 4 * kLongestSum);
     packed_b_ = scratch.take(1, kPackedWords).data;
     packed_a_ = scratch.take(kMostMC, kPackedAPitch);
     spare_ = scratch.take(kMostNR, kPackedAPitch).data;
     bias_ = scratch.take(kMostMC, padded(task.columns) + 16);
     staged_ = scratch.take(0, bias_.pitch);
   }
-  static_assert(kPackedWords + (kMostMC + kMostNR) * kPackedAPitch + kMostMC * (kMostNC + 16) + kStagedWords +
-                    kPrologueWords <=
+  static_assert(ZeroPoints<Row>::kScratch + kLongestSum + kPackedWords + (kMostMC + kMostNR) * kPackedAPitch +
+                    kMostMC * (kMostNC + 16) + kStagedWords + kPrologueWords <=
                 kGemmScratch);
 
   void run() {
@@ -32,7 +35,14 @@ class BlockedGemm {
  private:
   static int64_t words(int64_t k) { return pieces(k, Row::kKR); }
 
+  // Weights that were packed in advance take half the memory, if the micro-kernel multiplies a wider format.
+  static constexpr int64_t kWidening = 4 / (Row::kKR * Row::kValueBytes);
+
   Matrix block_of(const GemmOperand& operand, int64_t row, int64_t first_k, int64_t rows, int64_t k) {
+    if (operand.form == GemmOperand::kQuantized) {
+      DVM_ISA::dequantize(spare_, kPackedAPitch, operand, row, first_k, rows, k);
+      return matrix_of({spare_, kPackedAPitch});
+    }
     return operand.form == GemmOperand::kPrologue ? thread_.run_prologue(row, first_k, rows, k)
                                                   : operand.matrix.from(row, first_k);
   }
@@ -58,16 +68,22 @@ class BlockedGemm {
 
   static PackedB packed_in_advance(const GemmTask& task, int64_t first_k) {
     const Matrix& b = task.b.matrix;
-    return {{b.floats() + task.column / kNR * b.row_stride + words(first_k) * kNR, kNR}, b.row_stride};
+    return {{b.floats() + task.column / kNR * b.row_stride + words(first_k) * kNR / kWidening, kNR}, b.row_stride};
   }
 
   PackedB pack_b(int64_t first_k, int64_t k) {
-    if (task_.b.form == GemmOperand::kPacked) return packed_in_advance(task_, first_k);
-    const int64_t width = padded(pieces(task_.columns, pieces(task_.columns, kNR)));
+    const bool is_packed = task_.b.form == GemmOperand::kPacked;
+    if (is_packed && kWidening == 1) return packed_in_advance(task_, first_k);
+    const int64_t width = is_packed ? kNR : padded(pieces(task_.columns, pieces(task_.columns, kNR)));
     const PackedB panels{{packed_b_, width}, width * words(k)};
     if (is_in_scratch(task_, first_k)) return panels;
     Rows panel = panels.first;
-    for (int64_t c = 0; c < task_.columns; c += width, panel.data += panels.distance)
+    if (is_packed) {
+      const PackedB narrow = packed_in_advance(task_, first_k);
+      Row::pack_a({packed_b_, panels.distance}, {narrow.first.data, Row::kOperands, 4 * narrow.distance, 1},
+                  pieces(task_.columns, kNR), panels.distance * Row::kKR);
+    }
+    for (int64_t c = 0; c < task_.columns && !is_packed; c += width, panel.data += panels.distance)
       pack_panel(panel, task_.column + c, first_k, least(width, task_.columns - c), k);
     const Matrix& b = task_.b.matrix;
     thread_.packed = {b.data, b.row_stride, b.column_stride, task_.column, task_.columns, first_k, task_.k};
@@ -82,6 +98,13 @@ class BlockedGemm {
            held.column == task.column && held.columns == task.columns && held.first_k == first_k && held.k == task.k;
   }
 
+  static void prefetch_block(Prefetcher& ahead, const GemmOperand& operand, int64_t row, int64_t first_k, int64_t rows,
+                             int64_t k) {
+    if (operand.form == GemmOperand::kIm2col || operand.form == GemmOperand::kPrologue) return;
+    const int64_t shared = operand.form == GemmOperand::kQuantized ? operand.quantization->codes_per_byte() : 1;
+    ahead.add(operand.matrix.from(row, first_k / shared), rows, k / shared);
+  }
+
   void prefetch_b(const GemmTask* task, int64_t first_k, int64_t turns) {
     Prefetcher& ahead = prefetchers_.later;
     ahead.clear();
@@ -91,9 +114,10 @@ class BlockedGemm {
       const PackedB panels = packed_in_advance(*task, first_k);
       const bool is_current = !first_k && k == task->k && panels.first.data == packed_in_advance(task_, 0).first.data;
       if (!is_current)
-        ahead.add(matrix_of({panels.first.data, panels.distance}), pieces(task->columns, kNR), words(k) * kNR);
-    } else if (task->b.form == GemmOperand::kStrided || task->b.form == GemmOperand::kFilters) {
-      ahead.add(task->b.matrix.from(task->column, first_k), task->columns, k);
+        ahead.add(matrix_of({panels.first.data, panels.distance}), pieces(task->columns, kNR),
+                  words(k) * kNR / kWidening);
+    } else {
+      prefetch_block(ahead, task->b, task->column, first_k, task->columns, k);
     }
     ahead.pace(turns);
   }
@@ -101,7 +125,7 @@ class BlockedGemm {
   void prefetch_a(const GemmTask& task, int64_t first_row, int64_t first_k) {
     const int64_t row = task.row + first_row, rows = least(kMC, task.rows - first_row);
     const int64_t k = least(task.kc, task.k - first_k);
-    if (task.a.form == GemmOperand::kStrided) prefetchers_.soon.add(task.a.matrix.from(row, first_k), rows, k);
+    prefetch_block(prefetchers_.soon, task.a, row, first_k, rows, k);
     if (task.a.form == GemmOperand::kIm2col) prefetch_windows(prefetchers_.soon, task.a, row, first_k, rows, k);
   }
 
@@ -110,7 +134,7 @@ class BlockedGemm {
     const GemmOperand& a = task_.a;
     Matrix from{spare_, a.matrix.dtype, kPackedAPitch * Row::kKR, 1};
     if (a.form == GemmOperand::kIm2col) {
-      if (find_indirect_runs<Row>(runs_, a, row, first_k, rows, k)) return {{}, runs_};
+      if (find_indirect_runs<Row>(runs_, a, row, first_k, rows, k, padding_)) return {{}, runs_};
       im2col(from, a, row, first_k, rows, k);
     } else {
       from = block_of(a, row, first_k, rows, k);
@@ -136,6 +160,9 @@ class BlockedGemm {
   // Adds one KC block's products to all of the task's sums. After the last block, it stores them and runs the epilogue.
   void multiply_block(int64_t first_k, int64_t k) {
     const PackedB b = pack_b(first_k, k);
+    for (int64_t done = 0; done < most(k, 1); done += task_.k_chunk)
+      zero_points_.add_columns(b.from(words(done)), words(least(task_.k_chunk, k - done)), !first_k && !done,
+                               prefetchers_);
     const bool is_last = first_k + k == task_.k, in_place = task_.sums_in_place();
     const GemmTask* const following = is_last ? next_ : &task_;
     const int64_t following_k = is_last ? 0 : first_k + k, mr = mr_for(b.width() / kWidth);
@@ -160,10 +187,12 @@ class BlockedGemm {
         const int64_t count = least(task_.k_chunk, k - done);
         const Rows addend = first_k + done ? sums : task_.is_scaled() ? Rows{} : bias_at(row, rows);
         prefetchers_.fetches_out = !done && (in_place || k < task_.k);
-        macrokernel<Row>(pack_a(row, first_k + done, rows, count), b.from(words(done)), addend, sums, rows, lanes_,
-                         words(count), prefetchers_);
+        const PackedA a = pack_a(row, first_k + done, rows, count);
+        macrokernel<Row>(a, b.from(words(done)), addend, sums, rows, lanes_, words(count), prefetchers_);
+        zero_points_.subtract_rows(sums, a, rows, count, prefetchers_);
       } while ((done += task_.k_chunk) < k);
       if (!is_last) continue;
+      zero_points_.subtract_columns(sums, rows);
       if (task_.is_scaled()) scale(sums, bias_at(row, rows), rows);
       if (!in_place) write(out, sums, rows, task_.columns);
       if (end < task_.rows && end - finished < thread_.rows_per_epilogue) continue;
@@ -175,7 +204,9 @@ class BlockedGemm {
   const GemmTask& task_;
   const GemmTask* const next_;
   GemmThread& thread_;
-  float *packed_b_, *spare_;
+  Allocator scratch_;
+  ZeroPoints<Row> zero_points_;
+  float *padding_, *packed_b_, *spare_;
   Rows packed_a_, bias_;  // for those that cannot be read in place
   Rows staged_;           // for sums that cannot be made in place
   IndirectRun runs_[kMostIndirectRuns];

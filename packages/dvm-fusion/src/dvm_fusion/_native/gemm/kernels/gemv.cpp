@@ -115,6 +115,7 @@ static_assert(kGemvColumns * (2 * kRowsAtOnce + kKAtOnce + 48) <= kGemvScratch);
 }  // namespace
 
 void DVM_ISA::gemv(const GemmTask& task, float* scratch) {
+  if (task.a.form == GemmOperand::kQuantized || task.is_integer()) return quantized_gemv(task, scratch);
   with_operand_format(task.a.matrix.dtype, [&](auto format) {
     using Format = decltype(format);
     constexpr decltype(&multiply_rows<Format, 1>) kKernels[kGemvColumns] = {

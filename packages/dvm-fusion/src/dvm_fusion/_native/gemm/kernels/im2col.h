@@ -11,7 +11,7 @@ template <class T>
 DVM_INLINE void copy_spaced(T* to, const T* from, int64_t stride, int64_t count) {
   if (stride == 1) return copy_bytes(to, from, count * sizeof(T));
 #if defined(__AVX512F__)
-  if (stride == 2) {
+  if (stride == 2 && sizeof(T) > 1) {
     return write_bytes(to, count * sizeof(T), [=](int64_t at, int64_t bytes) __attribute__((always_inline)) {
       const char* source = reinterpret_cast<const char*>(from) + 2 * at;
       const int64_t spanned = 2 * bytes - sizeof(T);
@@ -87,12 +87,21 @@ DVM_INLINE void for_each_run(const Windows& windows, int64_t first, int64_t end,
   }
 }
 
+// Each byte of the pixels outside an image. Quantized images are padded with their zero point.
+DVM_INLINE uint8_t padding_byte(const GemmOperand& images) {
+  return images.quantization ? int32_t(images.quantization->zero_point) : 0;
+}
+
 // Copies windows without converting them. `to` has a row for each output pixel, and dense rows or dense columns.
 template <class T>
 void im2col_as(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels, int64_t k_count) {
   const Windows& windows = *from.windows;
   const WindowAxis vertical = windows.y, horizontal = windows.x;
   const int64_t next_pixel = horizontal.stride * horizontal.pitch, next_channel = windows.channel_stride;
+  const auto padding = (Floats)splat<Vec<uint8_t>>(padding_byte(from));
+  const auto pad = [=](T* at, int64_t values) __attribute__((always_inline)) {
+    write_bytes(at, values * sizeof(T), [=](int64_t, int64_t) { return padding; });
+  };
   Segment segments[kMostNR];
   const int64_t count = find_segments(segments, windows, pixel, pixels);
   for_each_run(windows, first_k, first_k + k_count, [&](const ChannelRun& run) {
@@ -107,12 +116,12 @@ void im2col_as(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_
       if (to.column_stride == 1) {
         for (int64_t p = 0; p < length; ++p, target += to.row_stride) {
           p >= begin&& p < end ? copy_spaced(target, source + (p - begin) * next_pixel, next_channel, run.channels)
-                               : zero_bytes(target, run.channels * sizeof(T));
+                               : pad(target, run.channels);
         }
         continue;
       }
       for (int64_t c = 0; c < run.channels; ++c, target += run.k_step * to.column_stride) {
-        if (end - begin < length) zero_bytes(target, length * sizeof(T));
+        if (end - begin < length) pad(target, length);
         if (begin < end) copy_spaced(target + begin, source + c * next_channel, next_pixel, end - begin);
       }
     }
@@ -121,23 +130,27 @@ void im2col_as(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_
 
 DVM_INLINE void im2col(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
                        int64_t k_count) {
-  (to.is_float() ? im2col_as<float> : im2col_as<uint16_t>)(to, from, pixel, first_k, pixels, k_count);
+  const auto copy = to.is_float()             ? im2col_as<float>
+                    : to.element_bytes() == 2 ? im2col_as<uint16_t>
+                                              : im2col_as<uint8_t>;
+  copy(to, from, pixel, first_k, pixels, k_count);
 }
 
-constexpr int64_t kShortestRun = 32, kMostIndirectRuns = kLongestSum / kShortestRun + 3;
-const float kZeros[kLongestSum] = {};
+constexpr int64_t kShortestRun = 32, kShortestByteRun = 16;  // in words
+constexpr int64_t kMostIndirectRuns = kLongestSum / kShortestByteRun + 3;
 
 // Points at the windows in place, which works where many channels lie side by side. Returns false if they need a copy.
+// `padding` has kLongestSum words, which stand for the pixels outside the image.
 template <class Row>
 bool find_indirect_runs(IndirectRun* runs, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
-                        int64_t k_count) {
+                        int64_t k_count, const float* padding) {
   constexpr int64_t kKR = Row::kKR;
   const Windows& windows = *from.windows;
   const WindowAxis vertical = windows.y, horizontal = windows.x;
   const int64_t block = windows.channel_block, last_block = (windows.channels - 1) % block + 1;
   const Matrix image{from.matrix.data, from.matrix.dtype, vertical.pitch | horizontal.pitch | windows.image_stride,
                      windows.channel_stride};
-  if (last_block < kShortestRun * kKR || k_count > kLongestSum * kKR ||
+  if (last_block < (kKR == 4 ? kShortestByteRun : kShortestRun) * kKR || k_count > kLongestSum * kKR ||
       !Row::is_packed_a(image, block | last_block | first_k | k_count))
     return false;
   Segment segments[kMostMC];
@@ -149,7 +162,7 @@ bool find_indirect_runs(IndirectRun* runs, const GemmOperand& from, int64_t pixe
       const int64_t y = segment->top + run.dy, line = segment->image + y * vertical.pitch + run.channel;
       for (int64_t p = 0, x = segment->left + run.dx; p < segment->count; ++p, x += horizontal.stride) {
         const bool is_inside = uint64_t(y) < uint64_t(vertical.size) && uint64_t(x) < uint64_t(horizontal.size);
-        *row++ = is_inside ? from.matrix.floats() + (line + x * horizontal.pitch) / kKR : kZeros;
+        *row++ = is_inside ? from.matrix.floats() + (line + x * horizontal.pitch) / kKR : padding;
       }
     }
   });

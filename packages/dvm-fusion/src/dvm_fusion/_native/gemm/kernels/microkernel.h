@@ -37,7 +37,7 @@ struct PackedB {
 template <class Row, int MR, int Vectors>
 void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
                  Prefetchers& prefetchers) {
-  static_assert(Row::kAccumulator == DType::kFloat32);
+  using Sums = typename Row::Sums;
   Floats sums[MR][Vectors] = {};
   if (prefetchers.fetches_out)
 #pragma GCC unroll 32
@@ -68,8 +68,8 @@ void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend
 #pragma GCC unroll 32
   for (int v = 0; v < MR * Vectors; ++v) {
     const int r = v / Vectors, c = v % Vectors * kWidth;
-    const Floats sum = sums[r][v % Vectors];
-    store(to[r] + c, from.data ? sum + load<Floats>(from[r] + c) : sum);
+    const auto sum = (Sums)sums[r][v % Vectors];
+    store(to[r] + c, from.data ? sum + load<Sums>(from[r] + c) : sum);
   }
 }
 

@@ -9,6 +9,8 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kWidth = kLanes<Floats>;
+using Words = Vec<uint32_t>;
+using Integers = Vec<int32_t>;
 
 DVM_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 DVM_INLINE int64_t most(int64_t a, int64_t b) { return a < b ? b : a; }
@@ -100,27 +102,52 @@ DVM_INLINE void zero_bytes(void* to, int64_t bytes) {
 
 template <class Run>
 DVM_INLINE void with_format(DType dtype, Run run) {
-  dtype == DType::kFloat32    ? run(format::float32{})
-  : dtype == DType::kBFloat16 ? run(format::bfloat16{})
-                              : run(format::float16{});
+  dtype == DType::kBFloat16  ? run(format::bfloat16{})
+  : dtype == DType::kFloat16 ? run(format::float16{})
+                             : run(format::float32{});  // which also copies int32 sums
 }
-
-using Quantized = format::Plain<int8_t, float>;
 
 template <class Run>
 DVM_INLINE void with_operand_format(DType dtype, Run run) {
-  dtype == DType::kInt8 ? run(Quantized{}) : with_format(dtype, run);
+  dtype == DType::kInt8 ? run(format::Plain<int8_t, float>{}) : with_format(dtype, run);
+}
+
+// The next two widen bytes. GCC's own conversion would go through several narrower vectors.
+template <class Byte>
+DVM_INLINE Integers load_integers(const Byte* from) {
+#if defined(__AVX512F__)
+  const auto bytes = load<__m128i>(from);
+  return (Integers)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+#elif defined(__AVX2__)
+  const auto bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  return (Integers)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  return convert<int32_t>(load<Vec<Byte, kWidth>>(from));
+#endif
+}
+
+template <int Lanes, class Byte>
+DVM_INLINE Vec<int16_t, Lanes> load_shorts(const Byte* from) {
+  using Shorts = Vec<int16_t, Lanes>;
+  [[maybe_unused]] constexpr bool kIsSigned = std::is_signed_v<Byte>;
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 32)
+    return (Shorts)(kIsSigned ? _mm512_cvtepi8_epi16(load<__m256i>(from)) : _mm512_cvtepu8_epi16(load<__m256i>(from)));
+#endif
+#if defined(__AVX2__)
+  if constexpr (Lanes == 16)
+    return (Shorts)(kIsSigned ? _mm256_cvtepi8_epi16(load<__m128i>(from)) : _mm256_cvtepu8_epi16(load<__m128i>(from)));
+  if constexpr (Lanes == 8 && kIsSigned)
+    return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#endif
+  return __builtin_convertvector(load<Vec<Byte, Lanes>>(from), Shorts);
 }
 
 template <class Format>
 DVM_INLINE Floats load_widened(const typename Format::Stored* from) {
   if constexpr (Format::kAsIs) return load<Floats>(from);
-#if defined(__AVX512F__)
-  if constexpr (std::is_same_v<Format, Quantized>) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
-#elif defined(__AVX2__)
-  if constexpr (std::is_same_v<Format, Quantized>)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
-#endif
+  if constexpr (std::is_same_v<Format, format::Plain<typename Format::Stored, float>> && sizeof *from == 1)
+    return convert<float>(load_integers(from));
   float widened[kWidth];
   format::read_run<Format>(widened, from, kWidth);
   return load<Floats>(widened);
@@ -210,6 +237,7 @@ void write_as(Matrix to, Rows from, int64_t rows, int64_t columns) {
 
 DVM_INLINE void read(Rows to, Matrix from, int64_t rows, int64_t columns) {
   if (!columns) return;  // a broadcast row then has no element to repeat
+  if (from.dtype == DType::kUInt8) return read_as<format::Plain<uint8_t, float>>(to, from, rows, columns);
   with_operand_format(from.dtype, [&](auto format) { read_as<decltype(format)>(to, from, rows, columns); });
 }
 

@@ -21,13 +21,27 @@ constexpr int kMostMR = 12;
 // A narrower tile can be taller. The sums leave a register for each vector of B, and one for the word of A.
 constexpr int mr_for(int64_t vectors) { return vectors == 1 ? kMostMR : 9 * vectors < kRegisters ? 8 : 6; }
 
-using Words = Vec<uint32_t>;
+// Packs squares in the other operand's layout, which suits the source's strides, and transposes their words.
+template <int64_t KR, class Pack>
+void pack_transposed(Pack other, bool to_panel, Rows to, Matrix from, int64_t rows, int64_t k) {
+  constexpr int64_t kSide = 32;
+  float square[kSide * kSide];
+  for (int64_t r = 0; r < rows; r += kSide) {
+    for (int64_t w = 0; KR * w < k; w += kSide) {
+      const int64_t height = least(kSide, rows - r), values = least(KR * kSide, k - KR * w);
+      other({square, kSide}, from.from(r, KR * w), height, values);
+      to_panel ? transpose(to[w] + r, to.pitch, square, kSide, pieces(values, KR), height)
+               : transpose(to[r] + w, to.pitch, square, kSide, height, pieces(values, KR));
+    }
+  }
+}
 
 // In each row, the source of `pack_a` and `pack_b` has so many rows, and a column for each of `k` values.
 struct Float32 {
   static constexpr const char *kName = "float32", *kFeature = nullptr;
   static constexpr DType kOperands = DType::kFloat32, kAccumulator = DType::kFloat32;
-  static constexpr int64_t kKR = 1;
+  static constexpr int64_t kKR = 1, kValueBytes = 4;  // the second counts in weights that were packed in advance
+  using Sums = Floats;
 
   static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) { return mad(a, b, sum); }
   static DVM_INLINE bool is_packed_a(Matrix from, int64_t) { return from.has_float_rows(); }
@@ -40,7 +54,8 @@ struct Float32 {
 struct BFloat16 {
   static constexpr const char *kName = "bfloat16", *kFeature = "avx512_bf16";
   static constexpr DType kOperands = DType::kBFloat16, kAccumulator = DType::kFloat32;
-  static constexpr int64_t kKR = 2;
+  static constexpr int64_t kKR = 2, kValueBytes = 2;
+  using Sums = Floats;
 
   static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -61,7 +76,7 @@ struct BFloat16 {
 
   static void pack_a(Rows to, Matrix from, int64_t rows, int64_t k) {
     const auto* data = static_cast<const uint16_t*>(from.data);
-    if (from.column_stride != 1 && from.row_stride == 1) return pack_transposed(pack_b, false, to, from, rows, k);
+    if (from.column_stride != 1 && from.row_stride == 1) return pack_transposed<kKR>(pack_b, false, to, from, rows, k);
     for (int64_t r = 0; r < rows; ++r, data += from.row_stride) {
       auto* values = reinterpret_cast<uint16_t*>(to[r]);
       if (k % 2) values[k] = 0;
@@ -75,7 +90,7 @@ struct BFloat16 {
 
   static void pack_b(Rows to, Matrix from, int64_t rows, int64_t k) {
     if (is_packed_a(from, k)) return transpose(to.data, to.pitch, from.floats(), from.row_stride / 2, k / 2, rows);
-    if (from.row_stride != 1) return pack_transposed(pack_a, true, to, from, rows, k);
+    if (from.row_stride != 1) return pack_transposed<kKR>(pack_a, true, to, from, rows, k);
     const auto* data = static_cast<const uint16_t*>(from.data);
     for (int64_t i = 0; i < k; i += 2, data += 2 * from.column_stride) {
       write_bytes(to[i / 2], 4 * rows, [&](int64_t at, int64_t bytes) __attribute__((always_inline)) {
@@ -86,20 +101,122 @@ struct BFloat16 {
       });
     }
   }
+};
+#endif
+
+// The packing of int8 and uint8 values, each into 4 / KR bytes.
+template <int64_t KR>
+struct IntegerRow {
+  static constexpr DType kOperands = DType::kInt8, kAccumulator = DType::kInt32;
+  static constexpr int64_t kKR = KR, kValueBytes = 1;
+  static constexpr uint32_t kOnes = KR == 2 ? 0x00010001 : 0x01010101;
+  using Sums = Integers;
+
+  static void pack_a(Rows to, Matrix from, int64_t rows, int64_t k) {
+    if (from.column_stride != 1 && from.row_stride == 1) return pack_transposed<KR>(pack_b, false, to, from, rows, k);
+    from.dtype == DType::kInt8 ? pack_rows<int8_t>(to, from, rows, k) : pack_rows<uint8_t>(to, from, rows, k);
+  }
+
+  static void pack_b(Rows to, Matrix from, int64_t rows, int64_t k) {
+    if (has_words(from, k)) return transpose(to.data, to.pitch, from.floats(), from.row_stride / 4, k / 4, rows);
+    if (from.row_stride != 1) return pack_transposed<KR>(pack_a, true, to, from, rows, k);
+    from.dtype == DType::kInt8 ? pack_columns<int8_t>(to, from, rows, k) : pack_columns<uint8_t>(to, from, rows, k);
+  }
+
+ protected:
+  static DVM_INLINE bool has_words(Matrix from, int64_t k) {
+    return KR == 4 && from.column_stride == 1 &&
+           (from.row_stride | k | reinterpret_cast<uintptr_t>(from.data)) % 4 == 0;
+  }
 
  private:
-  // Packs squares in the other operand's layout, which suits the source's strides, and transposes their words.
-  template <class Pack>
-  static void pack_transposed(Pack other, bool to_panel, Rows to, Matrix from, int64_t rows, int64_t k) {
-    constexpr int64_t kSide = 32;
-    float square[kSide * kSide];
-    for (int64_t r = 0; r < rows; r += kSide) {
-      for (int64_t w = 0; 2 * w < k; w += kSide) {
-        const int64_t height = least(kSide, rows - r), values = least(2 * kSide, k - 2 * w);
-        other({square, kSide}, from.from(r, 2 * w), height, values);
-        to_panel ? transpose(to[w] + r, to.pitch, square, kSide, pieces(values, 2), height)
-                 : transpose(to[r] + w, to.pitch, square, kSide, height, pieces(values, 2));
+  template <class Byte>
+  static void pack_rows(Rows to, Matrix from, int64_t rows, int64_t k) {
+    using Value = std::conditional_t<KR == 2, int16_t, Byte>;
+    const auto* data = static_cast<const Byte*>(from.data);
+    for (int64_t r = 0; r < rows && k; ++r, data += from.row_stride) {
+      auto* const values = reinterpret_cast<Value*>(to[r]);
+      to[r][(k - 1) / KR] = 0;
+      if (from.column_stride != 1 || k < KR * kWidth) {
+        for (int64_t i = 0; i < k; ++i) values[i] = data[i * from.column_stride];
+        continue;
       }
+      write_bytes(values, k * sizeof(Value), [=](int64_t at, int64_t bytes) __attribute__((always_inline)) {
+        if constexpr (KR == 4) return load_bytes(data + at, bytes);
+        Byte first[kVectorBytes];
+        if (bytes < kVectorBytes) store(first, load_bytes(data + at / 2, uint32_t(bytes) / 2));
+        return (Floats)load_shorts<2 * kWidth>(bytes < kVectorBytes ? first : data + at / 2);
+      });
+    }
+  }
+
+  template <class Byte>
+  static void pack_columns(Rows to, Matrix from, int64_t rows, int64_t k) {
+    constexpr int kBits = 32 / KR;
+    const auto* data = static_cast<const Byte*>(from.data);
+    for (int64_t i = 0; i < k; i += KR, data += KR * from.column_stride) {
+      write_bytes(to[i / KR], 4 * rows, [&](int64_t at, int64_t bytes) __attribute__((always_inline)) {
+        Words words{};
+        for (int64_t j = 0; j < least(KR, k - i); ++j) {
+          const Byte* values = data + j * from.column_stride + at / 4;
+          Byte first[kVectorBytes];
+          if (bytes < kVectorBytes) store(first, load_bytes(values, uint32_t(bytes) / 4)), values = first;
+          words |= ((Words)load_integers(values) & ((1u << kBits) - 1)) << int(j * kBits);
+        }
+        return (Floats)words;
+      });
+    }
+  }
+};
+
+// AVX2's product of bytes saturates, so this row widens them to int16. It has twice the speed of float32.
+struct Int16 : IntegerRow<2> {
+  static constexpr const char *kName = "int8", *kFeature = nullptr;
+
+  static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return (Floats)((Integers)sum + (Integers)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+#elif defined(__AVX2__)
+    // In assembly, or GCC would compute all of a tile's products first, and spill them.
+    Floats products;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(a), "xm"(b));
+    return sum;
+#else
+    const auto low = [](Floats pairs) { return (Integers)((Words)pairs << 16) >> 16; };
+    return (Floats)((Integers)sum + low(a) * low(b) + ((Integers)a >> 16) * ((Integers)b >> 16));
+#endif
+  }
+
+  static DVM_INLINE bool is_packed_a(Matrix, int64_t) { return false; }
+  static DVM_INLINE int32_t shift_of_a(DType) { return 0; }
+};
+
+// The assemblers that come with older compilers lack AVX-VNNI.
+#if defined(__AVX512F__) || (defined(__AVX2__) && (__GNUC__ >= 11 || __clang_major__ >= 12))
+#define DVM_HAS_VNNI
+// It multiplies unsigned bytes of A by signed ones of B. So packing adds 128 to an int8 A, as a zero point.
+struct Vnni : IntegerRow<4> {
+  static constexpr const char *kName = "int8_vnni", *kFeature = kWidth == 16 ? "avx512_vnni" : "avx_vnni";
+
+  static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+    return sum;
+  }
+
+  static DVM_INLINE bool is_packed_a(Matrix from, int64_t k) {
+    return from.dtype == DType::kUInt8 && has_words(from, k);
+  }
+  static DVM_INLINE int32_t shift_of_a(DType dtype) { return dtype == DType::kInt8 ? 128 : 0; }
+
+  static void pack_a(Rows to, Matrix from, int64_t rows, int64_t k) {
+    IntegerRow::pack_a(to, from, rows, k);
+    for (int64_t r = 0; r < rows && shift_of_a(from.dtype); ++r) {
+      auto* const values = reinterpret_cast<uint8_t*>(to[r]);
+      for (int64_t i = 0; i < k; ++i) values[i] ^= 0x80;
     }
   }
 };
@@ -124,9 +241,11 @@ template <class... Row>
 using Table = TableOf<std::make_integer_sequence<int, sizeof...(Row)>, Row...>;
 
 #if defined(__AVX512F__)
-using Microkernels = Table<BFloat16, Float32>;
+using Microkernels = Table<Vnni, Int16, BFloat16, Float32>;
+#elif defined(DVM_HAS_VNNI)
+using Microkernels = Table<Vnni, Int16, Float32>;
 #else
-using Microkernels = Table<Float32>;
+using Microkernels = Table<Int16, Float32>;
 #endif
 
 }  // namespace

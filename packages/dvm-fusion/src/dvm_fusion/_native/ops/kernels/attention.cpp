@@ -3,32 +3,12 @@
 // Both products are computed transposed, with a lane for each query. The softmax then runs down the columns,
 // and the scores are already the panel that the second product needs.
 #include "gemm/kernels/microkernel.h"
-#include "ops/kernels/softmax.h"
-#include "ops/tasks.h"
+#include "ops/kernels/masks.h"
 
 namespace dvm {
 namespace {
 
 constexpr float kNegligible = 100;  // a score that is so far below the largest has a weight of exactly 0
-
-struct Flag : format::Plain<uint8_t, float> {
-  static DVM_INLINE float read(uint8_t x) { return x != 0; }
-};
-
-void read_mask(Rows to, Matrix from, int64_t rows, int64_t columns) {
-  from.dtype == DType::kBool ? read_as<Flag>(to, from, rows, columns) : read(to, from, rows, columns);
-}
-
-// A row of scores whose largest is minus infinity has no weight at all.
-DVM_INLINE Floats finite_top(Floats top) { return top == -kInfinity ? Floats{} : top; }
-
-DVM_INLINE Floats log_sum(const AttentionTask& task, Floats top, float unit, Floats sum) {
-  return task.mods ? (top * unit + vmath::log(sum)) * float(vmath::kLog2E) : finite_top(top) * unit + vmath::log(sum);
-}
-
-bool is_hidden(const AttentionTask& task, Span queries, Span keys) {
-  return task.mods && task.mods->blocks_in(queries, keys) == ScoreMods::kEmpty;
-}
 
 // The least and the greatest element of a mask's block. NaN makes them infinite.
 struct Range {
@@ -291,128 +271,21 @@ class Head {
   Prefetchers prefetchers_;
 };
 
-// A few queries would leave most lanes empty. Their keys and values are streamed through instead, in place.
-class FewQueries {
- public:
-  static bool suit(const AttentionTask& task) {
-    return !task.first_query && task.queries <= kGemvColumns && task.k.column_stride == 1 && task.v.column_stride == 1;
-  }
-
-  FewQueries(const AttentionTask& task, Allocator& scratch)
-      : task_(task), keys_(task.is_causal ? least(task.keys, task.queries) : task.keys) {
-    scratch_ = scratch.take(1, kGemvScratch).data;
-    scores_ = scratch.take(task.queries, padded(keys_));
-    mask_ = scratch.take(2, padded(keys_));
-  }
-
-  void run(const AttentionTask*) {
-    if (task_.bias.data || task_.keep.data) keys_ = filled_keys();
-    if (task_.mods) drop_hidden_ends();
-    multiply(task_.k.from(first_, 0), task_.q, matrix_of(scores_).transposed(), keys_, task_.head_size);
-    for (int64_t query = 0; query < task_.queries; ++query) weigh(query);
-    multiply(task_.v.from(first_, 0).transposed(), matrix_of(scores_), task_.out.transposed(), task_.value_size, keys_);
-  }
-
- private:
-  void multiply(Matrix a, Matrix b, Matrix out, int64_t rows, int64_t k) const {
-    const GemmOperand left{GemmOperand::kStrided, a}, right{GemmOperand::kStrided, b};
-    DVM_ISA::gemv({task_.microkernel, left, right, {}, out, 0, 0, rows, task_.queries, k, 0, 0, 1, 1}, scratch_);
-  }
-
-  void read_masks(int64_t query) const {
-    if (task_.bias.data) read_mask(mask_, task_.bias.from(query, 0), 1, keys_);
-    if (task_.keep.data) read_mask(mask_.from(1, 0), task_.keep.from(query, 0), 1, keys_);
-  }
-
-  Floats masked(Floats scores, int64_t k) const {
-    if (task_.bias.data) scores += load<Floats>(mask_[0] + k);
-    return task_.keep.data ? load<Floats>(mask_[1] + k) != 0 ? scores : task_.fill : scores;
-  }
-
-  // Counts the keys up to the last one that a query sees. The rest of a cache is not read, unless a query sees nothing
-  // at all.
-  int64_t filled_keys() const {
-    constexpr float kHidden = -1e30f;
-    int64_t filled = 0;
-    for (int64_t query = 0; query < (task_.bias.row_stride || task_.keep.row_stride ? task_.queries : 1); ++query) {
-      read_masks(query);
-      int64_t k = padded(keys_) - kWidth, lane = kWidth;
-      const auto is_seen = [&] {
-        return ~(masked(Floats{}, k) <= kHidden) & (lane_numbers<Floats>() < float(keys_ - k));
-      };
-      while (k >= 0 && !any(is_seen())) k -= kWidth;
-      if (k < 0 || task_.is_causal) return keys_;
-      while (!is_seen()[lane - 1]) --lane;
-      filled = most(filled, k + lane);
-    }
-    return filled;
-  }
-
-  // Skips the keys at either end that the block mask hides. Some stay even if all are hidden.
-  void drop_hidden_ends() {
-    constexpr int64_t kStep = 32;
-    const auto are_hidden = [&](int64_t key) { return is_hidden(task_, {0, task_.queries}, {key, kStep}); };
-    while (keys_ > kStep && are_hidden(first_)) first_ += kStep, keys_ -= kStep;
-    while (keys_ > kStep && are_hidden(first_ + keys_ - kStep)) keys_ -= kStep;
-  }
-
-  void apply_mods(int64_t query) const {
-    float* const scores = scores_[query];
-    for (int64_t k = 0; k < keys_; k += kWidth) store(scores + k, load<Floats>(scores + k) * task_.scale);
-    for (int64_t k = 0; k < keys_; k += kModPoints)
-      task_.mods->apply(scores + k, 1, {query, 1}, {first_ + k, least(kModPoints, keys_ - k)});
-  }
-
-  void weigh(int64_t query) {
-    float* const scores = scores_[query];
-    const float scale = task_.mods ? (apply_mods(query), 1) : task_.scale;
-    const int64_t visible = task_.is_causal ? least(keys_, query + 1) : keys_;
-    read_masks(query);
-    Floats tops = splat<Floats>(-kInfinity), sums{};
-    for (int64_t k = 0; k < keys_; k += kWidth) {
-      Floats x = masked(load<Floats>(scores + k) * scale, k);
-      x = lane_numbers<Floats>() < float(visible - k) ? x : -kInfinity;
-      store(scores + k, x), tops = larger(tops, x);
-    }
-    const Floats top = splat<Floats>(fold_lanes(tops, kLarger)), origin = finite_top(top);
-    for (int64_t block = 0; block < keys_; block += kKeyBlock * kWidth) {
-      Floats partial{};
-      for (int64_t k = block; k < least(block + kKeyBlock * kWidth, keys_); k += kWidth) {
-        const Floats weights = power_of_two((load<Floats>(scores + k) - origin) * float(vmath::kLog2E));
-        store(scores + k, weights), partial += weights;
-      }
-      sums += partial;
-    }
-    float sum = fold_lanes(sums, kAdd);
-    if (task_.zeroes_hidden_rows && sum == 0) sum = 1;
-    for (int64_t k = 0; k < keys_; k += kWidth) store(scores + k, load<Floats>(scores + k) * (1 / sum));
-    if (task_.log_sums.data) *task_.log_sums.from(query, 0).floats() = log_sum(task_, top, 1, splat<Floats>(sum))[0];
-  }
-
-  const AttentionTask& task_;
-  int64_t first_ = 0, keys_;  // those that are read
-  float* scratch_;
-  Rows scores_, mask_;
-};
-
-template <class Method>
-int64_t attend_by(const AttentionTask& task, const AttentionTask* next, float* memory) {
+int64_t attention(const AttentionTask& task, const AttentionTask* next, float* memory) {
+  if (task.has_few_queries()) return DVM_ISA::attention_gemv(task, memory);
   Allocator scratch{memory};
-  Method method(task, scratch);
-  if (memory) method.run(next);
+  Microkernels::with_row(*task.microkernel, [&](auto row) {
+    if constexpr (row.kAccumulator == DType::kFloat32) {
+      Head<decltype(row)> head(task, scratch);
+      if (memory) head.run(next);
+    }
+  });
   return scratch.used;
-}
-
-int64_t attention(const AttentionTask& task, const AttentionTask* next, float* scratch) {
-  if (FewQueries::suit(task)) return attend_by<FewQueries>(task, next, scratch);
-  int64_t floats = 0;
-  Microkernels::with_row(*task.microkernel,
-                         [&](auto row) { floats = attend_by<Head<decltype(row)>>(task, next, scratch); });
-  return floats;
 }
 
 }  // namespace
 
-const OpKernels DVM_ISA::op_kernels{attention, attention_backward, sliding_window, depthwise_backward};
+const OpKernels DVM_ISA::op_kernels{attention,          filled_keys,    merge_attention,
+                                    attention_backward, sliding_window, depthwise_backward};
 
 }  // namespace dvm

@@ -83,8 +83,12 @@ class SlidingWindow {
       } else {
         fill_floats(row.data, outside, begin * pitch_), fill_floats(row[end], outside, (columns_ - end) * pitch_);
       }
-      if (y >= 0 && y < y_.size && begin < end)
-        read(row.from(begin, 0), image.moved(y * y_.pitch).from(left + begin, 0), end - begin, task_.channels);
+      if (y < 0 || y >= y_.size || begin == end) continue;
+      read(row.from(begin, 0), image.moved(y * y_.pitch).from(left + begin, 0), end - begin, task_.channels);
+      if (image.element_bytes() > 1) continue;
+      const float scale = task_.scale, zero_point = task_.zero_point;
+      for (float *at = row[begin], *const last = row[end]; at < last; at += kWidth)
+        store(at, (load<Floats>(at) - zero_point) * scale);
     }
   }
 

@@ -1,0 +1,1 @@
+"""The passes that let contractions read quantized operands as they are stored."""
