@@ -68,7 +68,7 @@ test-sanitizers: native
 
 test-torchao: native
 	$(RUN) pip install --quiet --no-deps --upgrade --target .envs/torchao torchao==0.18.0
-	PYTHONPATH=.envs/torchao $(RUN) pytest tests/quantized
+	PYTHONPATH=$(CURDIR)/.envs/torchao $(RUN) pytest tests/quantized
 
 # Downloads a few small pretrained models, and another release of torch.
 test-recipes: $(HATCH)

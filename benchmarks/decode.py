@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """One token of SmolLM2-135M: both backends beside llama.cpp, and beside just reading the weights' bytes.
 
-Batch 1, a static cache, 32 tokens after a prompt of 256, which is not timed. In int8 each linear layer has a
-scale for each row, and llama.cpp has Q8_0. Stock Inductor, which needs minutes to compile, runs in float32.
+Batch 1, a static cache, 32 tokens after a prompt of 256, which is not timed. Stock Inductor, which needs
+minutes to compile, runs in float32.
 """
 
 import argparse
@@ -18,30 +18,17 @@ from pathlib import Path
 import llama_peer
 import torch
 import transformers as hf
-from timing import EAGER, STOCK, compiled, seconds, settle, speedup
+from timing import EAGER, STOCK, compiled, in_turns, seconds, speedup
 
 MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 32
 OURS = ("dvm", "inductor_npu")
-TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05, "int8": 1e-4}
-
-
-class Int8Linear(torch.nn.Module):
-    def __init__(self, weight):
-        super().__init__()
-        self.register_buffer("scale", weight.abs().amax(1) / 127)
-        self.register_buffer("weight", (weight / self.scale[:, None]).round().to(torch.int8))
-
-    def forward(self, x):
-        return torch.nn.functional.linear(x, self.weight.to(x.dtype)) * self.scale
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05}
 
 
 def narrowed(wide, dtype):
     """The model, and the bytes of the weights that a token reads."""
-    model = copy.deepcopy(wide).to(torch.bfloat16 if dtype == "bfloat16" else torch.float32)
-    names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    for name in names if dtype == "int8" else ():
-        model.set_submodule(name, Int8Linear(model.get_submodule(name).weight))
-    return model, sum(model.get_submodule(name).weight.nbytes for name in names)
+    model = copy.deepcopy(wide).to(getattr(torch, dtype))
+    return model, sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
 
 
 def decoder(model, contender, ids):
@@ -83,14 +70,9 @@ def race(wide, ids, dtype, rounds, folder):
     memory = torch.ones(size // 4)
     timers = {name: lambda run=run: run()[1] for name, run in runs.items()}
     timers["two callers"] = lambda: from_two_threads(runs["dvm"])
-    timers["llama.cpp"] = lambda: llama_peer.seconds_per_token(path, PROMPT, TOKENS, torch.get_num_threads())
+    timers["llama.cpp"] = lambda: llama_peer.seconds(path, 1, PROMPT, TOKENS, torch.get_num_threads())[1]
     timers["limit"] = lambda: seconds(memory.sum, (), 8)
-    times = {name: [] for name in timers}
-    for turn in range(rounds + 1):
-        for name in list(timers)[:: 1 if turn % 2 else -1]:
-            settle()
-            times[name] += [timers[name]()][: bool(turn)]  # the first round warms up
-    return times
+    return in_turns(timers, rounds)
 
 
 @torch.no_grad()

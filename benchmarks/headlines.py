@@ -43,8 +43,10 @@ def figures_of(backend):
         return f"{figure(place, MEAN, name):.2f}x, frozen {figure(place, MEAN, f'{name}, frozen'):.2f}x"
 
     stock = "; ".join(f"{figure('peers', MEAN, rival):.2f}x" for rival in ("Inductor", "eager"))
-    tokens = ", ".join(
-        f"{figure('decode', f'{dtype}, {name}', 'llama.cpp'):.1f}x" for dtype in ("float32", "int8")
+    token = f"{figure('decode', f'float32, {name}', 'llama.cpp'):.1f}x"
+    quantized = ", ".join(
+        f"{figure('quantized-decode', f'SmolLM2-135M, {dtype}', 'Against llama.cpp'):.1f}x"
+        for dtype in ("int8", "int4")
     )
     traced, saved = (
         figure("restart", f"{name}, {way}", "From the loaded model")
@@ -55,7 +57,8 @@ def figures_of(backend):
         ("Whole models, ten cases", "the faster of OpenVINO and ONNX Runtime", "peers", models("peers")),
         ("", "stock Inductor; eager", "peers", stock * (backend == "dvm")),
         ("The same in bfloat16", "OpenVINO", "peers-bfloat16", models("peers-bfloat16")),
-        ("A token of SmolLM2-135M: float32, int8", "llama.cpp", "decode", tokens),
+        ("A token of SmolLM2-135M", "llama.cpp", "decode", token),
+        ("The same in int8, int4", "llama.cpp", "quantized-decode", quantized * (backend == "dvm")),
         ("Its first token from a saved file", "tracing", "restart", f"{traced / saved:.0f}x sooner"),
         (
             "A step of fine-tuning DistilBERT",

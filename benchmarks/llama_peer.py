@@ -1,9 +1,10 @@
-"""llama.cpp's time for one token of a Llama-shaped model.
+"""llama.cpp's time for a prompt and for each later token of a Llama-shaped model.
 
 It needs llama-cpp-python, which pip builds for this processor. The timing runs in a process of its own, so
 that llama.cpp's threads and torch's do not meet.
 """
 
+import itertools
 import subprocess
 import sys
 import time
@@ -11,7 +12,7 @@ import time
 import gguf
 import llama_cpp as llama
 
-FORMATS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
+FORMATS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def write(model, dtype, path):
@@ -37,23 +38,27 @@ def write(model, dtype, path):
     file.close()
 
 
-def seconds_per_token(path, prompt, tokens, threads):
-    command = [sys.executable, __file__, path, *map(str, (prompt, tokens, threads))]
-    return float(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
+def seconds(path, sequences, prompt, tokens, threads):
+    """For the prompts, and for one later token of every sequence."""
+    command = [sys.executable, __file__, path, *map(str, (sequences, prompt, tokens, threads))]
+    return tuple(map(float, subprocess.run(command, capture_output=True, check=True).stdout.split()[-2:]))
 
 
-def measure(path, prompt, tokens, threads):
+def measure(path, sequences, prompt, tokens, threads):
     llama.llama_backend_init()
     model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
     settings = llama.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = threads
-    context, batch = llama.llama_init_from_model(model, settings), llama.llama_batch_init(prompt, 0, 1)
+    settings.n_seq_max, settings.n_ctx = sequences, sequences * (prompt + tokens + 256)
+    settings.n_batch = max(settings.n_batch, sequences * prompt)
+    context = llama.llama_init_from_model(model, settings)
+    batch = llama.llama_batch_init(sequences * prompt, 0, 1)
 
     def feed(positions):
-        batch.n_tokens = len(positions)
-        for slot, position in enumerate(positions):
+        batch.n_tokens = sequences * len(positions)
+        for slot, (sequence, position) in enumerate(itertools.product(range(sequences), positions)):
             batch.token[slot], batch.pos[slot], batch.n_seq_id[slot] = 1000 + position, position, 1
-            batch.seq_id[slot][0], batch.logits[slot] = 0, position == positions[-1]
+            batch.seq_id[slot][0], batch.logits[slot] = sequence, position == positions[-1]
         start = time.perf_counter()
         if llama.llama_decode(context, batch):
             sys.exit("llama_decode failed")
@@ -62,10 +67,10 @@ def measure(path, prompt, tokens, threads):
 
     for _ in range(2):  # the first pass reads the weights from the file
         llama.llama_memory_clear(llama.llama_get_memory(context), True)
-        feed(range(prompt))
+        opening = feed(range(prompt))
         total = sum(feed([position]) for position in range(prompt, prompt + tokens))
-    return total / tokens
+    return opening, total / tokens
 
 
 if __name__ == "__main__":
-    print(measure(sys.argv[1], *map(int, sys.argv[2:])))
+    print(*measure(sys.argv[1], *map(int, sys.argv[2:])))

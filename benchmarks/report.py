@@ -25,6 +25,8 @@ RUNS = {
     "recording": ["recording.py"],
     "ascend-host": ["ascend_host.py", "--chip", "A2", "--script", "benchmarks.ascend_host"],
     "decode": ["decode.py"],
+    "quantized-decode": ["quantized_decode.py"],
+    "quantized": ["quantized.py"],
     "restart": ["restart.py"],
     "finetune": ["finetune.py"],
     "dropout": ["finetune.py", "--dropout"],
@@ -41,13 +43,17 @@ RUNS = {
     "models": ["speed.py", "models", *OURS],
     "training": ["speed.py", "models", *OURS, "--train"],
 }
+ENVIRONMENTS = {
+    "huge-pages": {"THP_MEM_ALLOC_ENABLE": "1"},
+    "quantized": {"PYTHONPATH": str(HERE.parent / ".envs" / "torchao")},
+}
 if FEATURES.get("avx512_bf16") or FEATURES.get("bf16"):
     RUNS |= {f"{name}-bfloat16": [*RUNS[name], "--dtype", "bfloat16"] for name in ("peers", "finetune")}
 
 
 def measure(name):
     script, *arguments = RUNS[name]
-    environment = {"THP_MEM_ALLOC_ENABLE": "1"} if name == "huge-pages" else {}
+    environment = ENVIRONMENTS.get(name, {})
     print(f"\n{name}", flush=True)
     command = [sys.executable, HERE / script, *arguments, "--json", TIMES / f"{name}.json"]
     if name == "ascend-host":  # it needs the environment that has torch_npu

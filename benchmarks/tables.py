@@ -88,6 +88,38 @@ def decode_table(rows):
     return f"{table(['', 'Milliseconds', *rivals.values()], lines)}\n\n{callers}"
 
 
+def quantized_decode_table(rows):
+    def cells(times, rivals):
+        milliseconds = statistics.median(times["dvm"]) * 1e3
+        return f"{milliseconds:.1f}", *(f"{speedup(times, 'dvm', rival):.2f}" for rival in rivals)
+
+    lines = [
+        [name, *cells(row["token"], ["llama.cpp", "limit"]), *cells(row["prompt"], ["llama.cpp"])]
+        for name, row in rows.items()
+    ]
+    token = "A token, ms", "Against llama.cpp", "Share of the limit"
+    return table(["", *token, "The prompt, ms", "Against llama.cpp's"], lines)
+
+
+def quantized_table(rows):
+    """Each contender's speed against `dvm` in float32, with its error."""
+    titles = {"dvm": "`dvm`", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+
+    def cell(row, name):
+        if name not in row["errors"]:
+            return ""
+        return f"{speedup(row['times'], name, 'float32'):.2f} ({row['errors'][name]:.1%})"
+
+    def against_peers(times):
+        ratios = [speedup(times, "dvm", peer) for peer in list(titles)[1:] if peer in times]
+        return f"{min(ratios):.2f}" if ratios else ""
+
+    lines = [
+        [name, *(cell(row, x) for x in titles), against_peers(row["times"])] for name, row in rows.items()
+    ]
+    return table(["", *titles.values(), "`dvm` against the faster"], lines)
+
+
 def restart_table(rows):
     lines = [[name, f"{times['start']:.1f}", f"{times['model']:.1f}"] for name, times in rows.items()]
     return table(["Seconds", "From the start of the process", "From the loaded model"], lines)
@@ -231,6 +263,8 @@ PLACES = {
     "recording": (recording_table, ["recording"]),
     "ascend-host": (ascend_host_table, ["ascend-host"]),
     "decode": (decode_table, ["decode"]),
+    "quantized-decode": (quantized_decode_table, ["quantized-decode"]),
+    "quantized": (quantized_table, ["quantized"]),
     "restart": (restart_table, ["restart"]),
     "dropout": (dropout_table, ["dropout"]),
     "peak": (peak_table, ["peak"]),

@@ -23,6 +23,16 @@ def settle():
     time.sleep(0.02)
 
 
+def in_turns(timers, rounds):
+    """Each timer's result in each round, after a round that warms up."""
+    times = {name: [] for name in timers}
+    for turn in range(rounds + 1):
+        for name in list(timers)[:: 1 if turn % 2 else -1]:
+            settle()
+            times[name] += [timers[name]()][: bool(turn)]
+    return times
+
+
 def check_model(name, got, fn, args):
     """Against the largest value of all, because some gradients are only noise."""
     got, eager = (torch.cat([t.flatten() for t in tree_leaves(r)]) for r in (got, fn(*args)))

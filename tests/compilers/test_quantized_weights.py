@@ -114,6 +114,23 @@ def test_infinite_and_extreme_activations(backend, name, rows):
         torch.testing.assert_close(compiled(x) / size, layer(x) / size, equal_nan=True, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda m: m.codes.to(torch.int8).t().contiguous().view(40, 35) * 0.5,
+        lambda m: torch.stack([m.codes & 15, m.codes >> 4], 2).view(80, 35) * 0.5,
+    ],
+    ids=["a cast that wraps around", "rows that begin inside a byte"],
+)
+def test_odd_layouts(backend, weights):
+    model = nn.Module()
+    model.register_buffer("codes", torch.randint(256, (35, 40), dtype=torch.uint8))
+    x = torch.randint(-3, 4, (5, 35)).float()
+    activity = watch(torch.compile(lambda x: F.linear(x, weights(model)), backend=backend), x)
+    assert torch.equal(activity.result, F.linear(x, weights(model)))
+    assert activity.contractions
+
+
 def test_weights_in_half_precision_are_rounded_as_in_eager(backend):
     """A checkpoint's scales are often float16, even in a float32 model."""
     layer, x = QuantizedLinear("GPTQ", 128, 40, torch.float16), torch.eye(128)[:9]

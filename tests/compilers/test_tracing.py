@@ -273,6 +273,10 @@ MISPREDICTED = {
         lambda x, mask: torch.ops.aten.native_dropout_backward.default(x, mask, 2.0) + 1,
         lambda: [torch.rand(3, 4, 5).permute(2, 0, 1), torch.rand(4, 3, 5).permute(2, 1, 0) > 0.5],
     ),
+    "an ATen operator with a name of its own": (
+        lambda x: torch.ops.aten.upsample_nearest1d(x, [7]) + 1,
+        lambda: [torch.rand(3, 5, 4).transpose(1, 2)],
+    ),
     "an ATen operator": (
         lambda x, y: torch.ops.aten.floor_divide(x, y) + 1,
         lambda: [torch.rand(3, 4, 5).permute(2, 0, 1), torch.rand(5, 3, 4) + 1],

@@ -28,7 +28,7 @@ from .test_vm import launch, random_kernel, random_scatter, special_values, vect
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
-CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels integer_products"
+CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels"
 RUNNER = Path(__file__).with_name("runner.cpp")
 
 
@@ -225,7 +225,10 @@ def test_avx512_vnni_and_bfloat16_products_on_emulated_instructions(tmp_path, mo
     )
     question = "from dvm_fusion._options import Options; print(Options.read({}).multiplies_bfloat16)"
     assert run_python("-c", question, env=environment).stdout == "True\n"
-    names = "vm accuracy jit matmul convolution attention gradient_steps flex serving " + CONTRACTIONS
+    names = (
+        "vm accuracy jit matmul convolution attention gradient_steps flex serving integer_products "
+        + CONTRACTIONS
+    )
     run_tests(environment, names, "not (own_samples or slow or avx2 or baseline)")
     run_tests(environment, "quantized_kernels", "avx2 and vnni")
 

@@ -9,6 +9,8 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from dvm_fusion._entry.tracing.operators import operators_as_in_eager
 from dvm_fusion._entry.tracing.strides import with_eager_strides
@@ -40,6 +42,31 @@ class Correcting(TorchFunctionMode):
         return with_eager_strides(function.__name__, function, *args, **(kwargs or {}))
 
 
+class Recording(TorchDispatchMode):
+    """Lists the operators that a sample calls. A program may call those itself, under other names."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op._schema.is_mutable:
+            self.calls[op] = args, kwargs or {}
+        return op(*args, **(kwargs or {}))
+
+
+def compared(fn, args, kwargs):
+    """For each result, whether tracing gives it eager's strides."""
+    with contextlib.suppress(Exception):  # eager or tracing refuses the sample
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode, enable_python_dispatcher():
+            fakes, named = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+            with operators_as_in_eager(), Correcting():
+                traced = fn(*fakes, **named)
+        pairs = zip(tensors_in(traced), tensors_in(fn(*args, **kwargs)), strict=True)
+        return [not b.numel() or significant_strides(a) == significant_strides(b) for a, b in pairs]
+    return []
+
+
 @pytest.mark.slow
 def test_torchs_own_samples_get_eagers_strides():
     wrong, checked, rng = set(), 0, random.Random(0)
@@ -52,13 +79,14 @@ def test_torchs_own_samples_get_eagers_strides():
                 tensors = [
                     laid_out(x, rng.choice(LAYOUTS) if how == "mixed" else how, rng) for x in sample.tensors
                 ]
-                with contextlib.suppress(Exception):  # eager or tracing refuses the sample
-                    with FakeTensorMode(allow_non_fake_inputs=True) as mode, enable_python_dispatcher():
-                        fakes = [*map(mode.from_tensor, tensors)]
-                        with operators_as_in_eager(), Correcting():
-                            traced = sample.fn(*fakes)
-                    for ours, eager in zip(tensors_in(traced), tensors_in(sample.fn(*tensors)), strict=True):
-                        checked += 1
-                        if eager.numel() and significant_strides(ours) != significant_strides(eager):
-                            wrong.add(name)
+                with contextlib.suppress(Exception), Recording() as recording:
+                    sample.fn(*tensors)
+                calls = {
+                    str(op): (op, *given)
+                    for op, given in recording.calls.items()
+                    if op.__name__.split(".")[0] != name
+                }
+                for label, call in {name: (sample.fn, tensors, {}), **calls}.items():
+                    checked += len(are_right := compared(*call))
+                    wrong.update([] if all(are_right) else [label])
     assert (wrong, checked > 10_000) == (set(), True)

@@ -218,7 +218,7 @@ def test_wrong_quantized_weights_are_refused(instruction_set, how, codes, scales
 @pytest.mark.parametrize(
     ("operation", "zero_points", "dtype", "message"),
     [
-        (Matmul(), None, torch.float32, "gives int32"),
+        (Matmul(), None, torch.float32, "takes float32"),
         (Matmul(), BYTES[0], torch.int32, "gives int32"),
         (Matmul(), BYTES.int(), torch.int32, "too many dimensions"),
         (Matmul(alpha=2), None, torch.int32, "cannot be scaled"),

@@ -19,6 +19,7 @@ from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 import dvm_fusion
 from tests.harness.compilers import watch
 from tests.harness.contractions import small_cnn, steps_of
+from tests.harness.docs import run_examples
 
 pytestmark = pytest.mark.usefixtures("our_contractions")
 
@@ -100,3 +101,7 @@ def test_a_net_from_pt2e(backend, freezing, fresh_compiler):
     assert (compiled(x) - net(x)).norm() < 2e-3 * net(x).norm()
     assert not watch(compiled, x).aten
     assert notes(net, x).count("int8 times int8, summed in int32") == 3
+
+
+def test_the_recipes_run(tmp_path):
+    assert run_examples("docs/quantization.md", tmp_path).returncode == 0

@@ -103,8 +103,6 @@ class Recorder:
             weight = None
             if not is_ordinary(tensor):
                 raise Unrecordable("it takes a tensor that is not dense, or not on the CPU or an NPU")
-        if is_weight:  # another thread may write it; the native core marks the plain tensors
-            tensor.__class__ = WatchedParameter
         trace, storage = self.trace, storage_of(tensor)
         if len(RECORDERS) > 1 and any(
             other is not self and other.will_write(storage) for other in RECORDERS.copy()
@@ -117,14 +115,18 @@ class Recorder:
         # A model's weights come in the same order in each call, and then need no new objects. Those would
         # live long enough to set off full collections.
         if weight and not memory and weight[2:] == (len(trace.inputs), layout):
+            tensor.__class__ = WatchedParameter
             trace.inputs.append(tensor)
             trace.entries[id(tensor)], trace.given[id(storage)] = weight[:2]
             return weight[0]
         spec = self.caches.spec(*layout)
-        if memory and memory.spec is spec and spec.nbytes == storage.nbytes():
-            return trace.add_alias(tensor, storage, memory)
-        if memory and memory.is_pending:
+        is_alias = memory and memory.spec is spec and spec.nbytes == storage.nbytes()
+        if memory and memory.is_pending and not is_alias:
             raise Unrecordable("it takes a view that was not recorded")
+        if is_weight:  # another thread may write it; the native core marks the plain tensors
+            tensor.__class__ = WatchedParameter
+        if memory and is_alias:
+            return trace.add_alias(tensor, storage, memory)
         entry = trace.add_input(tensor, storage, spec, memory)
         if not is_weight:
             trace.held_bytes += spec.nbytes

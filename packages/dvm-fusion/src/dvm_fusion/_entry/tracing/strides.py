@@ -38,11 +38,12 @@ _UPDATES_CHANGING_STRIDES = frozenset(
 # The functions whose strides are predicted wrongly for some operands that are not contiguous. A test goes
 # through torch's operator samples, and fails for one that is missing here.
 MISPREDICTED = frozenset(
-    """_batch_norm_with_update _native_batch_norm_legit as_strided_scatter batch_norm binary_cross_entropy
-    channel_shuffle copysign diagonal_scatter div floor_divide floordiv heaviside index_fill interpolate ldexp
-    logaddexp logical_and logical_or logical_xor max_pool1d max_pool1d_with_indices max_pool3d
-    max_pool3d_with_indices max_unpool2d native_batch_norm native_dropout_backward normal pad select_scatter
-    slice_scatter special_xlog1py upsample_nearest xlogy""".split()
+    """_batch_norm_with_update _native_batch_norm_legit _upsample_nearest_exact1d as_strided_scatter
+    batch_norm binary_cross_entropy channel_shuffle copysign diagonal_scatter div floor_divide floordiv
+    heaviside index_fill interpolate ldexp log_sigmoid_forward logaddexp logical_and logical_or
+    logical_xor max_pool1d max_pool1d_with_indices max_pool3d max_pool3d_with_indices max_unpool2d
+    native_batch_norm native_dropout_backward normal pad reflection_pad3d replication_pad3d
+    select_scatter slice_scatter special_xlog1py upsample_nearest upsample_nearest1d xlogy""".split()
 )
 _TORCH_FUNCTIONS = frozenset(
     "torch torch._C._nn torch._C._special torch._ops.aten torch.nn.functional _operator".split()

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int64_t kVector = 16;  // the most floats in a vector
 constexpr int64_t kShortestStream = 32, kPlainChunkWords = 1024, kMostKCWords = 4096;
-constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
+constexpr int64_t kMostDecodingColumns = 12;  // for more, decoding a block once beats decoding it in each pass
+constexpr int64_t kTasksPerThread = 12;       // so that a thread that is done has something to help with
 
 // Costs are relative to one multiply-add of the micro-kernel.
 constexpr double kStreamingCost = 8;  // of reading an element from beyond L2
@@ -99,7 +100,7 @@ bool Grid::is_gemv(bool is_transposed) const {
     const GemmTask task = whole(product, 0, is_transposed);
     const Matrix& a = task.a.matrix;
     if (task.is_scaled() || task.b.form) return false;
-    if (task.a.form == GemmOperand::kQuantized) return task.columns <= kQuantizedGemvColumns;
+    if (task.a.form == GemmOperand::kQuantized) return task.columns <= kMostDecodingColumns;
     if (task.a.form) return false;
     if (task.is_integer()) {
       // The GEMV widens its bytes, so it keeps up with VNNI only for as long as memory bounds both.

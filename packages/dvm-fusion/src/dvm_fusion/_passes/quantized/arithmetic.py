@@ -39,7 +39,7 @@ class Dequantization(NamedTuple):
 
 
 def dequantizer_of(node: Node) -> str:
-    """ "per_tensor" or "per_channel" for PT2E's operators with constant settings, and otherwise nothing."""
+    """Gives "per_tensor" or "per_channel" for PT2E's operators with constant settings, and else nothing."""
     kind = getattr(node.op, "_name", "").removeprefix("quantized_decomposed::dequantize_")
     if kind not in ("per_tensor", "per_channel") or node.type.dtype != torch.float32:
         return ""
@@ -66,7 +66,7 @@ def _factor(value: Any, user: Node, shape: Any = None) -> Field:
 
 class Recogniser:
     def __init__(self, dtype: torch.dtype) -> None:
-        """`dtype` is the matmul's. Where eager's arithmetic rounds to that, ours may keep more bits."""
+        """`dtype` is the matmul's. Where eager rounds a weight to that, we may keep more bits."""
         self.dtype = dtype
 
     def read(self, node: Node, depth: int = _DEEPEST) -> Dequantization:
@@ -82,11 +82,12 @@ class Recogniser:
         stored, is_arithmetic = source.type.dtype, name_of(source) in ("add", "sub")
         is_integer = not (stored.is_floating_point or stored.is_complex or stored == torch.bool)
         plain = Dequantization(field) if stored in FLOAT8 or is_integer else None
+        # Integers that were shifted or joined may come from codes that can be read in place.
+        if plain and not (
+            is_integer and field.bits == field.width and (is_arithmetic or moved_operands(source))
+        ):
+            return plain
         try:
-            if plain and not (
-                is_integer and field.bits == field.width and (is_arithmetic or moved_operands(source))
-            ):
-                return plain
             if operands := moved_operands(node):
                 return self._moved(node, [self.read(x, depth - 1) for x in operands])
             if is_cast(node):
@@ -125,19 +126,18 @@ class Recogniser:
             return inner
         if node.type.dtype not in HALVES or inner.rounding != torch.float32:
             raise Unsupported("its weights are cast to integers, or rounded twice")
-        return inner._replace(rounding=node.type.dtype)
+        return inner if node.type.dtype == self.dtype else inner._replace(rounding=node.type.dtype)
 
     def _arithmetic(self, node: Node, name: str, depth: int) -> Dequantization:
-        # The codes are on the side that has all the elements, or else integers.
-        sides = [node.args] if name == "sub" else [node.args, node.args[::-1]]
-        refusal = Unsupported("its codes are broadcast")
-        for x, other in sides:
+        """The codes are on a side that is not broadcast. If neither will do, it gives the first's reason."""
+        refusals = []
+        for x, other in [node.args] if name == "sub" else [node.args, node.args[::-1]]:
             if is_static(x) and math.prod(x.type.shape) == math.prod(node.type.shape):
                 try:
                     return self._combined(node, name, self.read(x, depth - 1), x, other)
                 except Unsupported as reason:
-                    refusal = reason if x is sides[0][0] or not is_static(sides[0][0]) else refusal
-        raise refusal
+                    refusals.append(reason)
+        raise refusals[0] if refusals else Unsupported("its codes are broadcast")
 
     def _combined(self, node: Node, name: str, inner: Dequantization, x: Node, other: Any) -> Dequantization:
         dtype, (low, high), (least, most) = node.type.dtype, bounds(x), bounds(other)

@@ -151,7 +151,7 @@ def bounds(node: Any, depth: int = 16) -> tuple[float, float]:
     """The least and the greatest value that a tensor or a number may have, if it holds whole numbers."""
     if not isinstance(node, Node):
         return (node, node) if type(node) is int else (-math.inf, math.inf)
-    dtype, name, (low, high) = node.type.dtype, name_of(node) if depth else "", (-math.inf, math.inf)
+    dtype, name, (low, high) = node.type.dtype, name_of(node) if depth > 0 else "", (-math.inf, math.inf)
     first, second = (*node.args, None, None)[:2]
     if is_cast(node) or name in ("index", "index_select", "slice") or (name and moved_operands(node)):
         parts = [bounds(x, depth - 1) for x in (node.operands if name in _JOINS else [first])]

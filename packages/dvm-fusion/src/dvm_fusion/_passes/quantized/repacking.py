@@ -34,7 +34,7 @@ def repacked_codes(
     width, sizes = 8 * source.element_size(), [size for size, _ in digits]
     flat = source.contiguous().flatten()
     codes = flat.as_strided(sizes, [stride // width if stride >= width else 0 for _, stride in digits])
-    if source_bits < width:
+    if source_bits < width or is_signed != source.dtype.is_signed:
         shifts = torch.tensor(offset)
         for size, stride in digits:
             shifts = shifts[..., None] + (torch.arange(size) * stride if stride < width else 0)

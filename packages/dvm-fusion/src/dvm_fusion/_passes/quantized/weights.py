@@ -18,9 +18,10 @@ from ..._ir.primitives import FLOAT8, HALVES, dtype_name
 from ..._ir.quantization import CODE_BLOCK, Quantization, quantized_matmul
 from ..._ir.tensor import Unsupported
 from ..._lowering.contractions import PACKED_MATMULS, contraction, with_note
-from ..._lowering.views import cast, copied, permuted, reshaped, selected, transposed
+from ..._lowering.views import cast, reshaped, selected, transposed
 from ..._options import Options
 from .arithmetic import Dequantization, Recogniser
+from .code_order import kernel_order, positions
 from .fields import (
     RIGHT_SHIFTS,
     Digit,
@@ -32,7 +33,6 @@ from .fields import (
     is_static,
     merged,
     name_of,
-    split,
 )
 from .group_indices import with_sorted_groups
 from .repacking import folded_factors, repacked_codes, repacked_int4pack
@@ -56,24 +56,8 @@ def _group_of(k: Sequence[Digit]) -> int:
     return k[-1].size if k and not k[-1].stride else 1
 
 
-def _kernel_order(k: Sequence[Digit], field: Field, groups: int) -> tuple[list[Digit], list[int]] | None:
-    """Digits of K, and the order in which the kernel meets them, if it can read the codes in place."""
-    size = math.prod(digit.size for digit in k)
-    parts = split(k, (groups, size // groups))
-    if field.bits != 4 or size % CODE_BLOCK or not parts:
-        is_plain = field.bits == 8 and not field.offset and merged(k) == merged([Digit(size, 8)])
-        return ([Digit(size, 8)], [0]) if is_plain else None
-    outer, inner = (cut_at(cut_at(digits, 8), 4 * CODE_BLOCK) for digits in parts)
-    digits = outer + inner
-    # The blocks come first, then the two halves of a byte, and then the bytes of a block.
-    order = sorted(
-        range(len(digits)), key=lambda at: -(124 if abs(digits[at].stride) == 4 else digits[at].stride)
-    )
-    half = -4 if field.offset == 4 else 4
-    wanted = merged([Digit(size // CODE_BLOCK, 4 * CODE_BLOCK), Digit(2, half), Digit(CODE_BLOCK // 2, 8)])
-    keeps_groups = order[: len(outer)] == list(range(len(outer))) and all(d.stride > 0 for d in outer)
-    fits = field.offset in (0, 4) and merged(digits[at] for at in order) == wanted
-    return (digits, order) if fits and keeps_groups else None
+def _reordered(x: Node, order: Node) -> Node:
+    return Node(aten.index_select.default, (x, -1, order), x.type.new(x.type.shape), source=x.source)
 
 
 def _plain_text(quantization: Quantization, dtype: torch.dtype, given: tuple[bool, ...]) -> str:
@@ -85,23 +69,9 @@ def _plain_text(quantization: Quantization, dtype: torch.dtype, given: tuple[boo
 
 class _Rewriter:
     def __init__(self, graph: Graph, determined: Collection[Node]) -> None:
-        self.graph, self.determined = graph, determined
+        self.determined = determined
         self.stored = {node.storage for node in graph.find(INPUT)}
-        self.reordered = functools.cache(self._reordered)
-
-    def _reordered(self, x: Node, digits: tuple[Digit, ...], order: tuple[int, ...]) -> Node:
-        """The activations, with K in the order of the codes."""
-        rows = x.type.shape[:-1]
-        by_digit = reshaped(x, [*rows, *(digit.size for digit in digits)])
-        if flipped := [len(rows) + at for at, digit in enumerate(digits) if digit.stride < 0]:
-            by_digit = Node(
-                aten.flip.default, (by_digit, flipped), x.type.new(by_digit.type.shape), source=x.source
-            )
-        elif order == tuple(sorted(order)):
-            return x
-        return reshaped(
-            copied(permuted(by_digit, [*range(len(rows)), *(len(rows) + at for at in order)])), x.type.shape
-        )
+        self.positions, self.reordered = functools.cache(positions), functools.cache(_reordered)
 
     def in_place(self, x: Node, field: Field, shape: Sequence[int], groups: int) -> tuple[Node, Node] | None:
         """The activations, and the codes as a matrix with a column for each output."""
@@ -113,9 +83,10 @@ class _Rewriter:
             codes = (
                 gathered(field.source, [*k, *n], shape[-2:]) if all(digit.stride > 0 for digit in k) else None
             )
-        elif merged(n) == merged([Digit(shape[-1], row_bits)]) and (found := _kernel_order(k, field, groups)):
+        elif merged(n) == merged([Digit(shape[-1], row_bits)]) and (found := kernel_order(k, field, groups)):
             codes = transposed(reshaped(field.source, [shape[-1], row_bits // field.width]))
-            x = self.reordered(x, tuple(found[0]), tuple(found[1]))
+            order = self.positions(tuple(found[0]), tuple(found[1]))
+            x = self.reordered(x, order) if order else x
         else:
             return None
         is_view = codes and codes.storage == field.source.storage and field.bits in (4, 8)
@@ -128,12 +99,9 @@ class _Rewriter:
     def repacked(self, field: Field, shape: Sequence[int], order: Node | None) -> tuple[Node, int, int]:
         """The codes, their bits, and the value that a code of 0 has in them."""
         low, high = bounds(field.source)
-        if field.bits < field.width:
-            low, high = (
-                (-(1 << field.bits - 1), (1 << field.bits - 1) - 1)
-                if field.is_signed
-                else (0, (1 << field.bits) - 1)
-            )
+        if (field.bits, field.is_signed) != (field.width, field.source.type.dtype.is_signed):
+            low = -(1 << field.bits - 1) * field.is_signed
+            high = low + (1 << field.bits) - 1
         is_float8 = field.source.type.dtype in FLOAT8
         if high - low > 255 and not is_float8:
             raise Unsupported("its codes may have more than 8 bits")
@@ -145,6 +113,11 @@ class _Rewriter:
         bits = 4 if high - low < 16 and shape[-2] % CODE_BLOCK == 0 else 8
         zero = 0 if is_float8 else int(low) + 128 * (bits == 8)
         digits = tuple(map(tuple, cut_at([*n, *k], field.width)))
+        last_bit = field.offset + sum(
+            (size - 1) * max(stride, 0) for size, stride in digits if stride % field.width
+        )
+        if last_bit + field.bits > field.width:
+            raise Unsupported("its outputs' codes do not begin with a word")
         dtype = field.source.type.dtype if is_float8 else torch.uint8 if bits == 4 else torch.int8
         kind = field.source.type.new([shape[-1], shape[-2] * bits // 8], dtype=dtype)
         settings = digits, field.offset, field.bits, field.is_signed, shape[-1], bits, zero
@@ -170,7 +143,7 @@ class _Rewriter:
         shape, k = b.type.shape, b.type.shape[-2]
         form, groups, order = with_sorted_groups(form, shape, self.determined)
         if order:
-            x = Node(aten.index_select.default, (x, -1, order), x.type.new(x.type.shape), source=node.source)
+            x = _reordered(x, order)
         group = min((_group_of(by_k_and_n(each, shape)[0]) for each in form[1:4] if each), default=k)
         if group < k and group % CODE_BLOCK:
             raise Unsupported(f"its groups of {group} are no multiple of {CODE_BLOCK}")

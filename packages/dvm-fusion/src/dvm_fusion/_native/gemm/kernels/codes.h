@@ -41,15 +41,17 @@ struct Float8Codes {
   static constexpr float kUnit = ExponentBits == 4 ? 256 : 1;  // the difference between the exponents' biases
 
   static DVM_INLINE Floats load(const uint8_t* block, int n) {
-    using Halves = Vec<uint16_t, kWidth>;
-    Halves bits = (Halves)load_shorts<kWidth>(reinterpret_cast<const int8_t*>(block) + n * kWidth)
+    // The bits are changed for two vectors at once, and the compiler shares that work between their loads.
+    using Halves = Vec<uint16_t, 2 * kWidth>;
+    Halves bits = (Halves)load_shorts(reinterpret_cast<const int8_t*>(block) + n / 2 * 2 * kWidth)
                   << (ExponentBits + 3);
     if constexpr (ExponentBits == 4) {
       // The top bit of the exponent is set only by the carry from a code of all ones, which is this format's NaN.
       bits &= 0xbf80;
       bits |= (bits + 0x80) & 0x4000;
     }
-    return load_widened<format::float16>(reinterpret_cast<const uint16_t*>(&bits));
+    const auto own = half(bits, n % 2);
+    return load_widened<format::float16>(reinterpret_cast<const uint16_t*>(&own));
   }
 };
 
@@ -92,7 +94,7 @@ struct ShiftedAndRounded : Scaled {
 
   DVM_INLINE Floats operator()(Floats codes) const {
     const Floats weights = Scaled::operator()(codes - *zero_point);
-    if (__builtin_expect(rounding == DType::kFloat32, 1)) return weights;
+    if (rounding == DType::kFloat32) return weights;
     return rounding == DType::kBFloat16 ? format::narrow<format::bfloat16>(weights)
                                         : format::narrow<format::float16>(weights);
   }

@@ -80,6 +80,12 @@ class NibbleGemv {
     vectors_ = scratch.take(pieces(k, kMostNibbles) * columns, 9 * kWidth).data;
     factors_ = scratch.take(3 * kBand, k / kCodeBlock + 2).data;
     by_block_ = scratch.take(3 * kBand, k / kCodeBlock + 2 * kWidth);
+    has_wide_groups_ = how_.group % kMostNibbles == 0 || how_.group >= first_k + k;
+    places_ = reinterpret_cast<int32_t*>(scratch.take(1, pieces(k, kMostNibbles)).data);
+    for (int64_t n = 0, group = 0, end = how_.group - first_k % how_.group; n * kMostNibbles < k; ++n) {
+      if (n * kMostNibbles >= end) ++group, end += how_.group;
+      places_[n] = has_wide_groups_ ? group : n * kMostNibbles / kCodeBlock;
+    }
     float* to = vectors_;
     for (int64_t first = 0; first < k; first += kMostNibbles)
       for (int64_t c = 0; c < columns; ++c, to += 9 * kWidth) rearrange(to, b[c] + first);
@@ -122,7 +128,7 @@ class NibbleGemv {
     store(to + 8 * kWidth, load<Floats>(total) * (-kGain * (is_plain_ ? how_.zero_point : 1)));
   }
 
-  // Each row has the factors of each block, and some finite numbers after those.
+  // Each row has the factors of each block, or of each group if those are wide. Some finite numbers follow.
   Factors factors_by_block(int64_t row, int64_t rows) const {
     const int64_t first = first_k_ / how_.group, groups = pieces(first_k_ + k_, how_.group) - first;
     const auto read_all = [&](int which, Matrix from, float absent, float addend) {
@@ -130,7 +136,7 @@ class NibbleGemv {
           read_factor(factors_ + which * kBand * (k_ / kCodeBlock + 2), from.from(row, first), rows, groups, absent);
       for (int64_t i = 0; i < rows * groups && addend; i += kWidth)
         store(by_group.data + i, load<Floats>(by_group.data + i) + addend);
-      if (how_.group == kCodeBlock) return fill_floats(by_group[rows], 0, kWidth / 4), by_group;
+      if (how_.group == kCodeBlock || has_wide_groups_) return fill_floats(by_group[rows], 0, kWidth / 4), by_group;
       const Rows to = by_block_.from(which * kBand, 0);
       const int64_t blocks = k_ / kCodeBlock, per_group = how_.group / kCodeBlock,
                     skipped = first_k_ % how_.group / kCodeBlock;
@@ -150,12 +156,12 @@ class NibbleGemv {
             read_all(2, how_.zero_points, 0, how_.zero_point)};
   }
 
-  // Four lanes for each of the blocks that a vector of bytes holds.
-  static DVM_INLINE Floats spread(const float* factors) {
+  // Gives each lane one of the first few factors.
+  static DVM_INLINE Floats pick(const float* factors, [[maybe_unused]] Words which) {
 #if defined(__AVX512F__)
-    return _mm512_permutexvar_ps((__m512i)(lane_numbers<Words>() / 4), _mm512_castps128_ps512(load<__m128>(factors)));
+    return _mm512_permutexvar_ps((__m512i)which, _mm512_castps128_ps512(load<__m128>(factors)));
 #elif defined(__AVX2__)
-    return _mm256_permutevar_ps((Floats)_mm256_set1_pd(load<double>(factors)), (__m256i)(lane_numbers<Words>() / 4));
+    return _mm256_permutevar_ps((Floats)_mm256_set1_pd(load<double>(factors)), (__m256i)which);
 #else
     return splat<Floats>(*factors);
 #endif
@@ -167,6 +173,8 @@ class NibbleGemv {
     const Band band = given;
     const Factors& factors = band.factors;
     const int64_t bytes = k_ / 2;
+    const Words which = has_wide_groups_ ? Words{} : lane_numbers<Words>() / 4;
+    const auto spread = [which](const float* first) __attribute__((always_inline)) { return pick(first, which); };
     auto ahead = reinterpret_cast<uintptr_t>(band.codes) + kBand * band.pitch;
     for (int64_t row = 0; row < band.rows; row += kRows) {
       int64_t rows[kRows];
@@ -175,7 +183,7 @@ class NibbleGemv {
       const float* vectors = vectors_;
       const auto add_vector = [&](int64_t at, auto fetch) __attribute__((always_inline)) {
         const auto vector = [&](int c, int n) { return load<Floats>(vectors + (9 * c + n) * kWidth); };
-        const int64_t block = uint64_t(at) / (kCodeBlock / 2);
+        const int64_t place = places_[uint64_t(at) / kVectorBytes];
         prefetch_run<kRows * kVectorBytes>(ahead);
         Words codes[kRows];
         Floats partial[kRows][Columns];
@@ -184,7 +192,7 @@ class NibbleGemv {
           codes[r] = (Words)fetch(band.codes + rows[r] * band.pitch + at) ^ (IsPlain ? 0 : flip_);
 #pragma GCC unroll 2
           for (int c = 0; c < Columns; ++c)
-            partial[r][c] = IsPlain ? vector(c, 8) : vector(c, 8) * spread(factors.zero_points[rows[r]] + block);
+            partial[r][c] = IsPlain ? vector(c, 8) : vector(c, 8) * spread(factors.zero_points[rows[r]] + place);
         }
         // The rows take turns, since each one's multiply-adds wait for each other.
         const uint32_t* masks = kMasks;
@@ -201,13 +209,13 @@ class NibbleGemv {
         }
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
-          const Floats scales = spread(factors.scales[rows[r]] + block);
+          const Floats scales = spread(factors.scales[rows[r]] + place);
 #pragma GCC unroll 2
           for (int c = 0; c < Columns; ++c) {
             Floats& total = totals[r][c];
             total = mad(partial[r][c], scales, total);
             if (!IsPlain && factors.offsets.data)
-              total = mad(-vector(c, 8), spread(factors.offsets[rows[r]] + block), total);
+              total = mad(-vector(c, 8), spread(factors.offsets[rows[r]] + place), total);
           }
         }
         vectors += 9 * Columns * kWidth;
@@ -227,7 +235,9 @@ class NibbleGemv {
   Quantization how_;
   const int64_t columns_, first_k_, k_;
   uint32_t flip_ = 0;
-  bool is_plain_;  // the codes are unsigned, with one zero point and no offsets
+  bool is_plain_;         // the codes are unsigned, with one zero point and no offsets
+  bool has_wide_groups_;  // each vector of bytes lies within one
+  int32_t* places_;       // for each vector of bytes, where its factors begin
   float *vectors_, *factors_;
   Rows by_block_;
 };

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kWidth = kLanes<Floats>;
 using Words = Vec<uint32_t>;
 using Integers = Vec<int32_t>;
+using Shorts = Vec<int16_t>;
 
 DVM_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 DVM_INLINE int64_t most(int64_t a, int64_t b) { return a < b ? b : a; }
@@ -126,21 +127,17 @@ DVM_INLINE Integers load_integers(const Byte* from) {
 #endif
 }
 
-template <int Lanes, class Byte>
-DVM_INLINE Vec<int16_t, Lanes> load_shorts(const Byte* from) {
-  using Shorts = Vec<int16_t, Lanes>;
-  [[maybe_unused]] constexpr bool kIsSigned = std::is_signed_v<Byte>;
+template <class Byte>
+DVM_INLINE Shorts load_shorts(const Byte* from) {
 #if defined(__AVX512F__)
-  if constexpr (Lanes == 32)
-    return (Shorts)(kIsSigned ? _mm512_cvtepi8_epi16(load<__m256i>(from)) : _mm512_cvtepu8_epi16(load<__m256i>(from)));
+  const auto bytes = load<__m256i>(from);
+  return (Shorts)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi16(bytes) : _mm512_cvtepu8_epi16(bytes));
+#elif defined(__AVX2__)
+  const auto bytes = load<__m128i>(from);
+  return (Shorts)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
+#else
+  return convert<int16_t>(load<Vec<Byte, 2 * kWidth>>(from));
 #endif
-#if defined(__AVX2__)
-  if constexpr (Lanes == 16)
-    return (Shorts)(kIsSigned ? _mm256_cvtepi8_epi16(load<__m128i>(from)) : _mm256_cvtepu8_epi16(load<__m128i>(from)));
-  if constexpr (Lanes == 8 && kIsSigned)
-    return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
-#endif
-  return __builtin_convertvector(load<Vec<Byte, Lanes>>(from), Shorts);
 }
 
 template <class Format>

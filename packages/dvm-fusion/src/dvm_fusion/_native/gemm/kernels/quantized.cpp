@@ -1,4 +1,4 @@
-// Multiplying quantized weights. With up to kQuantizedGemvColumns vectors, each block of codes is decoded in registers.
+// Multiplying quantized weights. With a few vectors, each block of codes is decoded in registers.
 // With more, a GEMM has some rows decoded at a time, and multiplies those as it does any others.
 #include "gemm/kernels/nibble_gemv.h"
 
@@ -43,7 +43,7 @@ struct IntegerWeights {
   struct Codes {
     static constexpr int64_t kBlockBytes = kCodeBlock;
     static DVM_INLINE Floats load(const uint8_t* block, int n) {
-      return (Floats)load_shorts<2 * kWidth>(reinterpret_cast<const int8_t*>(block) + n * 2 * kWidth);
+      return (Floats)load_shorts(reinterpret_cast<const int8_t*>(block) + n * 2 * kWidth);
     }
   };
   static Band band_at(const GemmOperand& weights, int64_t row, int64_t rows, int64_t first_k, int64_t, float*) {

@@ -145,7 +145,7 @@ struct IntegerRow {
         if constexpr (KR == 4) return load_bytes(data + at, bytes);
         Byte first[kVectorBytes];
         if (bytes < kVectorBytes) store(first, load_bytes(data + at / 2, uint32_t(bytes) / 2));
-        return (Floats)load_shorts<2 * kWidth>(bytes < kVectorBytes ? first : data + at / 2);
+        return (Floats)load_shorts(bytes < kVectorBytes ? first : data + at / 2);
       });
     }
   }
