@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import dvm_fusion
+from dvm_fusion._checking import checker
 from tests.harness.compilers import assert_same_call, copied, watch
 from tests.harness.contractions import steps_of
+from tests.harness.processes import run_python
 from tests.harness.quantized import MODELS, DynamicLinear, StaticLayer, StaticNet, requantized
 
 pytestmark = pytest.mark.usefixtures("our_contractions")
@@ -117,3 +119,15 @@ def test_check_passes_quantized_steps(backend, name, tmp_path):
     torch.testing.assert_close(activity.result, model(x), rtol=1e-4, atol=1e-4)
     assert activity.contractions
     assert not folder.exists()
+
+
+@pytest.mark.slow
+def test_a_failed_check_writes_a_test_that_holds_the_quantized_step(tmp_path, monkeypatch, fresh_compiler):
+    def pooled(codes):
+        return F.avg_pool2d(OPS.dequantize_per_tensor(codes, 0.5, 3, 0, 255, torch.uint8), 2)
+
+    monkeypatch.setattr(checker, "first_difference", lambda *_: "it differs")
+    for fn, x in (MODELS["e4m3"](), (pooled, torch.ones(1, 8, 4, 4, dtype=torch.uint8))):
+        with pytest.raises(dvm_fusion.AccuracyError, match="To repeat it, run") as failure:
+            torch.compile(fn, backend="dvm", options={"check": tmp_path})(x)
+        run_python(str(failure.value).rpartition("run ")[2])

@@ -18,6 +18,7 @@ from tests.harness.quantized import FORMATS, PackedLinear, QuantizedLinear
 from tests.harness.quantized_programs import random_quantized_program
 
 pytestmark = pytest.mark.usefixtures("our_contractions")
+SLOW = pytest.mark.slow
 
 
 def assert_like_eager(compiled, layer, x):
@@ -41,7 +42,12 @@ def notes(fn, *args):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((1,), torch.float32), ((2, 40), torch.float32), ((7,), torch.bfloat16)]
+    ("shape", "dtype"),
+    [
+        ((1,), torch.float32),
+        pytest.param((2, 40), torch.float32, marks=SLOW),
+        pytest.param((7,), torch.bfloat16, marks=SLOW),
+    ],
 )
 def test_format(backend, name, shape, dtype):
     layer, x = QuantizedLinear(name, 256, 72, dtype), torch.randn(*shape, 256, dtype=dtype)
@@ -53,7 +59,7 @@ def test_format(backend, name, shape, dtype):
         assert notes(layer, x) == [layer.description]
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=SLOW) for first in (20, 40))])
 def test_random_dequantizations(backend, first, monkeypatch):
     counts, rewrite = Counter(), weights_pass.quantized_contraction
     monkeypatch.setattr(

@@ -106,7 +106,7 @@ def test_json_refuses_what_it_cannot_read():
     assert from_json(text, objects) == [module]
     with pytest.raises(MissingObject):
         from_json(text)
-    with pytest.raises(ValueError, match="has format 1, not 5"):
+    with pytest.raises(ValueError, match="has format 1, not 6"):
         from_json("[1,0,[],[]]")
     for item in ('{"function":["os","getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
         with pytest.raises(ValueError, match="holds the unknown item"):

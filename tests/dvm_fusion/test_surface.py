@@ -47,7 +47,7 @@ def test_fields_of_an_explanation():
     parts = report, *report.kernels, *report.fallbacks
     assert [" ".join(field.name for field in dataclasses.fields(part)) for part in parts] == [
         "kernels fallbacks fused_ops breaks",
-        "name phase ops sources bytes_moved bytes_unfused",
+        "name phase ops sources bytes_moved bytes_unfused quantization",
         "op phase reason source",
     ]
 

@@ -141,7 +141,8 @@ def test_torchs_own_encoder_and_what_is_patched_for_it():
         assert activity.kernels
         assert bool(activity.contractions) is (mask is None)
         torch.testing.assert_close(fused(model)(x, None, mask), model(x, None, mask))
-    assert torch.overrides.has_torch_function is original
+    assert fused(lambda: torch.overrides.has_torch_function)() is original
+    assert type(torch.overrides) is type(pytest)
 
 
 @torch.no_grad()

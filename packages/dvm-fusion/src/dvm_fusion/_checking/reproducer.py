@@ -27,7 +27,6 @@ from math import inf, nan
 from pathlib import Path
 
 from torch import device
-from torch.ao.quantization.fx import _decomposed  # defines the operators of PT2E
 
 
 {unfused}
@@ -53,6 +52,16 @@ def test_compiled_gives_eagers_answer():
 if __name__ == "__main__":
     test_compiled_gives_eagers_answer()
 """
+_OWN_FUNCTIONS = (
+    attention,
+    grouped_matmul,
+    integer_convolution,
+    integer_matmul,
+    philox,
+    quantized_matmul,
+    unpack,
+)
+_DEFINE_PT2E = "import torch.ao.quantization.fx._decomposed"
 _TIERS: dict[str, list[dict[str, str]]] = {"dvm": [{}], "inductor_npu": [{"tier": "vm"}, {"tier": "native"}]}
 
 
@@ -113,19 +122,13 @@ def _as_python(plan: Plan) -> str:
             *(f"{key}={_literal(item)}" for key, item in step.kwargs.items()),
         ]
         is_item = step.target is operator.getitem
-        is_ours = step.target in (
-            attention,
-            grouped_matmul,
-            integer_convolution,
-            integer_matmul,
-            philox,
-            quantized_matmul,
-            unpack,
-        )
+        is_ours = step.target in _OWN_FUNCTIONS
         name = step.target.__name__ if is_ours else f"torch.ops.{step.target}"
         call = "{}[{}]".format(*arguments) if is_item else f"{name}({', '.join(arguments)})"
         if is_ours and (source := inspect.getsource(step.target)) not in lines:
             lines[:0] = [source, ""]
+        if name.startswith("torch.ops.quantized_decomposed") and _DEFINE_PT2E not in lines:
+            lines[:0] = [_DEFINE_PT2E, ""]
         lines.append(f"    v{step.result} = {call}")
     return "\n".join([*lines, f"    return {_literal(plan.outputs)}"])
 

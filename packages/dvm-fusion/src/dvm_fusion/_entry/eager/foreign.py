@@ -48,7 +48,7 @@ class _Extensions:
         self._imported: set[str] = set()
 
     def names(self) -> set[str]:
-        """Of the loaded extensions, whose functions take tensors."""
+        """Of the loaded extensions whose functions take tensors."""
         if len(sys.modules) != self._count:
             modules = sys.modules.copy()
             for name in modules.keys() - self._seen:

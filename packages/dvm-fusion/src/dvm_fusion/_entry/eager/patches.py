@@ -3,6 +3,7 @@
 import sys
 import threading
 from importlib.machinery import ExtensionFileLoader
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -39,11 +40,21 @@ def _set_stance_field(field: Any) -> bool:
     return owner is not None
 
 
-def _has_torch_function(arguments: Any) -> bool:
-    """Hides our mode from torch's transformer modules, which would take a path with other results for it."""
-    is_module = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.nn.modules.")
-    with FUNCTION_MODES.without(this_thread.modes.function if is_module and this_thread.modes else None):
+def _has_torch_function_in_eager(arguments: Any) -> bool:
+    with FUNCTION_MODES.without(this_thread.modes.function):
         return bool(has_torch_function(arguments))
+
+
+class _Overrides(ModuleType):
+    """The class of `torch.overrides`, which hides our mode from torch's transformer modules.
+
+    They would otherwise take a path with other results. Anyone else may keep the function, and gets torch's.
+    """
+
+    @property
+    def has_torch_function(self) -> Any:
+        is_module = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.nn.modules.")
+        return _has_torch_function_in_eager if is_module and this_thread.is_watching else has_torch_function
 
 
 def _load_extension(loader: Any, module: Any) -> None:
@@ -54,8 +65,8 @@ def _load_extension(loader: Any, module: Any) -> None:
             recorder.stop_deferring(f"the extension {module.__name__} was loaded during the call")
 
 
-def _set_hooks(asks_for_overrides: Any, loads_extension: Any) -> None:
-    torch.overrides.has_torch_function = asks_for_overrides
+def _set_hooks(class_of_overrides: Any, loads_extension: Any) -> None:
+    torch.overrides.__class__ = class_of_overrides
     ExtensionFileLoader.exec_module = loads_extension  # type: ignore[method-assign]
 
 
@@ -68,7 +79,7 @@ class _Patches:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                _set_hooks(_has_torch_function, _load_extension)
+                _set_hooks(_Overrides, _load_extension)
                 if not _set_stance_field(self._stance):
                     sys.meta_path.insert(0, self._stance)
 
@@ -76,7 +87,7 @@ class _Patches:
         with self._lock:
             self._users -= 1
             if not self._users:
-                _set_hooks(has_torch_function, _exec_extension)
+                _set_hooks(ModuleType, _exec_extension)
                 _set_stance_field("default")
                 if self._stance in sys.meta_path:  # a new list, since another thread may be importing
                     sys.meta_path = [finder for finder in sys.meta_path if finder is not self._stance]

@@ -52,7 +52,7 @@ struct IntegerWeights {
   }
 };
 
-// Weights in uneven groups are decoded a band at a time.
+// These are decoded a band at a time, which suits any format and uneven groups.
 struct DecodedWeights {
   using Row = Float32;
   using Scaling = Unscaled;
@@ -198,18 +198,15 @@ void decode(Rows to, const GemmOperand& weights, int64_t row, int64_t first_k, i
     const Band band = Decoder::band_at(weights, row + first, least(kBand, rows - first), first_k, k, memory);
     for (int64_t r = 0; r < band.rows; ++r) {
       float* const values = to[first + r];
-      const auto decode_block = [&](const uint8_t* const* blocks, int64_t group, int64_t at)
-                                    __attribute__((always_inline)) {
-                                      const typename Decoder::Scaling scaling(band.how, band.factors, r, group);
-                                      Floats decoded[kBlockVectors];
+      const auto visit = [&](auto blocks, int64_t group, int64_t at) __attribute__((always_inline)) {
+        const typename Decoder::Scaling scaling(band.how, band.factors, r, group);
+        Floats decoded[kBlockVectors];
 #pragma GCC unroll 8
-                                      for (int n = 0; n < kBlockVectors; ++n)
-                                        decoded[n] = scaling(Decoder::Codes::load(blocks[0], n));
+        for (int n = 0; n < kBlockVectors; ++n) decoded[n] = scaling(Decoder::Codes::load(blocks[0], n));
 #pragma GCC unroll 8
-                                      for (int n = 0; n < kBlockVectors; ++n)
-                                        store(values + at + n * kWidth, decoded[n]);
-                                    };
-      for_each_block<typename Decoder::Codes>(band, {r}, 0, k, decode_block);
+        for (int n = 0; n < kBlockVectors; ++n) store(values + at + n * kWidth, decoded[n]);
+      };
+      for_each_block<typename Decoder::Codes>(band, {r}, 0, k, visit);
     }
   }
 }
@@ -236,10 +233,15 @@ void apply_uneven_factors(Rows codes, const Quantization& how, int64_t row, int6
 }  // namespace
 
 void DVM_ISA::quantized_gemv(const GemmTask& task, float* scratch) {
-  if (task.a.quantization && task.a.quantization->uneven_groups) return multiply<DecodedWeights>(task, scratch);
-  if (task.a.form == GemmOperand::kQuantized)
-    return with_decoder(*task.a.quantization,
-                        [&](auto decoder) { multiply<FloatWeights<decltype(decoder)>>(task, scratch); });
+  if (task.a.form == GemmOperand::kQuantized) {
+    // Without AVX2 our contractions run only on request, and a kernel for each format would be slow to build.
+#if defined(__AVX2__)
+    if (!task.a.quantization->uneven_groups)
+      return with_decoder(*task.a.quantization,
+                          [&](auto decoder) { multiply<FloatWeights<decltype(decoder)>>(task, scratch); });
+#endif
+    return multiply<DecodedWeights>(task, scratch);
+  }
   const Quantization plain{};
   GemmTask own = task;
   own.a.quantization = &plain;
