@@ -137,6 +137,15 @@ def test_odd_layouts(backend, weights):
     assert activity.contractions
 
 
+def test_a_bias_that_beta_leaves_out(backend):
+    def fn(bias, x, codes):
+        return torch.addmm(bias, x, codes.float().t(), beta=0)
+
+    args = torch.full([40], math.nan), torch.ones(3, 64), torch.ones(40, 64, dtype=torch.int8)
+    activity = watch(torch.compile(fn, backend=backend), *args)
+    assert (activity.result.unique().tolist(), activity.contractions) == ([64], ["dvm::matmul"])
+
+
 def test_weights_in_half_precision_are_rounded_as_in_eager(backend):
     """A checkpoint's scales are often float16, even in a float32 model."""
     layer, x = QuantizedLinear("GPTQ", 128, 40, torch.float16), torch.eye(128)[:9]

@@ -139,7 +139,7 @@ class _Rewriter:
         return transposed(cast(matrix, dtype))
 
     def rewritten(self, node: Node, form: Dequantization) -> Node:
-        (x, b, bias), field = node.args, form.codes
+        (x, b, bias), field = node.args[:3], form.codes
         shape, k = b.type.shape, b.type.shape[-2]
         form, groups, order = with_sorted_groups(form, shape, self.determined)
         if order:
