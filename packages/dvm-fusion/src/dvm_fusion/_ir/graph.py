@@ -75,6 +75,13 @@ def is_on_host(kind: Any) -> TypeGuard[TensorType]:
     return is_strided(kind) and kind.is_cpu
 
 
+def has_static_layout(kind: Any) -> TypeGuard[TensorType]:
+    """Whether it is on the host and not empty, and none of its sizes or strides is symbolic."""
+    return (
+        is_on_host(kind) and all(type(n) is int for n in (*kind.shape, *kind.strides)) and 0 not in kind.shape
+    )
+
+
 def tensors_in(kind: Any) -> list[TensorType]:
     """The tensors among a node's results."""
     return [kind] if isinstance(kind, TensorType) else [x for x in leaves(kind) if isinstance(x, TensorType)]

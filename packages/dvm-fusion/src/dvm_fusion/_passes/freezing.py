@@ -21,7 +21,7 @@ from .._ir.graph import (
     Graph,
     Node,
     TensorType,
-    is_on_host,
+    has_static_layout,
     is_strided,
     pick,
     tensors_in,
@@ -56,12 +56,6 @@ def _is_view(node: Node) -> bool:
     return is_view(node.args[0].op if node.op is PICK else node.op)
 
 
-def _is_static(kind: Any) -> bool:
-    return (
-        is_on_host(kind) and all(type(n) is int for n in (*kind.shape, *kind.strides)) and 0 not in kind.shape
-    )
-
-
 def _bytes(tensors: list[TensorType]) -> int:
     """Of their memory, which is less than a broadcast's elements would take."""
     return sum(span(x.shape, x.strides) * x.dtype.itemsize for x in tensors)
@@ -78,10 +72,12 @@ def determined_by(graph: Graph, weights: Collection[int]) -> set[Node]:
     """The weights that the graph does not update, and the nodes that follow from those and literals."""
     changing = {node.operands[0].storage for node in graph.nodes if node.mutates}
     chosen = () if graph.updates_in_place else (x for at, x in enumerate(graph.inputs) if at in weights)
-    found = {node for node in chosen if _is_static(node.type) and node.storage not in changing}
+    found = {node for node in chosen if has_static_layout(node.type) and node.storage not in changing}
     for node in graph.nodes if found else ():
         is_known = node.op in (CONSTANT, PICK, *_ALWAYS_FOLDED) or (info_of(node.op) and not node.mutates)
-        is_fixed = is_known and found.issuperset(node.operands) and all(map(_is_static, leaves(node.type)))
+        is_fixed = (
+            is_known and found.issuperset(node.operands) and all(map(has_static_layout, leaves(node.type)))
+        )
         if is_fixed and (node.op is CONSTANT or not symbols_in((node.args, node.kwargs))):
             found.add(node)
     return found

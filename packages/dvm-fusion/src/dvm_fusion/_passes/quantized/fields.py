@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._ir.graph import Node, is_on_host
+from ..._ir.graph import Node, has_static_layout
 from ..._ir.tensor import Unsupported
 from ..._lowering.promotion import dimension
 from ..._lowering.views import order_of, permuted, reshaped
@@ -56,9 +56,7 @@ def is_cast(node: Node) -> bool:
 
 
 def is_static(node: Any) -> bool:
-    if not isinstance(node, Node) or not is_on_host(kind := node.type) or kind.is_negated:
-        return False
-    return all(type(n) is int for n in (*kind.shape, *kind.strides)) and 0 not in kind.shape
+    return isinstance(node, Node) and has_static_layout(node.type) and not node.type.is_negated
 
 
 def merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
