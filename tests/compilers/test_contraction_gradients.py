@@ -4,25 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness.compilers import assert_same_bits, significant_strides, watch
-from tests.harness.contractions import check_steps, randn
-from tests.harness.model_checks import assert_each_close
+from tests.harness.compilers import assert_same_bits, watch
+from tests.harness.contractions import backward_of, check_steps, randn
 
 pytestmark = pytest.mark.usefixtures("our_contractions")
-
-
-def backward_of(backend, fn, *args, dynamic=None):
-    """What it ran. Its gradients are eager's."""
-
-    def gradients(forward, run):
-        result = forward(*args)
-        return run(torch.autograd.grad, result, [x for x in args if x.requires_grad], result.detach().cos())
-
-    activity = gradients(torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic), watch)
-    want = gradients(fn, watch).result
-    assert_each_close(activity.result, want)
-    assert [*map(significant_strides, activity.result)] == [*map(significant_strides, want)]
-    return activity
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -218,8 +218,8 @@ def test_other_padding_is_done_first(backend, widths, value):
 
 def test_convolutions_that_stay_with_the_library(backend):
     def fn(x, weight):
-        pooled, places = F.max_pool2d(F.conv_transpose2d(x, weight), 2, return_indices=True)
-        return pooled, places, F.conv3d(x[None], weight[None, :1, :2])
+        pooled, places = F.max_pool2d(F.conv_transpose2d(x, weight, groups=2), 2, return_indices=True)
+        return pooled, places, F.conv_transpose3d(x[None], weight[None, :1, :2])
 
     compiled, args = torch.compile(fn, backend=backend), randn((1, 4, 6, 6), (4, 4, 3, 3))
     assert_same_call(compiled, fn, lambda: copied(args))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from dvm_fusion import _vm
-from dvm_fusion._ir.contractions import Convolution, Pooling, Window, filter_order, pack
+from dvm_fusion._ir.contractions import Convolution, FilterGradient, Fold, Pooling, Window, filter_order, pack
 from tests.harness.compilers import assert_same_bits
 
 from .contractions import (
@@ -62,15 +62,9 @@ def random_convolutions(rng, dtype, count):
         bias = rng.choice([None, strided(rng, (groups * outputs,), dtype, may_broadcast=True)])
         out = laid_out(rng, (images, groups * outputs, *places), dtype, is_result=True)
         convolve = (F.conv1d, F.conv2d)[rank - 1]
-        eager = convolve(
-            x.float(),
-            filters.float(),
-            bias if bias is None else bias.float(),
-            steps,
-            padding,
-            dilation,
-            groups,
-        )
+        # In float64, because oneDNN crashes on some windows that lie wholly in the padding.
+        wide = x.double(), filters.double(), bias if bias is None else bias.double()
+        eager = convolve(*wide, steps, padding, dilation, groups)
         yield Convolution(window, groups), [x, filters, bias], out, eager.to(dtype)
 
 
@@ -84,6 +78,56 @@ def test_random_convolutions(instruction_set, dtype):
         with assert_writes_only(out):
             contract(instruction_set, operation, operands, [out])
             assert torch.equal(out, eager), (operation, [(t.shape, t.stride()) for t in (*operands[:2], out)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_filter_gradients(instruction_set, dtype):
+    rng = random.Random(f"{instruction_set} {dtype}")
+    for forward, (x, filters, _), out, _ in random_convolutions(rng, dtype, 80):
+        operation = FilterGradient(forward.window, forward.groups)
+        operands, result = [laid_out(rng, out.shape, dtype), x], filters.new_empty(filters.shape)
+        result = result.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.4 else result
+        got = contract(instruction_set, operation, operands, [result.fill_(math.nan)])
+        assert torch.equal(*got, *expected(operation, operands, got)), (operation, x.shape, x.stride())
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("size", "stride", "inputs"), [(3, 1, 20), (3, 1, 70), (3, 2, 3), (1, 1, 9), (1, 2, 40)]
+)
+def test_filter_gradient_over_many_pixels(instruction_set, order, size, stride, inputs):
+    operation = FilterGradient(Window((stride,) * 2, (size // 2,) * 2, (1, 1), (size,) * 2))
+    shapes = (3, 24, 99 // stride + stride - 1, 70 // stride), (3, inputs, 99, 70)
+    operands = [torch.randint(-2, 3, shape).float().to(memory_format=order) for shape in shapes]
+
+    def run():
+        return contract(instruction_set, operation, operands, [torch.empty(24, inputs, size, size)])
+
+    assert torch.equal(*run(), *expected(operation, operands, run()))
+    operands[0].normal_()
+    assert_threads_change_no_bit(run)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_folds(instruction_set, dtype):
+    rng = random.Random(f"{instruction_set} {dtype}")
+    for _ in range(60):
+        rank, channels, images = rng.choice([1, 2, 2]), rng.choice([1, 3, 16, 37]), rng.choice([0, 1, 1, 3])
+        window = random_window(rng, rank)
+        windows, sizes = (rng.choices([1, 2, 7, 30], k=rank) for _ in range(2))
+        values = torch.randint(-2, 3, (images, *windows, channels * math.prod(window.kernel_size)))
+        operands = [
+            values.float().movedim(-1, 1),
+            rng.choice([None, strided(rng, (channels,), dtype, may_broadcast=True)]),
+        ]
+        out = laid_out(rng, (images, channels, *sizes), dtype, is_result=True)
+        with assert_writes_only(out):
+            contract(instruction_set, Fold(window), operands, [out])
+            assert torch.equal(out, *expected(Fold(window), operands, [out])), (
+                window,
+                values.shape,
+                out.shape,
+            )
 
 
 def test_reference_convolution_is_atens():
@@ -185,6 +229,10 @@ def test_same_bits_for_any_number_of_threads(instruction_set, order, groups, dty
             [(1, 4, 5, 5), (1, 5), (4,), (1, 4, 5, 5)],
             "shapes of packed weights",
         ),
+        (FilterGradient(PLAIN), [(1, 4, 5, 5), (1, 6, 5, 5), (4, 5, 3, 3)], "filters do not fit"),
+        (FilterGradient(PLAIN), [(1, 4, 5, 5), (1, 6, 5, 5), (5, 6, 3, 3)], "filters do not fit"),
+        (Fold(PLAIN), [(1, 36, 5, 5), (4,), (1, 4, 5, 5)], "channels-last"),
+        (Fold(PLAIN), [(1, 35, 1, 1), (4,), (1, 4, 5, 5)], "a set for each filter position"),
         (Pooling(PLAIN), [(1, 4, 5, 5), (1, 5, 5, 5)], "result does not fit"),
         (Pooling(PLAIN._replace(stride=(0, 1))), [(1, 4, 5, 5), (1, 4, 5, 5)], "a number is out of range"),
     ],

@@ -210,6 +210,16 @@ def against_a_wall(tensors, *, at_end):
 
 
 @contextlib.contextmanager
+def matmul_precision(precision):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@contextlib.contextmanager
 def threads(count):
     """Kernels get that many threads, even where the machine has fewer cores."""
     from dvm_fusion import _vm

@@ -6,6 +6,7 @@ result.
 """
 
 import collections
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -157,7 +158,7 @@ class _Writer:
         return self.padded(shape, self.operand, len(sizes)) if self.chance(40) else self.operand(shape)
 
     def convolution(self):
-        rank, groups = self.rng.choice([1, 2, 2]), self.rng.choice([1, 1, 1, 2, 8, 19])
+        rank, groups = self.rng.choice([1, 1, 2, 2, 2, 2, 3]), self.rng.choice([1, 1, 1, 1, 2, 8, 19])
         inputs, outputs = (
             self.rng.choice([1, 1, 2, 4] if groups > 2 else [1, 3, 8, 16, 35]) for _ in range(2)
         )
@@ -170,9 +171,18 @@ class _Writer:
                 [1, 1, 2],
             )
         )
+        if self.chance(15):  # for Winograd's algorithm
+            taps, stride, dilation = [3] * rank, [1] * rank, [1] * rank
         x = self.image(groups * inputs, [(n - 1) * gap + 1 for n, gap in zip(taps, dilation, strict=True)])
-        filters, bias = self.weight([groups * outputs, inputs, *taps]), self.bias(groups * outputs)
-        y = f"F.conv{rank}d({x}, {filters}, {bias}, {stride}, {padding}, {dilation}, {groups})"
+        bias = self.bias(groups * outputs)
+        if self.chance(25):
+            filters = self.weight([groups * inputs, outputs, *taps])
+            extra = [self.rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+            settings = f"{stride}, {padding}, {extra}, {groups}, {dilation}"
+            y = f"F.conv_transpose{rank}d({x}, {filters}, {bias}, {settings})"
+        else:
+            filters = self.weight([groups * outputs, inputs, *taps])
+            y = f"F.conv{rank}d({x}, {filters}, {bias}, {stride}, {padding}, {dilation}, {groups})"
         if self.chance(75):
             return y
         mean, scale = (self.stored([groups * outputs], self.dtype, True) for _ in range(2))
@@ -251,8 +261,13 @@ def check_contraction_program(program, backend):
     options = {"freezing": program.is_frozen, "cpu_matmul": True}
     compiled = speed_up(fn, backend, fullgraph=True, dynamic=program.is_dynamic, options=options)
 
+    wide = _function(re.sub(r"torch.b?float\d+", "torch.float64", program.source).replace(".float()", ""))
+
+    def exact_gradient(at):
+        """Eager's own is wrong for some transposed convolutions in groups."""
+        return _gradients(wide, program, lambda ts: [x.contiguous() for x in in_float64([*ts])])[at]
+
     def exact():
-        wide = _function(re.sub(r"torch.b?float\d+", "torch.float64", program.source).replace(".float()", ""))
         return wide(_model(in_float64(program.weights)), *in_float64([*program.inputs.values()]))
 
     for _ in range(2):  # the second call finds the frozen weights, and a prepared runtime
@@ -263,7 +278,7 @@ def check_contraction_program(program, backend):
     counts["with contractions"] += bool(watch(compiled, model, *walled(program.inputs.values())).contractions)
     if program.has_gradients:
         got, want = _gradients(compiled, program, walled), _gradients(fn, program, lambda ts: copied([*ts]))
-        for ours, theirs in zip(got, want, strict=True):
-            assert_same_values(ours, theirs, theirs.double)
+        for at, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+            assert_same_values(ours, theirs, functools.partial(exact_gradient, at))
         counts["with gradients"] += bool(want)
     return counts

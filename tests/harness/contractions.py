@@ -5,7 +5,8 @@ from collections import Counter
 import torch
 from torch import nn
 
-from .compilers import KERNEL_PREFIXES, assert_same_call, copied, watch
+from .compilers import KERNEL_PREFIXES, assert_same_call, copied, significant_strides, watch
+from .model_checks import assert_each_close
 
 
 def steps_of(fn, *args):
@@ -31,6 +32,25 @@ def check_steps(backend, fn, *args, aten=(), options=None, dynamic=None, **expec
     assert steps_of(compiled, *copied(args)) == Counter(expected)
     assert watch(compiled, *copied(args)).aten == set(aten)
     return compiled
+
+
+def backward_of(backend, fn, *args, dynamic=None, parameters=()):
+    """What it ran. Its gradients are eager's."""
+
+    def gradients(forward, run):
+        result = forward(*args)
+        return run(
+            torch.autograd.grad,
+            result,
+            [x for x in (*args, *parameters) if x.requires_grad],
+            result.detach().cos(),
+        )
+
+    activity = gradients(torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic), watch)
+    want = gradients(fn, watch).result
+    assert_each_close(activity.result, want)
+    assert [*map(significant_strides, activity.result)] == [*map(significant_strides, want)]
+    return activity
 
 
 def randn(*shapes, dtype=torch.float32):

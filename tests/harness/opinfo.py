@@ -83,7 +83,8 @@ SCANS_AND_SCATTERS = _entries(
 CONTRACTIONS = _entries(
     (),
     "addmm addmm.decomposed baddbmm bmm einsum matmul mm tensordot",
-    "avg_pool1d avg_pool2d conv1d conv2d linear max_pool1d max_pool2d scaled_dot_product_attention",
+    """avg_pool1d avg_pool2d conv1d conv2d conv3d conv_transpose1d conv_transpose2d linear max_pool1d
+    max_pool2d scaled_dot_product_attention""",
 )
 ENTRIES = [*ELEMENTWISE, *REDUCTIONS, *NORMS_AND_SOFTMAXES, *LOSSES, *VIEWS_AND_MOVES, *SCANS_AND_SCATTERS]
 # These entries set the seed, which a graph cannot do.

@@ -24,6 +24,7 @@ from ._targets.ascend.capturing import CAPTURED, cut_for_capture
 from ._targets.ascend.program import AscendProgram
 from ._targets.ascend.replay import Replaying, warn_uncaptured
 from ._targets.host.constants import Constants
+from ._targets.host.contractions import has_larger_tiles, may_round
 from ._targets.host.cores import cpu_quota
 from ._targets.host.launcher import Launcher
 from ._torch import without_python_frame
@@ -202,6 +203,7 @@ class _Loader:
             "instruction_set": None if step.reason else self.options.isa,
             "microkernel": self.options.microkernel(_multiplied_dtype(step)).name,
             "library": library,
+            "may_round": self.callback(may_round, ()) if has_larger_tiles(step.operation) else None,
             "shortest": contractions.SHORTEST_MATMUL,
             "prologue": step.prologue and self.launch(step.prologue, step.arguments[:2]),
             "epilogue": step.epilogue and self.launch(step.epilogue, step.results),

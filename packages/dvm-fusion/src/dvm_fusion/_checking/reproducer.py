@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._ir.contractions import attention, grouped_matmul, unpack
+from .._ir.contractions import attention, filter_gradient, fold, grouped_matmul, unpack
 from .._ir.philox import philox
 from .._ir.plan import Call, Plan, Ref
 from .._ir.quantization import integer_convolution, integer_matmul, quantized_matmul
@@ -54,6 +54,8 @@ if __name__ == "__main__":
 """
 _OWN_FUNCTIONS = (
     attention,
+    filter_gradient,
+    fold,
     grouped_matmul,
     integer_convolution,
     integer_matmul,

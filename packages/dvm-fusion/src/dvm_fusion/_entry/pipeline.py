@@ -16,8 +16,9 @@ from .._options import Options
 from .._passes.absorbing import absorb_casts, absorb_padding
 from .._passes.attention import find_attention
 from .._passes.attention_copies import drop_attention_copies
-from .._passes.channels_last import use_channels_last
+from .._passes.channels_last import trains_faster_in_channels_last, use_channels_last
 from .._passes.common_subexpressions import merge_common_subexpressions
+from .._passes.convolutions import rewrite_convolutions
 from .._passes.dropout import split_dropout
 from .._passes.freezing import (
     determined_by,
@@ -53,14 +54,14 @@ def optimize(graph: Graph, options: Options, *, is_training: bool, weights: Coll
     freezes = bool(weights) and options.freezing
     if not options.fallback_random:
         graph = draw_in_kernels(graph)
-    graph = split_dropout(graph)
+    graph = rewrite_convolutions(split_dropout(graph), options)
     if freezes:
         graph = fold_batch_norms(graph, weights)
     graph = lower_contractions(graph, functools.partial(is_supported, options))
     graph = drop_attention_copies(find_attention(graph, options))
     graph = lower_flex_attention(graph, options)
-    # In training, the copies with eager's strides would be saved for the backward too.
-    if not is_training if options.layout_optimization is None else options.layout_optimization:
+    is_faster = not is_training or trains_faster_in_channels_last(graph)
+    if is_faster if options.layout_optimization is None else options.layout_optimization:
         graph = use_channels_last(graph)
     if has_codes(graph) and not graph.updates_in_place:
         graph = _with_quantized_operands(graph, options, weights)

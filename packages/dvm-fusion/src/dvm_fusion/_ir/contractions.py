@@ -159,6 +159,75 @@ class Convolution(NamedTuple):
         return [(y.flatten(1, 2) + (0 if bias is None else bias[:, None, None])).reshape(shape)]
 
 
+def fold(
+    values: torch.Tensor,
+    bias: torch.Tensor | None,
+    sizes: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    kernel_size: Sequence[int],
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Stands in a graph for `Fold`. It needs torch alone, so a test can hold it."""
+    planes = (values if values.dim() == 4 else values.unsqueeze(2)).unflatten(1, (*kernel_size, -1))
+    (rows, columns), (height, width) = planes.shape[-2:], (1, *sizes)[-2:]
+    axes = zip((rows, columns), (height, width), stride, padding, dilation, kernel_size, strict=True)
+    whole = planes.new_zeros(
+        len(planes), planes.size(3), *(n * s + size + p + d * k for n, size, s, p, d, k in axes)
+    )
+    for y in range(kernel_size[0]):
+        for x in range(kernel_size[1]):
+            covered = whole[..., y * dilation[0] :: stride[0], x * dilation[1] :: stride[1]]
+            covered[..., :rows, :columns] += planes[:, y, x]
+    result: torch.Tensor = whole[..., padding[0] :, padding[1] :][..., :height, :width]
+    result = result if bias is None else result + bias[:, None, None]
+    return result.reshape(*result.shape[:2], *sizes).to(
+        values.dtype if values.dtype == torch.float64 else dtype
+    )
+
+
+class Fold(NamedTuple):
+    """Adds each window's values to the pixels that it covers, and a bias. The windows slide over the result.
+
+    The values are float32 and channels-last. A window has all the channels of one filter position after
+    another.
+    """
+
+    window: Window
+
+    def reference(self, shapes: Sequence[torch.Size], values: Any, bias: Any) -> list[torch.Tensor]:
+        return [fold(values, bias, shapes[0][2:], *self.window, values.dtype)]
+
+
+def filter_gradient(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> torch.Tensor:
+    """Stands in a graph for `FilterGradient`. It needs torch alone, so a test can hold it."""
+    settings = stride, padding, dilation, False, [0], groups, [False, True, False]
+    made: torch.Tensor = torch.ops.aten.convolution_backward(grad, x, x.new_zeros(shape), None, *settings)[1]
+    return made
+
+
+class FilterGradient(NamedTuple):
+    """Takes the gradient of a convolution's result, and its images. Gives the gradient of its filters."""
+
+    window: Window
+    groups: int = 1
+
+    def reference(self, shapes: Sequence[torch.Size], grad: Any, x: Any) -> list[torch.Tensor]:
+        def forward(filters: torch.Tensor) -> torch.Tensor:
+            return Convolution(self.window, self.groups).reference([grad.shape], x, filters, None)[0]
+
+        return list(torch.func.vjp(forward, x.new_zeros(shapes[0]))[1](grad))
+
+
 class DepthwiseBackward(NamedTuple):
     """Of a convolution with one filter for each channel. The window's kernel size may be 0.
 
@@ -258,7 +327,15 @@ class AttentionBackward(NamedTuple):
 
 
 Operation: TypeAlias = (
-    Matmul | GroupedMatmul | Convolution | DepthwiseBackward | Pooling | Attention | AttentionBackward
+    Matmul
+    | GroupedMatmul
+    | Convolution
+    | Fold
+    | FilterGradient
+    | DepthwiseBackward
+    | Pooling
+    | Attention
+    | AttentionBackward
 )
 
 

@@ -25,7 +25,9 @@ from .plan import target_name
 from .sizes import Shape, Size, contiguous_strides, may_overlap, product
 from .tensor import type_text
 
-# The ops that are no function. The argument of a constant is a real tensor, and that of the output a nest.
+# The ops that are no function. The argument of a constant is a real tensor, and that of the output a nest. If
+# AOTAutograd made the graph, the output's keyword `saved` counts the last results that only the backward
+# gets.
 INPUT, CONSTANT, OUTPUT = "input", "constant", "output"
 PICK = operator.getitem  # takes one result out of a node that has several
 COPY_INTO = torch.ops.aten.copy_.default

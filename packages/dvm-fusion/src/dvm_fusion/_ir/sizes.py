@@ -55,6 +55,11 @@ def contiguous_strides(shape: Sequence[Size]) -> Shape:
     return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
 
 
+def channels_last_strides(shape: Sequence[Size]) -> Shape:
+    images, *pixels, channels = contiguous_strides((shape[0], *shape[2:], shape[1]))
+    return images, channels, *pixels
+
+
 def is_contiguous(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
     dims = zip(shape, strides, contiguous_strides(shape), strict=True)
     return all(size == 1 or stride == dense for size, stride, dense in dims)

@@ -92,7 +92,7 @@ def _integer_matmul(node: Node, _: Graph) -> Any:
     return None if 0 in node.type.shape else contraction(node, ir.Matmul(), a, b, None, note=INTEGER_NOTE)
 
 
-def _window(rank: int, *fields: Sequence[Any]) -> ir.Window | None:
+def window_of(rank: int, *fields: Sequence[Any]) -> ir.Window | None:
     """From the stride, padding, dilation and kernel size, each of which may be given once for all axes."""
     if not all(are_numbers(*field) for field in fields):
         return None
@@ -114,7 +114,7 @@ def _convolution(node: Node, graph: Graph) -> Any:
     _, channels, *kernel_size = filters.type.shape
     if is_transposed or len(kernel_size) > 2 or not are_numbers(groups) or not graph.example(channels):
         return None
-    window = _window(
+    window = window_of(
         len(kernel_size), stride, padding, dilation, kernel_size if are_numbers(*kernel_size) else [0]
     )
     if not window or not _has_rows_end_to_end(node.type):
@@ -122,20 +122,19 @@ def _convolution(node: Node, graph: Graph) -> Any:
     return contraction(node, ir.Convolution(window, groups), x, filters, bias)
 
 
+def is_depthwise(given: dict[str, Any]) -> bool:
+    """Whether the convolution with these arguments has one filter for each channel."""
+    count, channels, *_ = given["weight"].type.shape
+    return not given["transposed"] and (count, channels) == (given["groups"], 1)
+
+
 def _convolution_backward(node: Node, graph: Graph) -> Any:
-    grad, x, filters, _, stride, padding, dilation, is_transposed, _, groups, wanted = (
-        node.named_arguments().values()
-    )
-    (count, channels, *kernel_size), picks = filters.type.shape, graph.picks(node)
-    if is_transposed or len(kernel_size) > 2 or picks is None or not are_numbers(groups, count, channels):
+    given, picks = node.named_arguments(), graph.picks(node)
+    grad, x, filters, _, stride, padding, dilation, _, _, groups, wanted = given.values()
+    if not is_depthwise(given) or filters.type.rank > 4 or picks is None or not are_numbers(groups):
         return None
-    window = _window(len(kernel_size), stride, padding, dilation, [0])
-    if (
-        not window
-        or (count, channels) != (groups, 1)
-        or max(window.stride) > 4
-        or not all(wanted[at] for at in picks)
-    ):
+    window = window_of(filters.type.rank - 2, stride, padding, dilation, [0])
+    if not window or max(window.stride) > 4 or not all(wanted[at] for at in picks):
         return None
     return contraction(node, ir.DepthwiseBackward(window), grad, x, filters)
 
@@ -145,7 +144,7 @@ def _pooling(node: Node, graph: Graph) -> Any:
     picks = {0: node} if averages else graph.picks(node) or {}
     kernel_size, divisor = given["kernel_size"], given.get("divisor_override") or 0
     fields = given["stride"] or kernel_size, given["padding"], given.get("dilation", [1]), kernel_size
-    window = _window(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
+    window = window_of(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
     if picks.keys() != {0} or not window or not are_numbers(divisor):  # ours gives no indices
         return None
     if picks[0].type.rank != 4 or not _has_rows_end_to_end(picks[0].type):

@@ -1,6 +1,7 @@
 """Reading a traced fx graph into ours. Past this module and its helpers, nothing knows fx or fake tensors."""
 
 import functools
+import itertools
 import operator
 import re
 from typing import Any
@@ -33,6 +34,15 @@ def _storage(example: Any) -> object:
     tensors = example if isinstance(example, list | tuple) else [example]
     found = {storage_identity(x) if is_strided(x) else object() for x in tensors}
     return found.pop() if len(found) == 1 else object()
+
+
+def _saved_count(output: fx.Node) -> int:
+    """How many of the last outputs are only saved for the backward."""
+    roles = [type(role).__name__ for role in tree_leaves(output.meta["desc"])]
+    fits = len(roles) == len(tree_leaves(output.args[0]))
+    return (
+        len(list(itertools.takewhile(lambda role: role.startswith("SavedForBackwards"), roles[::-1]))) * fits
+    )
 
 
 class Reader:
@@ -117,6 +127,8 @@ class Reader:
             ):
                 return None, False
         args, kwargs = self._argument(traced.args), self._argument(traced.kwargs)
+        if traced.op == "output" and "desc" in traced.meta:
+            kwargs = {"saved": _saved_count(traced)}
         node = Node(OUTPUT if traced.op == "output" else target, args, kind, kwargs, source, storage)
         try:
             if target is FLEX_ATTENTION and not self.keeps_every_node:

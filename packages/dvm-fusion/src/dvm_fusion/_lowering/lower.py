@@ -49,7 +49,10 @@ class Lowerer:
     def _results(self, kind: Any) -> Any:
         if isinstance(kind, tuple):
             return [self._results(item) for item in kind]
-        return None if kind is None else Result(self.shape(kind), kind.dtype, kind.is_cpu)
+        if kind is None:
+            return None
+        is_channels_last = kind.rank > 2 and kind.strides[1] == 1 and kind.strides[-1] != 1
+        return Result(self.shape(kind), kind.dtype, kind.is_cpu, is_channels_last)
 
     def _argument(self, value: Any, tensor_of: Callable[[Node], Any]) -> Any:
         if isinstance(value, list | tuple):

@@ -91,10 +91,33 @@ def _in_groups(x: Node, batch: Size, channels: Size, area: Size, groups: Size) -
     return ir.reshape(x, (batch, groups, per_group, area))
 
 
+def _group_norm_by_channel(
+    x: Node, weight: Node | None, bias: Node | None, groups: Size, eps: Any
+) -> list[Node]:
+    """For channels-last images. Each channel has a vector lane, so no loop stops at a group's end."""
+    (batch, channels, *_), pixels = x.shape, range(2, x.rank)
+    per_group: Any = exact_quotient(channels, groups)
+
+    def group_mean(values: Node) -> Node:
+        sums = ir.reshape(total(values, pixels), (batch, groups, 1, per_group))
+        # Each channel adds up its group's sums for itself.
+        repeated = total(ir.expand(sums, (batch, groups, per_group, per_group)), (3,))
+        return ir.reshape(repeated / count(x, pixels) / per_group, (batch, channels, *(1 for _ in pixels)))
+
+    centre = group_mean(x)
+    deviation, again = x - centre, x - centre
+    rstd = 1 / sqrt(group_mean(again * again) + eps)
+    statistics = (ir.narrow(ir.reshape(each, (batch, groups, per_group)), 2, 0, 1) for each in (centre, rstd))
+    return [_affine(deviation * rstd, *_per_channel(x, weight, bias)), *statistics]
+
+
 @lowers("native_group_norm")
 def _group_norm(out: Any, x: Node, weight: Node | None, bias: Node | None, *sizes_and_eps: Any) -> Any:
     batch, channels, area, groups, eps = sizes_and_eps
-    centre, deviation, variance = _statistics(own(_in_groups(x, batch, channels, area, groups)), (2, 3))
+    grouped = _in_groups(x, batch, channels, area, groups)
+    if out[0].is_cpu and out[0].is_channels_last:
+        return _shaped(out, _group_norm_by_channel(own(x), weight, bias, groups, eps))
+    centre, deviation, variance = _statistics(own(grouped), (2, 3))
     rstd = 1 / sqrt(variance + eps)
     weight, bias = (None if p is None else _in_groups(p, 1, channels, 1, groups) for p in (weight, bias))
     return _shaped(out, [_affine(deviation * rstd, weight, bias), centre, rstd])

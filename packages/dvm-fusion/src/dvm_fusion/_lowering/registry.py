@@ -23,6 +23,7 @@ class Result(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     is_cpu: bool = True
+    is_channels_last: bool = False
 
 
 @dataclass(frozen=True)

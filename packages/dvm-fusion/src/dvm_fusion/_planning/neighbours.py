@@ -26,7 +26,7 @@ from .._ir.plan import (
 from .._ir.sizes import Affine, Size, canonical, product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
-_TAKE_EPILOGUES = contractions.Matmul, contractions.Convolution, contractions.Pooling
+_TAKE_EPILOGUES = contractions.Matmul, contractions.Convolution, contractions.Fold, contractions.Pooling
 
 
 class _Joined(NamedTuple):
@@ -136,7 +136,7 @@ class _Joiner:
             return False
         reduced = [at for at in order if kernel.axes[at].reduced]
         return not reduced or (
-            not isinstance(step.operation, contractions.Pooling)
+            not isinstance(step.operation, contractions.Pooling | contractions.Fold)
             and order[: len(reduced)] == reduced
             and product(kernel.axes[at].size for at in reduced) == _row_length(step.operation, layouts[0])
         )

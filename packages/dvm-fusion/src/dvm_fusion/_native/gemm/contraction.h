@@ -45,6 +45,7 @@ struct Request {
   Fused *prologue = nullptr, *epilogue = nullptr;
   Fused* mods[2] = {};  // flex attention's score_mod and mask_mod
   Execution execution{};
+  bool may_round = false;  // the user has asked for speed at the cost of some of float32's precision
 
   // Throws unless the counts are right, and each dtype is one that we multiply. `is_special` excuses an operand.
   void expect(size_t operand_count, size_t result_count, bool (*is_special)(size_t position, DType) = nullptr) const;

@@ -47,6 +47,10 @@ std::unique_ptr<Gemm> prepare_gemm(const Request& request, GemmProblem problem);
 // The same, but never with K split among the threads.
 std::unique_ptr<Gemm> prepare_tiled_gemm(const Request& request, GemmProblem problem);
 
+// Completes a problem for which `multiply` gives so many dense float32 matrices, each with the sums over a part of K.
+std::unique_ptr<Gemm> adding_parts(const Request& request, const GemmProblem& whole, int64_t parts,
+                                   std::unique_ptr<Gemm> multiply);
+
 // Checks weights that were packed in advance, as B of a product with these sizes.
 GemmOperand packed_operand(const Request& request, const Tensor& weights, int64_t n, int64_t k);
 

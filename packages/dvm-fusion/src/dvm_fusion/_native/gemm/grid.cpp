@@ -53,6 +53,7 @@ GemmTask Grid::whole(const GemmProduct& product, int64_t matrix, bool is_transpo
   const Matrix bias = at(product.bias, product.bias_batch), out = at(product.out, product.out_batch);
   GemmTask task{p.microkernel, p.a, product.b, bias, out, 0, 0, p.m, product.n, k, k_chunk_, kc_, p.alpha, p.beta};
   task.a.matrix = at(task.a.matrix, p.a_batch), task.b.matrix = at(task.b.matrix, product.b_batch);
+  task.a.first_window = task.b.first_window = inner * p.k;
   if (!is_transposed) return task;
   std::swap(task.a, task.b), std::swap(task.rows, task.columns);
   task.bias = task.bias.transposed(), task.out = task.out.transposed();

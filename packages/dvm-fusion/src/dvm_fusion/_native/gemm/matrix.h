@@ -47,6 +47,11 @@ struct Windows {
   int64_t channel_block;
 
   DVM_INLINE int64_t kernel_area() const { return y.kernel_size * x.kernel_size; }
+  // The values of K for each column of a window, if those of a whole row lie side by side in the image. Otherwise 0.
+  DVM_INLINE int64_t row_unit() const {
+    const int64_t unit = channel_block >= channels ? channels : channel_block == 1;
+    return x.dilation == 1 && x.pitch == unit && (unit == 1 || channel_stride == 1) ? unit : 0;
+  }
   DVM_INLINE int64_t output_pixels() const { return y.outputs * x.outputs; }
 };
 

@@ -22,8 +22,11 @@ struct Microkernel {
 struct GemmOperand {
   enum Form {
     kStrided,
-    kPacked,     // in advance, as panels of NR columns; `row_stride` is the words from one panel to the next
-    kIm2col,     // a row for each window of an image; the matrix gives only the first image and its dtype
+    kPacked,  // in advance, as panels of NR columns; `row_stride` is the words from one panel to the next
+    kIm2col,  // a row for each window of an image; the matrix gives only the first image and its dtype
+    // The transpose of that, whose K runs over the windows. The matrix's stride is 1 along the one of its dimensions
+    // that lies in runs in the image, and 0 along the other.
+    kWindowValues,
     kFilters,    // K runs channel by channel in memory, and packing puts it into the order of the windows
     kPrologue,   // the prologue computes it, a block at a time
     kQuantized,  // the matrix has rows of bytes, which are decoded to float32
@@ -31,6 +34,7 @@ struct GemmOperand {
   Matrix matrix;
   const Windows* windows = nullptr;
   const Quantization* quantization = nullptr;
+  int64_t first_window = 0;  // of kWindowValues, where K is a part of a longer one
 };
 
 // out = alpha A B' + beta bias, where the bias may be absent. The micro-kernel broadcasts the elements of A, which it

@@ -1,13 +1,13 @@
 // A convolution is a GEMM of its windows with its filters. The windows are never all in memory. Where the groups are
 // narrower than a vector, as in a depthwise convolution, it is a sliding window with a lane for each channel instead.
 #include "gemm/gemm.h"
-#include "ops/images.h"
 #include "ops/quantized.h"
+#include "ops/winograd.h"
 
 namespace dvm {
 namespace {
 
-constexpr int64_t kFewestChannels = 8;  // that are worth copying as a run
+constexpr int64_t kFewestChannels = 8, kShortestRow = 3;  // that are worth copying as a run
 
 // The stride along K, if each filter's values are evenly spaced with the channels innermost, or else outermost.
 std::optional<int64_t> k_stride(const Images& filters, bool channels_last) {
@@ -30,17 +30,6 @@ std::vector<char> contiguous_copy(const Images& filters, const void* data) {
     std::memcpy(&copy[n * bytes], static_cast<const char*>(data) + offset * bytes, bytes);
   }
   return copy;
-}
-
-// The windows of a 1x1 convolution are the pixels of a smaller image, unless some lie in the padding before or after
-// it. Returns the stride of those pixels.
-std::optional<int64_t> pointwise_stride(Images in, const Windows& windows) {
-  int dimension = 2;
-  for (const WindowAxis& axis : {windows.y, windows.x}) {
-    if (axis.kernel_size != 1 || axis.padding || axis.reach(axis.outputs) > in.sizes[dimension]) return std::nullopt;
-    in.sizes[dimension] = axis.outputs, in.strides[dimension++] *= axis.stride;
-  }
-  return in.pixel_stride();
 }
 
 class Convolution final : public Contraction {
@@ -94,6 +83,7 @@ class Convolution final : public Contraction {
     std::vector<char> copy;
     if (zero_points_) zero_points_->bind();
     if (scattered_filters_) copy = contiguous_copy(*scattered_filters_, filters), filters = copy.data();
+    if (winograd_) return winograd_->run(filters, bias);
     gemm_ ? gemm_->run({request_.operands[0].data, filters, zero_points_ ? nullptr : bias, request_.results[0].data})
           : sliding_->run(filters, bias);
   }
@@ -104,6 +94,10 @@ class Convolution final : public Contraction {
                        bool channels_last) {
     if (is_byte(in.dtype) && !request_.is_integer())
       refuse_request("only a depthwise convolution dequantizes its images");
+    if (const int64_t side = groups == 1 ? WinogradTiles::best_side(request_, windows_, out) : 0) {
+      winograd_.emplace(request_, windows_, side, out, filters, channels_last);
+      return;
+    }
     const int64_t channels = windows_.channels /= groups, n = out.sizes[1] / groups, m = windows_.output_pixels();
     const bool is_packed = filters.form == GemmOperand::kPacked;
     windows_.channel_block = channels_last ? channels : 1;
@@ -122,9 +116,13 @@ class Convolution final : public Contraction {
       problem.orientation = is_packed ? GemmProblem::kAsGiven : GemmProblem::kEither;
       joins_images &= in.strides[0] == m * *stride;
     } else {
-      const bool has_runs = in.strides[1] == 1 && channels >= kFewestChannels;
-      const bool windows_are_a =
-          is_packed || request_.is_integer() || (has_runs && (channels_last || block_the_channels(problem)));
+      // A few channels will do where they lie side by side across a window's columns, as do the columns of a plane.
+      const bool has_runs = in.strides[1] == 1 &&
+                            (channels >= kFewestChannels || (windows_.x.pitch == channels && windows_.x.dilation == 1));
+      const bool suits_result =
+          result.column_stride == 1 && windows_.row_unit() * windows_.x.kernel_size >= kShortestRow;
+      const bool windows_are_a = is_packed || request_.is_integer() || suits_result ||
+                                 (has_runs && (channels_last || block_the_channels(problem)));
       problem.orientation = windows_are_a ? GemmProblem::kAsGiven : GemmProblem::kTransposed;
       joins_images &= windows_are_a;
     }
@@ -149,6 +147,7 @@ class Convolution final : public Contraction {
   std::optional<Images> scattered_filters_;
   std::optional<IntegerZeroPoints> zero_points_;
   std::unique_ptr<Gemm> gemm_;
+  std::optional<WinogradTiles> winograd_;
   std::optional<SlidingWindows> sliding_;
 };
 

@@ -31,6 +31,15 @@ std::optional<Dense> Images::dense() const {
   return std::nullopt;
 }
 
+std::optional<int64_t> pointwise_stride(Images in, const Windows& windows) {
+  int dimension = 2;
+  for (const WindowAxis& axis : {windows.y, windows.x}) {
+    if (axis.kernel_size != 1 || axis.padding || axis.reach(axis.outputs) > in.sizes[dimension]) return std::nullopt;
+    in.sizes[dimension] = axis.outputs, in.strides[dimension++] *= axis.stride;
+  }
+  return in.pixel_stride();
+}
+
 Windows windows_of(const Request& request, const Images& in, const Images& out, int64_t height, int64_t width) {
   const auto axis_at = [&](int axis, int64_t kernel_size) {
     const auto setting = [&](const char* name, int64_t lowest) {
@@ -42,7 +51,7 @@ Windows windows_of(const Request& request, const Images& in, const Images& out, 
       refuse_request("the windows are empty, or reach over 2^31 pixels");
     return made;
   };
-  if (in.sizes[0] != out.sizes[0] || (in.dtype != out.dtype && !is_byte(in.dtype)))
+  if (in.sizes[0] != out.sizes[0] || (in.dtype != out.dtype && !is_byte(in.dtype) && out.dtype != DType::kFloat32))
     refuse_request("the result does not fit the images");
   return {axis_at(0, height), axis_at(1, width), in.sizes[1], in.strides[1], in.strides[0], in.sizes[1]};
 }

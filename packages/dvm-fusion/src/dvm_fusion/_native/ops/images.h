@@ -24,6 +24,10 @@ struct Images {
 // Reads the request's window. Its padding is that before the image; the one after it follows from the result's size.
 Windows windows_of(const Request& request, const Images& in, const Images& out, int64_t height, int64_t width);
 
+// The windows of a 1x1 convolution are the pixels of a smaller image, unless some lie in the padding before or after
+// it. Returns the stride of those pixels.
+std::optional<int64_t> pointwise_stride(Images in, const Windows& windows);
+
 // Pooling, or a convolution in narrow groups, cut into tasks.
 class SlidingWindows {
  public:

@@ -13,6 +13,8 @@ using Prepare = std::unique_ptr<Contraction> (*)(const Request&);
 std::unique_ptr<Contraction> prepare_matmul(const Request&);
 std::unique_ptr<Contraction> prepare_grouped_matmul(const Request&);
 std::unique_ptr<Contraction> prepare_convolution(const Request&);
+std::unique_ptr<Contraction> prepare_fold(const Request&);
+std::unique_ptr<Contraction> prepare_filter_gradient(const Request&);
 std::unique_ptr<Contraction> prepare_depthwise_backward(const Request&);
 std::unique_ptr<Contraction> prepare_pooling(const Request&);
 std::unique_ptr<Contraction> prepare_attention(const Request&);
@@ -22,6 +24,8 @@ inline Prepare contraction_named(const std::string& name) {
   if (name == "matmul") return prepare_matmul;
   if (name == "grouped_matmul") return prepare_grouped_matmul;
   if (name == "convolution") return prepare_convolution;
+  if (name == "fold") return prepare_fold;
+  if (name == "filter_gradient") return prepare_filter_gradient;
   if (name == "depthwise_backward") return prepare_depthwise_backward;
   if (name == "pooling") return prepare_pooling;
   if (name == "attention") return prepare_attention;

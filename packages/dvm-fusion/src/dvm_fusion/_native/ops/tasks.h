@@ -92,7 +92,57 @@ struct DepthwiseBackwardTask {
   Planes grad_input, grad_filters, grad_bias;  // each may be absent
 };
 
-// Those with `scratch` return the floats of it that they need, and do nothing else if it is null.
+// Some rows of one image, each pixel of which is the sum of the values that the windows over it have for it.
+struct FoldTask {
+  const Windows* windows;  // over the result
+  Matrix values;           // a float32 row for each window, with all the channels of one filter position after another
+  Matrix bias, out;        // one row, and a row for each pixel
+  int64_t top, height;
+};
+
+// Some tiles and some output channels of a 3 x 3 convolution by Winograd's algorithm.
+struct WinogradTask {
+  // The tiles, as windows whose stride is their side. Their `image_stride` is 1, so that they number the images.
+  const Windows* tile_windows;
+  Matrix image;  // gives only the first image and its dtype
+  GemmOperand filters;
+  bool has_channels_last_filters;
+  Matrix bias, out;  // one row, and a row for each output pixel of the first image
+  int64_t image_stride, out_stride;
+  int64_t height, width, all_columns;  // of the result
+  int64_t first_tile, tiles, column, columns;
+  int64_t most_tiles;  // in any task
+  bool keeps_filters;  // each task has all the columns, and a thread transforms the filters only once
+};
+
+// What a thread keeps from one such task to the next.
+class WinogradThread {
+ public:
+  // Is told of each run of output pixels that is complete.
+  virtual void run_epilogue(const void* corner, int64_t pixels, int64_t columns) = 0;
+
+  float* scratch = nullptr;
+  int64_t transformed_tile = -1;  // the first of those that the scratch memory holds
+  bool has_filters = false;
+
+ protected:
+  ~WinogradThread() = default;
+};
+
+// Some output and input channels of the gradient of 3 x 3 filters, summed over some tiles.
+struct WinogradGradientTask {
+  const Windows *tile_windows, *grad_windows;  // over the images and over the result's gradient; see WinogradTask
+  Matrix image, grad;                          // each gives only the task's first channel and the dtype
+  Matrix out;  // a row for each filter, with all the channels of one filter position after another
+  int64_t image_stride, grad_stride;
+  int64_t inputs, outputs;
+  Span tiles;
+};
+
+constexpr int64_t kGradientBlock = 64;  // the most inputs, and outputs, in such a task
+
+// Those with `scratch` or `thread` return the floats of scratch memory that they need, and do nothing else if it is
+// null.
 struct OpKernels {
   int64_t (*attention)(const AttentionTask& task, const AttentionTask* next, float* scratch);
   // Counts the keys up to the last one that a query sees. The rest of a cache is not read, unless a query sees nothing.
@@ -102,6 +152,10 @@ struct OpKernels {
   int64_t (*attention_backward)(const AttentionBackwardTask* group, int64_t heads, float* scratch);  // with one k and v
   int64_t (*sliding_window)(const SlidingWindowTask& task, float* scratch);
   int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
+  int64_t (*fold)(const FoldTask& task, float* scratch);
+  int64_t (*winograd)(const WinogradTask& task, WinogradThread* thread);
+  // `is_sound` turns false if the result has to be computed directly instead.
+  int64_t (*winograd_gradient)(const WinogradGradientTask& task, float* scratch, bool* is_sound);
 };
 
 #ifdef DVM_ISA
@@ -112,6 +166,9 @@ void merge_attention(const AttentionTask&, float*, int64_t);
 int64_t attention_backward(const AttentionBackwardTask*, int64_t, float*);
 int64_t sliding_window(const SlidingWindowTask&, float*);
 int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);
+int64_t fold(const FoldTask&, float*);
+int64_t winograd(const WinogradTask&, WinogradThread*);
+int64_t winograd_gradient(const WinogradGradientTask&, float*, bool*);
 }  // namespace DVM_ISA
 #endif
 

@@ -77,6 +77,7 @@ struct Decoder {
     made.operands = positions(in["operands"], -1, values), made.results = positions(in["results"], -1, values);
     made.dtypes = positions(in["dtypes"], 0, kDTypes);
     require_of_plan(made.dtypes.size() == made.operands.size() + made.results.size(), "a contraction lacks dtypes");
+    made.may_round = callback(in["may_round"]);
     made.library = callback(in["library"]), made.shortest = in["shortest"].integer(0);
     require_of_plan(!made.library || (made.operands.size() == 3 && made.results.size() == 1),
                     "only a single matmul can go to the library");

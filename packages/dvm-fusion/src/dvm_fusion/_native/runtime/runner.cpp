@@ -200,8 +200,8 @@ struct Visitor {
     return make_ready(*kernel, tilings(part));
   }
 
-  // Returns the step, ready to run on this call's tensors. It is prepared again only if a size, a stride or the number
-  // of threads has changed. Null if the matmul turns out so short that the library is faster.
+  // Returns the step, ready to run on this call's tensors. It is prepared again only if a size, a stride, the precision
+  // or the number of threads has changed. Null if the matmul turns out so short that the library is faster.
   PreparedContraction* prepare(const Contract& step) {
     std::unique_ptr<PreparedContraction>& own = context.steps[position].prepared;
     if (!own) {
@@ -219,6 +219,9 @@ struct Visitor {
     request.execution = host::threads();
     const int64_t threads = threads_for(request.execution, Shares::kMost);
     if (std::exchange(request.threads, threads) != threads) contraction.reset();
+    const bool may_round =
+        step.may_round && host::read_number(step.may_round(context).get(), host::Attribute::kValue).value.integer;
+    if (std::exchange(request.may_round, may_round) != may_round) contraction.reset();
     std::optional<Ready> ready[Contract::kParts];
     for (int part = 0; part < Contract::kParts; ++part) {
       const std::optional<Fused>& fused = own->parts[part];

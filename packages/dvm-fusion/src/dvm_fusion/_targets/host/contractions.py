@@ -8,6 +8,16 @@ from ..._ir.primitives import COMPUTE_DTYPE
 from ..._options import Options
 
 
+def has_larger_tiles(operation: ir.Operation) -> bool:
+    """Whether it may run by Winograd's algorithm, whose larger tiles are faster and round more."""
+    return isinstance(operation, ir.Convolution) and operation.window.kernel_size in ((3, 3), (0, 0))
+
+
+def may_round() -> int:
+    """Whether `torch.set_float32_matmul_precision` allows those tiles. As in eager, each call asks anew."""
+    return int(torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"))  # type: ignore[attr-defined]
+
+
 def needs_our_kernel(matmul: Node) -> bool:
     """Whether its weights are packed or quantized, which the library cannot read."""
     return bool(matmul.operation.packing) or matmul.args[1].type.dtype != matmul.type.dtype
@@ -24,7 +34,7 @@ def is_left_to_library(node: Node, options: Options) -> bool:
 
 def is_supported(options: Options, node: Node) -> bool:
     operation, dtype = node.operation, tensors_in(node.type)[0].dtype
-    if dtype == torch.int32 and node.args[1].type.dtype == torch.int8:
+    if dtype == torch.int32 and isinstance(operation, ir.Matmul) and node.args[1].type.dtype == torch.int8:
         return bool(options.matmul_dtypes) and node.args[0].type.dtype in (torch.int8, torch.uint8)
     same = node.args[: 2 if isinstance(operation, ir.GroupedMatmul) else 3]
     if any(operand and operand.type.dtype != dtype for operand in same):

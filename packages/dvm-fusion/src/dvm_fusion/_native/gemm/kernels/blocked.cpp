@@ -38,10 +38,22 @@ class BlockedGemm {
   // Weights that were packed in advance take half the memory, if the micro-kernel multiplies a wider format.
   static constexpr int64_t kWidening = 4 / (Row::kKR * Row::kValueBytes);
 
+  static void gather_values(Matrix to, const GemmOperand& from, int64_t row, int64_t first_k, int64_t rows, int64_t k) {
+    for (int64_t done = 0; done < k; done += kMostNR)
+      im2col(to.from(0, done).transposed(), from, from.first_window + first_k + done, row, least(kMostNR, k - done),
+             rows);
+  }
+
   Matrix block_of(const GemmOperand& operand, int64_t row, int64_t first_k, int64_t rows, int64_t k) {
     if (operand.form == GemmOperand::kQuantized) {
       DVM_ISA::dequantize(spare_, kPackedAPitch, operand, row, first_k, rows, k);
       return matrix_of({spare_, kPackedAPitch});
+    }
+    if (operand.form == GemmOperand::kWindowValues) {
+      const bool has_runs_of_k = operand.matrix.column_stride;
+      const Matrix block{spare_, operand.matrix.dtype, has_runs_of_k ? kPackedAPitch * Row::kKR : 1,
+                         has_runs_of_k ? 1 : padded(rows)};
+      return gather_values(block, operand, row, first_k, rows, k), block;
     }
     return operand.form == GemmOperand::kPrologue ? thread_.run_prologue(row, first_k, rows, k)
                                                   : operand.matrix.from(row, first_k);
@@ -54,7 +66,9 @@ class BlockedGemm {
     for (int64_t done = 0; done < k; done += task_.k_chunk) {
       const int64_t count = least(task_.k_chunk, k - done);
       const Rows to = panel.from(words(done), 0);
-      if (b.form != GemmOperand::kIm2col) {
+      if (b.form == GemmOperand::kWindowValues && b.matrix.is_float() && b.matrix.row_stride) {
+        gather_values(matrix_of(to).transposed(), b, column, first_k + done, width, count);
+      } else if (b.form != GemmOperand::kIm2col) {
         Row::pack_b(to, block_of(b, column, first_k + done, width, count), width, count);
       } else if (b.matrix.is_float()) {
         im2col(matrix_of(to).transposed(), b, column, first_k + done, width, count);
@@ -86,8 +100,13 @@ class BlockedGemm {
     for (int64_t c = 0; c < task_.columns && !is_packed; c += width, panel.data += panels.distance)
       pack_panel(panel, task_.column + c, first_k, least(width, task_.columns - c), k);
     const Matrix& b = task_.b.matrix;
-    thread_.packed = {b.data, b.row_stride, b.column_stride, task_.column, task_.columns, first_k, task_.k};
+    thread_.packed = {b.data, b.row_stride, b.column_stride, task_.column, task_.columns, number_of(task_.b, first_k),
+                      task_.k};
     return panels;
+  }
+
+  static int64_t number_of(const GemmOperand& operand, int64_t k) {
+    return operand.form == GemmOperand::kWindowValues ? operand.first_window + k : k;
   }
 
   // Whether an earlier task has left this block of B packed.
@@ -95,12 +114,15 @@ class BlockedGemm {
     const auto& held = thread_.packed;
     const Matrix& b = task.b.matrix;
     return held.data == b.data && held.row_stride == b.row_stride && held.column_stride == b.column_stride &&
-           held.column == task.column && held.columns == task.columns && held.first_k == first_k && held.k == task.k;
+           held.column == task.column && held.columns == task.columns && held.first_k == number_of(task.b, first_k) &&
+           held.k == task.k;
   }
 
   static void prefetch_block(Prefetcher& ahead, const GemmOperand& operand, int64_t row, int64_t first_k, int64_t rows,
                              int64_t k) {
-    if (operand.form == GemmOperand::kIm2col || operand.form == GemmOperand::kPrologue) return;
+    if (operand.form == GemmOperand::kIm2col || operand.form == GemmOperand::kWindowValues ||
+        operand.form == GemmOperand::kPrologue)
+      return;
     const int64_t shared = operand.form == GemmOperand::kQuantized ? operand.quantization->codes_per_byte() : 1;
     ahead.add(operand.matrix.from(row, first_k / shared), rows, k / shared);
   }
@@ -135,7 +157,7 @@ class BlockedGemm {
     Matrix from{spare_, a.matrix.dtype, kPackedAPitch * Row::kKR, 1};
     if (a.form == GemmOperand::kIm2col) {
       if (find_indirect_runs<Row>(runs_, a, row, first_k, rows, k, padding_)) return {{}, runs_};
-      im2col(from, a, row, first_k, rows, k);
+      (a.windows->row_unit() ? copy_window_rows : im2col)(from, a, row, first_k, rows, k);
     } else {
       from = block_of(a, row, first_k, rows, k);
     }

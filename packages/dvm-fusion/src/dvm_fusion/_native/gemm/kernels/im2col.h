@@ -114,9 +114,14 @@ void im2col_as(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_
       const T* source = static_cast<const T*>(from.matrix.data) + (begin < end ? offset + begin * next_pixel : 0);
       T* target = static_cast<T*>(to.from(segment->at, run.first_k).data);
       if (to.column_stride == 1) {
-        for (int64_t p = 0; p < length; ++p, target += to.row_stride) {
-          p >= begin&& p < end ? copy_spaced(target, source + (p - begin) * next_pixel, next_channel, run.channels)
-                               : pad(target, run.channels);
+        const int64_t pitch = to.row_stride, channels = run.channels;
+        for (int64_t p = 0; p < begin; ++p) pad(target + p * pitch, channels);
+        for (int64_t p = end; p < length; ++p) pad(target + p * pitch, channels);
+        if (next_channel == 1 && channels * sizeof(T) == 4 * kNR) {  // a row of a panel
+          for (int64_t p = begin; p < end; ++p, source += next_pixel) std::memcpy(target + p * pitch, source, 4 * kNR);
+        } else {
+          for (int64_t p = begin; p < end; ++p, source += next_pixel)
+            copy_spaced(target + p * pitch, source, next_channel, channels);
         }
         continue;
       }
@@ -128,12 +133,56 @@ void im2col_as(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_
   });
 }
 
-DVM_INLINE void im2col(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
-                       int64_t k_count) {
+inline void im2col(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
+                   int64_t k_count) {
   const auto copy = to.is_float()             ? im2col_as<float>
                     : to.element_bytes() == 2 ? im2col_as<uint16_t>
                                               : im2col_as<uint8_t>;
   copy(to, from, pixel, first_k, pixels, k_count);
+}
+
+// The same for windows that have a `row_unit`, such as those of a first layer with its three channels. Each row of a
+// window is copied in whole vectors, so up to a vector past a row of `to` is overwritten.
+inline void copy_window_rows(Matrix to, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
+                             int64_t k_count) {
+  const Windows& windows = *from.windows;
+  const WindowAxis vertical = windows.y, horizontal = windows.x;
+  const int64_t bytes = to.element_bytes(), length = windows.row_unit() * horizontal.kernel_size;
+  const int64_t unit = windows.row_unit() * bytes, step = horizontal.stride * unit, pitch = to.row_stride * bytes;
+  const int64_t row_bytes = horizontal.size * unit;
+  Segment segments[kMostMC];
+  const int64_t count = find_segments(segments, windows, pixel, pixels);
+  int64_t plane = first_k / length / vertical.kernel_size, dy = first_k / length % vertical.kernel_size;
+  for (int64_t k = 0, skipped = first_k % length; k < k_count; k += length - skipped, skipped = 0) {
+    const int64_t run = least(length - skipped, k_count - k) * bytes, reach = pieces(run, kVectorBytes) * kVectorBytes;
+    for (const Segment* segment = segments; segment != segments + count; ++segment) {
+      const int64_t y = segment->top + dy * vertical.dilation;
+      const bool is_inside = uint64_t(y) < uint64_t(vertical.size);
+      const char* const line =
+          static_cast<const char*>(from.matrix.data) +
+          (is_inside ? segment->image + plane * windows.channel_stride + y * vertical.pitch : 0) * bytes;
+      // The vectors may run on into the next rows, but not past the image.
+      const int64_t last =
+          is_inside ? least(row_bytes - run, row_bytes + (vertical.size - 1 - y) * vertical.pitch * bytes - reach) : -1;
+      char* target = static_cast<char*>(to.from(segment->at, k).data);
+      for (int64_t left = segment->count, at = segment->left * unit + skipped * bytes; left;
+           --left, at += step, target += pitch) {
+        if (at >= 0 && at <= last) {
+          store(target, load<Floats>(line + at));
+          for (int64_t done = kVectorBytes; done < run; done += kVectorBytes) {
+            store(target + done, load<Floats>(line + at + done));
+            asm("" : "+r"(done));  // or the compiler would call memcpy
+          }
+          continue;
+        }
+        for (int64_t done = 0; done < run; done += kVectorBytes)
+          store(target + done, splat<Vec<uint8_t>>(padding_byte(from)));
+        const int64_t begin = most(at, 0), end = least(at + run, row_bytes);
+        if (is_inside && begin < end) copy_bytes(target + begin - at, line + begin, end - begin);
+      }
+    }
+    if (++dy == vertical.kernel_size) dy = 0, ++plane;
+  }
 }
 
 constexpr int64_t kShortestRun = 32, kShortestByteRun = 16;  // in words
@@ -170,8 +219,8 @@ bool find_indirect_runs(IndirectRun* runs, const GemmOperand& from, int64_t pixe
 }
 
 // Prefetches the pixels that no earlier row of windows has read. It only guesses where a row of outputs ends.
-void prefetch_windows(Prefetcher& ahead, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
-                      int64_t k_count) {
+inline void prefetch_windows(Prefetcher& ahead, const GemmOperand& from, int64_t pixel, int64_t first_k, int64_t pixels,
+                             int64_t k_count) {
   const Windows& windows = *from.windows;
   const WindowAxis &vertical = windows.y, &horizontal = windows.x;
   const int64_t block = windows.channel_block * windows.kernel_area(),

@@ -33,10 +33,14 @@ struct PackedB {
   PackedB from(int64_t word) const { return {first.from(word, 0), distance}; }
 };
 
+// The words from one value of K to the next, in a row of A.
+template <class Row>
+constexpr int64_t kStepOfA = 1;
+
 // Computes one register tile: out = A panel + addend, where the addend may be absent.
 template <class Row, int MR, int Vectors>
-void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
-                 Prefetchers& prefetchers) {
+DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
+                             Prefetchers& prefetchers) {
   using Sums = typename Row::Sums;
   Floats sums[MR][Vectors] = {};
   if (prefetchers.fetches_out)
@@ -56,7 +60,7 @@ void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend
         for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);
 #pragma GCC unroll 12
         for (int r = 0; r < MR; ++r) {
-          const auto word = (Floats)splat<Words>(load<uint32_t>(rows[r] + k));
+          const auto word = (Floats)splat<Words>(load<uint32_t>(rows[r] + k * kStepOfA<Row>));
 #pragma GCC unroll 4
           for (int v = 0; v < Vectors; ++v) sums[r][v] = Row::multiply_add(sums[r][v], word, b[v]);
         }
@@ -70,6 +74,25 @@ void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend
     const int r = v / Vectors, c = v % Vectors * kWidth;
     const auto sum = (Sums)sums[r][v % Vectors];
     store(to[r] + c, from.data ? sum + load<Sums>(from[r] + c) : sum);
+  }
+}
+
+template <class Row, int MR, int Vectors>
+void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
+                 Prefetchers& prefetchers) {
+  compute_tile<Row, MR, Vectors>(a, panel, words, addend, out, prefetchers);
+}
+
+// Computes a block of full tiles without a call for each, which counts where K is short.
+template <class Row>
+__attribute__((noinline)) void full_tiles(Rows a, PackedB b, Rows addend, Rows out, int64_t rows, int64_t columns,
+                                          int64_t words, Prefetchers& prefetchers) {
+  constexpr int kMR = mr_for(kNRVectors);
+  for (; rows; rows -= kMR, a.data += kMR * a.pitch, addend = addend.from(kMR, 0), out.data += kMR * out.pitch) {
+    float* panel = b.first.data;
+    for (int64_t column = 0; column < columns; column += kNR, panel += b.distance)
+      compute_tile<Row, kMR, kNRVectors>({a}, {panel, kNR}, words, addend.from(0, column),
+                                         {out.data + column, out.pitch}, prefetchers);
   }
 }
 
@@ -92,11 +115,17 @@ void macrokernel(PackedA a, PackedB b, Rows addend, Rows out, int64_t rows, int6
                  Prefetchers& prefetchers) {
   const int64_t mr = mr_for(pieces(least(b.width(), columns), kWidth));
   const int64_t run = words > kLongestSum ? (words + 1) / 2 : words;
-  for (int64_t row = 0, height; row < rows; row += height) {
+  // The last two tiles of a column may share their rows, as below.
+  const bool has_full_tiles = !a.runs && run == words && b.width() == kNR && columns >= kNR;
+  const int64_t full_rows = has_full_tiles ? most(rows / mr - (rows % mr != 0), 0) * mr : 0;
+  const int64_t full_columns = columns / kNR * kNR;
+  if (full_rows) full_tiles<Row>(a.rows, b, addend, out, full_rows, full_columns, words, prefetchers);
+  for (int64_t row = full_columns == columns ? full_rows : 0, height; row < rows; row += height) {
     // Two tiles of middling height are faster than a full one and a sliver.
     height = rows - row <= mr ? rows - row : least(mr, (rows - row + 1) / 2);
-    Rows panel = b.first;
-    for (int64_t column = 0; column < columns; column += panel.pitch, panel.data += b.distance) {
+    const int64_t first = row < full_rows ? full_columns : 0;
+    Rows panel{b.first.data + first / kNR * b.distance, b.width()};
+    for (int64_t column = first; column < columns; column += panel.pitch, panel.data += b.distance) {
       const int64_t width = least(panel.pitch, columns - column);
       const auto once = Tiles<Row>::kKernels[(height - 1) * kNRVectors + (width - 1) / kWidth];
       const auto kernel = [&](Rows first_addend, Rows sums) __attribute__((always_inline)) {

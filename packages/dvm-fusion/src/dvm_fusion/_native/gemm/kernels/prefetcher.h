@@ -19,7 +19,7 @@ class Prefetcher {
  public:
   void clear() { count_ = current_ = lines_ = lines_per_turn_ = 0; }
 
-  // A block with neither dense rows nor dense columns is left out, and so are those past the fifth.
+  // A block with neither dense rows nor dense columns is left out, and so are those past the twelfth.
   void add(Matrix block, int64_t rows, int64_t columns, bool is_written = false) {
     if (block.column_stride != 1) {
       const int64_t length = rows;
@@ -58,7 +58,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int64_t kLine = 64, kMostLinesPerTurn = 32, kMostBlocks = 5;
+  static constexpr int64_t kLine = 64, kMostLinesPerTurn = 32, kMostBlocks = 12;
   struct Block {
     uintptr_t at, end, run;
     int64_t pitch, length, runs;

@@ -1,0 +1,151 @@
+"""Transposed and 3-D convolutions, the gradients of dense ones, and whole nets in channels-last order."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.harness.compilers import significant_strides, watch
+from tests.harness.contractions import backward_of, check_steps, randn
+from tests.harness.model_checks import assert_each_close
+
+pytestmark = pytest.mark.usefixtures("our_contractions")
+DYNAMIC = [False, pytest.param(True, marks=pytest.mark.slow)]
+
+
+def names(activity):
+    return Counter(name.removeprefix("dvm::") for name in activity.contractions)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "size", "settings"),
+    [
+        ((2, 8, 5, 6), 4, {"stride": 2, "padding": 1}),
+        ((2, 8, 21), 5, {"stride": 3, "padding": 2, "output_padding": 2, "dilation": 2}),
+        ((1, 8, 5, 6), 3, {"padding": 1}),
+        ((1, 8, 9, 9), 3, {"padding": 3}),
+    ],
+)
+def test_transposed_convolution(backend, shape, size, settings, dtype):
+    def fn(x, filters, bias):
+        return (F.conv_transpose2d if x.dim() == 4 else F.conv_transpose1d)(
+            x, filters, bias, **settings
+        ).relu()
+
+    args = randn(shape, (8, 6, *[size] * (len(shape) - 2)), (6,), dtype=dtype)
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    compiled(*args)
+    activity = watch(compiled, *args)
+    want = fn(*(x.double() for x in args))
+    torch.testing.assert_close(activity.result, want.to(dtype))
+    assert activity.result.stride() == fn(*args).stride()
+    assert (names(activity), activity.aten) == (Counter(convolution=1, fold=1), set())
+
+
+@pytest.mark.parametrize("dynamic", DYNAMIC)
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last_3d])
+def test_convolution_of_three_dimensions(backend, order, dynamic):
+    model = nn.Sequential(
+        nn.Conv3d(5, 16, 3, (2, 1, 1), (2, 1, 0), (2, 1, 1)), nn.Tanh(), nn.Conv3d(16, 7, (2, 3, 3))
+    )
+    x = torch.randn(2, 5, 9, 10, 11).to(memory_format=order)
+    with torch.no_grad():
+        compiled = torch.compile(model, backend=backend, dynamic=dynamic)
+        compiled(x)
+        activity = watch(compiled, x)
+        assert_each_close(activity.result, want := model(x))
+    assert (names(activity), activity.aten, activity.result.stride()) == (
+        Counter(convolution=2),
+        set(),
+        want.stride(),
+    )
+
+
+LAYERS = {
+    "3 x 3": (lambda: nn.Conv2d(16, 24, 3, padding=1), (2, 16, 12, 11), 0),
+    "1 x 1": (lambda: nn.Conv2d(16, 24, 1, bias=False), (2, 16, 12, 11), 0),
+    "strided": (lambda: nn.Conv2d(3, 24, 5, 2, 2), (2, 3, 12, 11), 1),
+    "1 x 1, strided": (lambda: nn.Conv2d(16, 24, 1, 2), (2, 16, 12, 11), 1),
+    "groups": (lambda: nn.Conv2d(16, 24, 3, dilation=2, groups=4), (2, 16, 12, 11), 0),
+    "1-D": (lambda: nn.Conv1d(16, 24, 7, 3, 3), (2, 16, 50), 1),
+    "3-D": (lambda: nn.Conv3d(4, 6, 3, padding=1), (2, 4, 5, 6, 7), 0),
+    "transposed": (lambda: nn.ConvTranspose2d(16, 24, 4, 2, 1), (2, 16, 5, 6), 0),
+}
+
+
+@pytest.mark.parametrize("dynamic", DYNAMIC)
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients(backend, name, dynamic):
+    make, shape, folds = LAYERS[name]
+    layer, x = make(), torch.randn(shape, requires_grad=True)
+    activity = backward_of(backend, layer, x, dynamic=dynamic, parameters=[*layer.parameters()])
+    assert names(activity) == Counter(convolution=1, filter_gradient=1, fold=folds)
+    assert not activity.aten
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        )
+        self.block = nn.Sequential(
+            nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.Hardswish()
+        )
+        self.down = nn.Sequential(nn.Conv2d(16, 8, 3, 2), nn.AvgPool2d(2))
+
+    def forward(self, x):
+        y = self.stem(x)
+        z = self.block(y) + y
+        # The backward views and multiplies a saved image, which needs its traced strides again.
+        gram = z.flatten(2) @ z.flatten(2).mT / 1000
+        return self.down(z), gram, z
+
+
+@pytest.mark.parametrize("dynamic", DYNAMIC)
+def test_training_runs_channels_last_and_keeps_eagers_strides(backend, dynamic):
+    model, x = Residual(), torch.randn(3, 3, 40, 44, requires_grad=True)
+    leaves = [x, *(weight for weight in model.parameters() if weight is not model.stem[0].bias)]
+
+    def step(forward):
+        results = forward(x)
+        return results, torch.autograd.grad(results, leaves, [each.detach().cos() for each in results])
+
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    got, want = step(compiled), step(model)
+    assert_each_close(got, want)
+    for ours, theirs in zip(got, want, strict=True):
+        assert [*map(significant_strides, ours)] == [*map(significant_strides, theirs)]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step(compiled)
+    operands = [
+        event.structured_input_strides for event in profile.events() if event.name == "dvm::filter_gradient"
+    ]
+    assert [(grad[1] == 1, image[1] == 1) for grad, image in operands[1:]] == [(True, True), (True, False)]
+
+
+@pytest.mark.parametrize("groups", [1, 4, 16])
+def test_group_norm_and_upsampling_stay_channels_last(backend, groups):
+    layers = (
+        nn.Conv2d(3, 16, 3),
+        nn.GroupNorm(groups, 16),
+        nn.SiLU(),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(16, 3, 3),
+    )
+    model, x = nn.Sequential(*layers).requires_grad_(False), torch.randn(2, 3, 12, 13) + 30
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_each_close(compiled(x), model(x))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compiled(x)
+    assert [
+        e.structured_input_strides[0][1] == 1 for e in profile.events() if e.name == "dvm::convolution"
+    ] == [False, True]
+
+
+def test_pooling_of_integers_is_left_to_aten(backend):
+    x = torch.randint(-9, 9, (1, 2, 6, 6), dtype=torch.int32)
+    check_steps(backend, lambda x: F.max_pool2d(x, 2) + 1, x, aten={"max_pool2d_with_indices"}, alone=1)
