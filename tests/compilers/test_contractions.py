@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dvm_fusion._ir import contractions
 from tests.harness import opinfo
 from tests.harness.compilers import assert_same_bits, assert_same_call, copied, watch
 from tests.harness.contraction_programs import check_contraction_program, random_contraction_program
@@ -20,8 +19,7 @@ pytestmark = pytest.mark.usefixtures("our_contractions")
 
 @pytest.mark.parametrize("name", opinfo.CONTRACTIONS)
 @pytest.mark.parametrize("limit", [11, pytest.param(63, marks=pytest.mark.slow)])
-def test_torchs_own_samples(backend, name, limit, monkeypatch):
-    monkeypatch.setattr(contractions, "SHORTEST_MATMUL", 0)  # they are all short
+def test_torchs_own_samples(backend, name, limit):
     for dtype in [torch.float32, torch.bfloat16, torch.float16][: 1 if limit < 20 else 3]:
         counts = check_samples(backend, name, opinfo.samples(name, dtype, limit=limit))
         counts += check_extreme_values(backend, name, dtype) if limit > 20 else {}

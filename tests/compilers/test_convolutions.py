@@ -1,5 +1,6 @@
 """Transposed and 3-D convolutions, the gradients of dense ones, and whole nets in channels-last order."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.harness.compilers import significant_strides, watch
+from tests.harness.compilers import check, significant_strides, watch
 from tests.harness.contractions import backward_of, check_steps, randn
 from tests.harness.model_checks import assert_each_close
 
@@ -144,6 +145,48 @@ def test_group_norm_and_upsampling_stay_channels_last(backend, groups):
     assert [
         e.structured_input_strides[0][1] == 1 for e in profile.events() if e.name == "dvm::convolution"
     ] == [False, True]
+
+
+@pytest.mark.parametrize("dynamic", DYNAMIC)
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("factors", [2.0, (1.0, 4.0), (8.0, 2.0)])
+def test_nearest_upsampling_and_its_gradient(backend, order, factors, dynamic):
+    fn = nn.Sequential(nn.Upsample(scale_factor=factors), nn.Tanh())
+    x = torch.randn(2, 5, 6, 8).to(memory_format=order)
+    check(backend, fn, (x,), dynamic=dynamic)
+    assert not backward_of(backend, fn, x.requires_grad_(), dynamic=dynamic).aten
+
+
+@pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])
+@pytest.mark.parametrize("size", [(4, 3), (5, 3)])
+def test_adaptive_pooling_with_equal_windows_is_ours(backend, pool, size):
+    compiled, x = torch.compile(lambda x: pool(x, size).relu(), backend=backend), torch.randn(2, 24, 12, 15)
+    for _ in range(2):
+        assert_each_close(compiled(x), pool(x, size).relu())
+    assert names(watch(compiled, x))["pooling"] == (size == (4, 3))
+
+
+@pytest.mark.parametrize("dynamic", DYNAMIC)
+def test_the_librarys_pooling_gets_channels_last_images(backend, dynamic):
+    def fn(x):
+        pooled, places = F.max_pool2d(x, 3, 2, 1, return_indices=True)
+        return pooled, places, F.adaptive_max_pool2d(x, 5)
+
+    x = torch.randint(-2, 3, (2, 16, 13, 14)).float()  # with ties
+    x[0, 1, 2:4, 2], x[1, 0] = math.nan, -math.inf
+    check(backend, fn, (x,), aten={"max_pool2d_with_indices", "adaptive_max_pool2d"}, dynamic=dynamic)
+    compiled = torch.compile(fn, backend=backend, dynamic=dynamic)
+    compiled(x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compiled(x)
+    assert [e.structured_input_strides[0][1] for e in profile.events() if "pool2d" in e.name] == [1, 1]
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_a_batch_of_small_images_takes_its_epilogue(backend, order):
+    x, filters = randn((5, 16, 4, 6), (4, 16, 1, 1))
+    args = x.to(memory_format=order), filters
+    check_steps(backend, lambda x, w: F.conv2d(x, w).tanh(), *args, convolution=1, inside=1)
 
 
 def test_pooling_of_integers_is_left_to_aten(backend):

@@ -40,19 +40,15 @@ def test_own_matmul(backend, setting, monkeypatch):
     assert (names.count("dvm::matmul"), in_aten) == ((9, 0) if setting == "1" else (0, 9))
 
 
-def test_matmul_that_turns_out_short_goes_to_aten(backend, monkeypatch):
+def test_short_matmuls_are_ours(backend, monkeypatch):
     monkeypatch.setenv("DVM_FUSION_CPU_MATMUL", "1")
-    compiled = torch.compile(lambda x, w: (x @ w).relu(), backend=backend, dynamic=True)
-    for rows, depth, columns, expected in [
-        (50, 64, 48, "dvm::matmul"),
-        (2, 32, 33, "dvm::matmul"),
-        (32, 64, 2, "dvm::matmul"),
-        (50, 31, 48, "aten::mm"),
-        (31, 64, 30, "aten::mm"),
-    ]:
-        x, weight = torch.randn(rows, depth), torch.randn(depth, columns)
-        assert_each_close(compiled(x, weight), (x @ weight).relu())
-        assert {"dvm::matmul", "aten::mm"} & set(event_names(compiled, x, weight)) == {expected}
+    compiled = torch.compile(lambda x, w: (x @ w).softmax(-1), backend=backend, dynamic=True)
+    for *batch, rows, k, columns in [(50, 64, 48), (50, 3, 48), (31, 64, 30), (90, 5, 7, 6), (3, 70, 8, 9)]:
+        x, weight = torch.randn(*batch, rows, k), torch.randn(*batch, k, columns) / 8
+        assert_each_close(compiled(x, weight), (x @ weight).softmax(-1))
+        assert {"dvm::matmul", "aten::mm", "aten::bmm"} & set(event_names(compiled, x, weight)) == {
+            "dvm::matmul"
+        }
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

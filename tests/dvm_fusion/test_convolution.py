@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from dvm_fusion import _vm
 from dvm_fusion._ir.contractions import Convolution, FilterGradient, Fold, Pooling, Window, filter_order, pack
-from tests.harness.compilers import assert_same_bits
+from tests.harness.compilers import against_a_wall, assert_same_bits
 
 from .contractions import (
     DTYPES,
@@ -78,6 +78,38 @@ def test_random_convolutions(instruction_set, dtype):
         with assert_writes_only(out):
             contract(instruction_set, operation, operands, [out])
             assert torch.equal(out, eager), (operation, [(t.shape, t.stride()) for t in (*operands[:2], out)])
+
+
+def test_random_depthwise_convolutions_in_place(instruction_set):
+    rng = random.Random(instruction_set)
+    for _ in range(100):
+        taps = rng.choice([1, 3, 4]), rng.choice([3, 5, 7])
+        window = Window(
+            (rng.choice([1, 2, 3]), rng.choice([1, 2])),
+            tuple(rng.choices([0, 1, 3, 9], k=2)),
+            (rng.choice([1, 2]), 1),
+            taps,
+        )
+        images, channels, (height, width) = (
+            rng.choice([1, 2]),
+            rng.choice([16, 48, 560]),
+            rng.choices([1, 7, 8, 15, 30], k=2),
+        )
+        x = torch.randint(-2, 3, (images, height, width, channels)).float().movedim(-1, 1)
+        filters, bias = (
+            laid_out(rng, (channels, 1, *taps), torch.float32),
+            rng.choice([None, torch.arange(channels) / 2]),
+        )
+        operation, operands = (
+            Convolution(window, channels),
+            [*against_a_wall([x], at_end=rng.random() < 0.5), filters, bias],
+        )
+        out = torch.empty(images, *rng.choices([1, 6, 7, 8, 14, 17], k=2), channels + 1)[..., 1:].movedim(
+            -1, 1
+        )
+        with assert_writes_only(out):
+            contract(instruction_set, operation, operands, [out])
+            assert torch.equal(out, *expected(operation, operands, [out])), (window, x.shape, out.shape)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

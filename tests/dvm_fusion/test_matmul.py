@@ -49,6 +49,27 @@ def test_random_shapes_and_strides(instruction_set, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_random_batches_of_small_matrices(instruction_set, dtype):
+    rng = random.Random(str(dtype))
+    for _ in range(150):
+        (rows, k, columns), batch = rng.choices([1, 2, 3, 8, 13, 16, 24, 49, 64], k=3), rng.choice([2, 7, 40])
+        biases = [(columns,), (batch, rows, 1), (batch, rows, columns)]
+        shapes = [(batch, rows, k), (batch, k, columns), *rng.sample(biases, rng.randrange(2))]
+        a, b, *bias = (strided(rng, shape, dtype, may_broadcast=True) for shape in shapes)
+        out = strided(rng, (batch, rows, columns), dtype, may_broadcast=False)
+        with assert_writes_only(out):
+            multiply(instruction_set, a, b, *bias, out=out)
+            assert torch.equal(out, (a.float() @ b.float() + sum(bias)).to(dtype))
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(20, 4096), (4096, 21)], [(900, 8), (8, 300)], [(500, 9, 30), (500, 30, 7)]]
+)
+def test_short_matmuls_have_the_same_bits_for_any_number_of_threads(instruction_set, shapes):
+    assert_threads_change_no_bit(multiply, instruction_set, *map(torch.randn, shapes))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_several_products_scaled_or_packed(instruction_set, dtype):
     rng = random.Random(str(dtype))
     for _ in range(40):

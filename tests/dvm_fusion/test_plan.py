@@ -110,7 +110,7 @@ def test_json_refuses_what_it_cannot_read():
         from_json("[1,0,[],[]]")
     for item in ('{"function":["os","getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
         with pytest.raises(ValueError, match="holds the unknown item"):
-            from_json(f"[6,[],{item}]")
+            from_json(f"[7,[],{item}]")
 
 
 def with_step(plan, position, **changes):

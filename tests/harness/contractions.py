@@ -46,7 +46,9 @@ def backward_of(backend, fn, *args, dynamic=None, parameters=()):
             result.detach().cos(),
         )
 
-    activity = gradients(torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic), watch)
+    compiled = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)
+    gradients(compiled, watch)  # this one may compile the backward
+    activity = gradients(compiled, watch)
     want = gradients(fn, watch).result
     assert_each_close(activity.result, want)
     assert [*map(significant_strides, activity.result)] == [*map(significant_strides, want)]

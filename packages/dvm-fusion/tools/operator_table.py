@@ -20,7 +20,7 @@ KINDS = {
     "matmul": "Matmul inside a kernel, on Ascend",
     "foreach": "Foreach, as one kernel for each tensor",
 }
-SAME_KIND = {"pointwise": "promotion", "activations": "promotion"}
+SAME_KIND = {"upsampling": "shapes", "pointwise": "promotion", "activations": "promotion"}
 
 INTRODUCTION = """\
 # Fused operators

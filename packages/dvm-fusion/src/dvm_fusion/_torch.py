@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeGuard
 
 import sympy
 import torch
+from torch._decomp.decompositions import _upsample_nearest_vec as nearest_by_indices
 from torch._decomp.decompositions import upsample_compute_output_size as upsample_output_size
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
@@ -29,6 +30,7 @@ __all__ = [
     "OperatorBase",
     "PythonPrinter",
     "TorchDispatchMode",
+    "nearest_by_indices",
     "outside_tracing",
     "size_functions",
     "statically_known_true",

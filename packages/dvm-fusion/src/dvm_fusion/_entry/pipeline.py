@@ -16,7 +16,7 @@ from .._options import Options
 from .._passes.absorbing import absorb_casts, absorb_padding
 from .._passes.attention import find_attention
 from .._passes.attention_copies import drop_attention_copies
-from .._passes.channels_last import trains_faster_in_channels_last, use_channels_last
+from .._passes.channels_last import pool_in_channels_last, trains_faster_in_channels_last, use_channels_last
 from .._passes.common_subexpressions import merge_common_subexpressions
 from .._passes.convolutions import rewrite_convolutions
 from .._passes.dropout import split_dropout
@@ -63,6 +63,8 @@ def optimize(graph: Graph, options: Options, *, is_training: bool, weights: Coll
     is_faster = not is_training or trains_faster_in_channels_last(graph)
     if is_faster if options.layout_optimization is None else options.layout_optimization:
         graph = use_channels_last(graph)
+    if options.layout_optimization is not False:
+        graph = pool_in_channels_last(graph)
     if has_codes(graph) and not graph.updates_in_place:
         graph = _with_quantized_operands(graph, options, weights)
     if freezes:

@@ -43,8 +43,6 @@ def unpack(
 
 
 MATRIX_ORDER = (1, 0)
-# Torch's library is faster where K is less than this, or both M and N are.
-SHORTEST_MATMUL = 32
 
 
 def filter_order(rank: int) -> tuple[int, ...]:

@@ -106,8 +106,8 @@ class Contraction:
     results: tuple[int | None, ...]  # buffers
     dtypes: tuple[torch.dtype, ...]  # of the arguments, and then of the results
     origin: Origin
-    library: str = ""  # the function of torch that takes a single matmul, should that turn out short
-    reason: str = ""  # why that function always runs it; empty if our kernel does
+    library: str = ""  # the function of torch that runs this matmul; empty if our kernel does
+    reason: str = ""  # why that is so
     prologue: Launch | None = None
     epilogue: Launch | None = None
     # Flex attention's score_mod and mask_mod. Before its operands, each kernel takes some scores, which it

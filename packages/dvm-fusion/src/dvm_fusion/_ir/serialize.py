@@ -14,7 +14,7 @@ import torch
 from .._torch import OperatorBase, is_strided, outside_tracing, size_functions
 from . import contractions, loop, plan, quantization, sizes, tensor
 
-VERSION = 6
+VERSION = 7
 _LARGEST_CONSTANT = 1 << 16  # elements
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _FUNCTION_HOMES = ("_operator", "builtins", "math", "torch", "dvm_fusion")

@@ -12,6 +12,7 @@ from . import (
     scans,
     scatters,
     shapes,
+    upsampling,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "scans",
     "scatters",
     "shapes",
+    "upsampling",
 ]

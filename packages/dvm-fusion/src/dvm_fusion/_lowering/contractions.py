@@ -9,7 +9,7 @@ import torch
 from .._ir import contractions as ir
 from .._ir.graph import INPUT, Contraction, Graph, Mod, Node, TensorType, is_on_host, tensors_in
 from .._ir.plan import target_name
-from .._ir.sizes import canonical
+from .._ir.sizes import canonical, exact_quotient
 from .matmul import is_loop
 from .symbols import Symbols
 from .views import transposed
@@ -154,6 +154,19 @@ def _pooling(node: Node, graph: Graph) -> Any:
     return made if averages else made.but(type=made.type[:1])
 
 
+def _adaptive_pooling(node: Node, graph: Graph) -> Any:
+    """Only where the windows are all alike, because the result's sizes divide the image's."""
+    x, averages = node.args[0], node.op is aten._adaptive_avg_pool2d.default
+    picks = {0: node} if averages else graph.picks(node) or {}
+    if picks.keys() != {0} or x.type.rank != 4 or not _has_rows_end_to_end(picks[0].type):
+        return None
+    size: Any = tuple(map(exact_quotient, x.type.shape[2:], picks[0].type.shape[2:]))
+    if not are_numbers(*size) or 0 in size:
+        return None
+    made = contraction(node, ir.Pooling(ir.Window(size, (0, 0), (1, 1), size), averages), x)
+    return made if averages else made.but(type=made.type[:1])
+
+
 def _flash_attention(node: Node, graph: Graph) -> Any:
     given, is_backward = node.named_arguments(), "backward" in node.label
     q, k, v, bias, scale = (given[name] for name in ("query", "key", "value", "attn_mask", "scale"))
@@ -202,6 +215,8 @@ _LOWERINGS: dict[str, Callable[[Node, Graph], Any]] = {
     "aten.convolution_backward.default": _convolution_backward,
     "aten.max_pool2d_with_indices.default": _pooling,
     "aten.avg_pool2d.default": _pooling,
+    "aten._adaptive_avg_pool2d.default": _adaptive_pooling,
+    "aten.adaptive_max_pool2d.default": _adaptive_pooling,
     "aten._scaled_dot_product_flash_attention_for_cpu.default": _flash_attention,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward.default": _flash_attention,
     "aten._grouped_mm.default": _grouped_matmul,

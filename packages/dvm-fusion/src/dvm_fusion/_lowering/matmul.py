@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from .._ir import tensor as ir
-from .._ir.contractions import SHORTEST_MATMUL
 from .._ir.sizes import Shape
 from .._ir.tensor import Node
 from .promotion import own, widen
 from .registry import Result, lowers
+
+_SHORTEST_GEMV = 32
 
 
 def _unswapped(x: Node) -> tuple[Node, bool]:
@@ -23,7 +24,7 @@ def _unswapped(x: Node) -> tuple[Node, bool]:
 def is_loop(shape_of_b: Shape, dtype: torch.dtype) -> bool:
     """Whether a bmm is too small for a GEMM: an outer product, or short rows times a vector."""
     k, n = shape_of_b[1:]
-    return dtype.is_floating_point and (k == 1 or (n == 1 and type(k) is int and 0 < k < SHORTEST_MATMUL))
+    return dtype.is_floating_point and (k == 1 or (n == 1 and type(k) is int and 0 < k < _SHORTEST_GEMV))
 
 
 @lowers("bmm.default")

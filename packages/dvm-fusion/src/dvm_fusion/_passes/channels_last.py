@@ -12,18 +12,23 @@ import torch
 
 from .._ir.contractions import Convolution, DepthwiseBackward, FilterGradient
 from .._ir.evaluate import leaves
-from .._ir.graph import INPUT, PICK, Graph, Node, is_on_host, is_strided
+from .._ir.graph import INPUT, PICK, Graph, Node, TensorType, is_on_host, is_strided, pick
 from .._ir.sizes import channels_last_strides, is_contiguous
 
 aten = torch.ops.aten
 _TAKE_ANY_STRIDES = frozenset(
     """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _unsafe_index avg_pool2d avg_pool2d_backward cat constant_pad_nd
-    convolution dequantize_per_tensor hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward leaky_relu_backward max_pool2d_with_indices max_pool2d_with_indices_backward mean
-    native_batch_norm native_batch_norm_backward native_group_norm quantize_per_tensor sum upsample_bilinear2d
-    upsample_bilinear2d_backward upsample_nearest2d upsample_nearest2d_backward""".split()
+    _native_batch_norm_legit_no_training _unsafe_index adaptive_max_pool2d avg_pool2d avg_pool2d_backward
+    cat constant_pad_nd convolution dequantize_per_tensor hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward leaky_relu_backward max_pool2d_with_indices
+    max_pool2d_with_indices_backward mean native_batch_norm native_batch_norm_backward native_group_norm
+    quantize_per_tensor sum upsample_bilinear2d upsample_bilinear2d_backward upsample_nearest2d
+    upsample_nearest2d_backward""".split()
 )
+
+
+_SLOW_ON_PLANES = (aten.max_pool2d_with_indices.default, aten.adaptive_max_pool2d.default)
+_FEWEST_CHANNELS = 16  # that fill the vectors of those ops' channels-last kernels
 
 
 def _is_nchw(kind: Any) -> bool:
@@ -35,6 +40,11 @@ def _as_channels_last(kind: Any) -> Any:
     if isinstance(kind, tuple):
         return tuple(map(_as_channels_last, kind))
     return kind.new(kind.shape, channels_last_strides(kind.shape)) if _is_nchw(kind) else kind
+
+
+def _copy(node: Node, kind: TensorType) -> Node:
+    order = torch.contiguous_format if _is_nchw(kind) else torch.channels_last
+    return Node(aten.clone.default, (node,), kind, {"memory_format": order}, node.source)
 
 
 def _can_follow(node: Node) -> bool:
@@ -85,16 +95,7 @@ def use_channels_last(graph: Graph) -> Graph:
     @functools.cache
     def copy(node: Node) -> Node:
         """Of a changed node in eager's layout, and of any other in channels-last."""
-        if node in changed:
-            return Node(
-                aten.clone.default,
-                (node,),
-                node.type,
-                {"memory_format": torch.contiguous_format},
-                node.source,
-            )
-        kind = _as_channels_last(node.type)
-        return Node(aten.clone.default, (node,), kind, {"memory_format": torch.channels_last}, node.source)
+        return _copy(node, node.type if node in changed else _as_channels_last(node.type))
 
     is_backward = bool(graph.find(FilterGradient))
     for node in graph.nodes[:-1]:
@@ -123,4 +124,18 @@ def use_channels_last(graph: Graph) -> Graph:
     replacements[graph.output] = graph.output.with_operands(
         lambda x: copy(x) if x in changed and x not in kept else x
     )
+    return graph.replace(replacements)
+
+
+def pool_in_channels_last(graph: Graph) -> Graph:
+    """ATen finds the places of maxima faster in a channels-last copy than in planes."""
+    replacements = {}
+    for node in () if graph.updates_in_place else graph.find(*_SLOW_ON_PLANES):
+        x = node.args[0]
+        is_planar = graph.picks(node) is not None and all(map(_is_nchw, (x.type, *node.type)))
+        if is_planar and (graph.example(x.type.shape[1]) or 0) >= _FEWEST_CHANNELS:
+            made = node.with_argument(0, _copy(x, _as_channels_last(x.type))).but(
+                type=_as_channels_last(node.type)
+            )
+            replacements[node] = tuple(_copy(pick(made, at), kind) for at, kind in enumerate(node.type))
     return graph.replace(replacements)

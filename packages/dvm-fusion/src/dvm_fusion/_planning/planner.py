@@ -142,7 +142,9 @@ class Planner:
         reason = "" if node.dtype in self._matmul_dtypes else "a library kernel is used"
         origin = Origin(f"aten::{library}" if reason else "dvm::matmul", (library,))
         self.steps.append(
-            plan.Contraction(Matmul(), (a, b, None), (result,), (node.dtype,) * 4, origin, library, reason)
+            plan.Contraction(
+                Matmul(), (a, b, None), (result,), (node.dtype,) * 4, origin, reason and library, reason
+            )
         )
         return self.view(result, Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
 

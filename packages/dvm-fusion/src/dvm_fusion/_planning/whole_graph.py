@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._ir.constants import constants_of
-from .._ir.contractions import Matmul, name_of, result_count
+from .._ir.contractions import name_of, result_count
 from .._ir.evaluate import symbols_in
 from .._ir.graph import (
     CONSTANT,
@@ -42,7 +42,7 @@ from .._ir.plan import (
 from .._ir.sizes import canonical
 from .._options import Options
 from .._targets.ascend.capturing import why_not_captured
-from .._targets.host.contractions import is_left_to_library, needs_our_kernel
+from .._targets.host.contractions import is_left_to_library
 from .groups import Contents, Group
 from .origins import bytes_of, origin_of, sources_of, unfused_plan
 from .partial_updates import PartialUpdate, lower_update
@@ -215,10 +215,7 @@ class GraphPlanner:
         )
         results += [None] * (result_count(operation) - len(results))
         is_theirs = is_left_to_library(node, self.options)
-        # A matmul whose sizes turn out short goes to the library too, if that can read it.
-        library = ""
-        if isinstance(operation, Matmul) and operation[:2] == (1, 1) and not needs_our_kernel(node):
-            library = _LIBRARY_MATMULS[node.type.rank, node.args[2] is not None]
+        library = _LIBRARY_MATMULS[node.type.rank, node.args[2] is not None] if is_theirs else ""
         name = f"aten::{node.label}" if is_theirs else f"dvm::{name_of(operation)}"
         moved = bytes_of(self.graph, (node, *node.operands))
         step = Contraction(

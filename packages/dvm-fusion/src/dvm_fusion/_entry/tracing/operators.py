@@ -13,7 +13,14 @@ from typing import Any
 
 import torch
 
-from ..._torch import replacing_python_kernels, suggest_memory_format, upsample_output_size
+from ..._lowering.upsampling import WHOLE_FACTORS
+from ..._torch import (
+    nearest_by_indices,
+    replacing_python_kernels,
+    statically_known_true,
+    suggest_memory_format,
+    upsample_output_size,
+)
 
 aten = torch.ops.aten
 _INTERPOLATIONS = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"
@@ -26,6 +33,23 @@ def _interpolate(
 ) -> Any:
     """As the C++ function does it, but without making constants of symbolic sizes."""
     return op(x, upsample_output_size(x.shape, size, scales), align_corners, *(scales or ()))
+
+
+def _nearest(x: torch.Tensor, size: Any, scales: list[float] | None) -> Any:
+    """Whole factors are faster as repeats than as the indices that tracing computes."""
+    sizes = upsample_output_size(x.shape, size, scales)
+    is_whole = all(
+        any(
+            statically_known_true(new == old * f) and (not scales or statically_known_true(scales[at] == f))
+            for f in WHOLE_FACTORS
+        )
+        for at, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True))
+    )
+    return (
+        aten.upsample_nearest2d(x, sizes, None, None)
+        if is_whole and x.is_cpu
+        else nearest_by_indices(x, size, scales)
+    )
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
@@ -47,6 +71,8 @@ def operators_as_in_eager() -> contextlib.AbstractContextManager[None]:
     """Trace inside it, and run any pass inside it that works out shapes again."""
     formulas: dict[Any, Callable[..., Any] | None] = {
         aten.dropout.default: _dropout,
+        aten.upsample_nearest2d.vec: _nearest,
+        aten.upsample_nearest2d.default: None,
         aten.multi_margin_loss.default: None,
         aten.multilabel_margin_loss_forward.default: None,
     }

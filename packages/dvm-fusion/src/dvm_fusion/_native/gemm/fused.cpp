@@ -2,6 +2,15 @@
 
 namespace dvm {
 
+// A block's points must be in the order of their memory, even where a launch of its own is faster in another.
+Fused::Fused(const Ready& ready, const std::vector<int>& links)
+    : program_(*ready.program), links_(links), original_(ready.tiling), tiling_(*original_) {
+  if (const int axis = tiling_.swapped_axis) {
+    std::swap(tiling_.sizes[axis], tiling_.sizes[axis - 1]);
+    for (TiledAccess& access : tiling_.accesses) std::swap(access.strides[axis], access.strides[axis - 1]);
+  }
+}
+
 bool Fused::stores_only(int link) const {
   for (size_t t = 0; t < links_.size(); ++t)
     if (program_.tensors[t].written && (links_[t] != link || program_.tensors[t].read)) return false;

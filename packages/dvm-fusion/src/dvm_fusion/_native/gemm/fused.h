@@ -28,8 +28,7 @@ class Fused {
  public:
   // `links` come from the plan. For each of the kernel's tensors they give the result of the contraction that it is,
   // or for a prologue the operand, and otherwise -1.
-  Fused(const Ready& ready, const std::vector<int>& links)
-      : program_(*ready.program), links_(links), original_(ready.tiling), tiling_(*original_) {}
+  Fused(const Ready& ready, const std::vector<int>& links);
 
   // Whether this launch has the sizes and strides that it was prepared for.
   bool suits(const Ready& ready) const { return ready.tiling == original_; }

@@ -47,6 +47,9 @@ std::unique_ptr<Gemm> prepare_gemm(const Request& request, GemmProblem problem);
 // The same, but never with K split among the threads.
 std::unique_ptr<Gemm> prepare_tiled_gemm(const Request& request, GemmProblem problem);
 
+// Null unless the problem is a batch of small matrices.
+std::unique_ptr<Gemm> prepare_small_batch(const Request& request, const GemmProblem& problem);
+
 // Completes a problem for which `multiply` gives so many dense float32 matrices, each with the sums over a part of K.
 std::unique_ptr<Gemm> adding_parts(const Request& request, const GemmProblem& whole, int64_t parts,
                                    std::unique_ptr<Gemm> multiply);

@@ -6,9 +6,10 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kVector = 16;  // the most floats in a vector
-constexpr int64_t kShortestStream = 32, kPlainChunkWords = 1024, kMostKCWords = 4096;
+constexpr int64_t kPlainChunkWords = 1024, kMostKCWords = 4096;
 constexpr int64_t kMostDecodingColumns = 12;  // for more, decoding a block once beats decoding it in each pass
-constexpr int64_t kTasksPerThread = 12;       // so that a thread that is done has something to help with
+constexpr int64_t kShortK = 96;
+constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
 
 // Costs are relative to one multiply-add of the micro-kernel.
 constexpr double kStreamingCost = 8;  // of reading an element from beyond L2
@@ -172,9 +173,11 @@ void Grid::refine_cut() {
         threads > 1 ? std::min<double>(kTasksPerThread, cut.cost * batch_ / kCostPerTask) * threads : 1;
     return std::max<int64_t>(wanted / tasks(), 1);
   };
-  // Narrower tasks cost nothing where A is read in place, from L2.
-  const bool stays_wide =
-      cut.columns == 1 && (is_made_by_prologue(true, cut.is_transposed) || (needs_whole_rows() && !cut.is_transposed));
+  // Narrower tasks cost nothing where A is read in place, from L2. With a short K, though, the time goes into writing
+  // the result, which is fastest in whole rows.
+  const bool is_bound_by_writing = k_words() <= kShortK && task.rows >= 4 * kMC * threads;
+  const bool stays_wide = is_bound_by_writing || (cut.columns == 1 && (is_made_by_prologue(true, cut.is_transposed) ||
+                                                                       (needs_whole_rows() && !cut.is_transposed)));
   if (is_read_in_place(task.a) && !exceeds_l2(2 * task.rows * k_words()) && !stays_wide)
     cut.columns *= std::clamp<int64_t>(task.columns / cut.columns / nr_, 1, factor_wanted());
 

@@ -78,6 +78,7 @@ std::unique_ptr<Gemm> adding_parts(const Request& request, const GemmProblem& wh
 }
 
 std::unique_ptr<Gemm> prepare_gemm(const Request& request, GemmProblem problem) {
+  if (std::unique_ptr<Gemm> small = prepare_small_batch(request, problem)) return small;
   // A prologue computes blocks of a single matrix, which saves more than the split would.
   const int64_t parts = request.has_prologue ? 1 : parts_of(problem);
   if (parts > 1) return split_k(request, problem, parts);

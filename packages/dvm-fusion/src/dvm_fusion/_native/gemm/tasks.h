@@ -56,6 +56,21 @@ struct GemmTask {
   }
 };
 
+// Matrices that lie so many elements apart.
+struct Batched {
+  Matrix first;
+  int64_t next;
+  DVM_INLINE Matrix operator[](int64_t number) const { return first.moved(number * next); }
+};
+
+// The same as a GemmTask for each of so many whole matrices, in float32 and with no scaling.
+struct SmallBatchTask {
+  Batched a, b, bias, out;
+  int64_t count, m, n, k;
+};
+
+constexpr int64_t kLargestSmallSide = 64;
+
 // What a thread keeps from one task to the next. Coordinates are those in the task's matrices.
 class GemmThread {
  public:
@@ -81,6 +96,7 @@ constexpr int64_t kMostMC = 26;      // a last row or two join the rows before t
 constexpr int64_t kMostNR = 64;      // on any instruction set
 constexpr int64_t kMostNC = 1024;    // the columns of a task
 constexpr int64_t kGemvColumns = 3;  // up to so many columns, A is streamed through and nothing is packed
+constexpr int64_t kShortestStream = 32;        // a GEMV needs runs of so many elements
 constexpr int64_t kQuantizedGemvColumns = 16;  // the same for quantized weights
 constexpr int64_t kChunkWords = 1152;          // the most in `k_chunk`
 
@@ -97,6 +113,7 @@ struct GemmKernels {
   // `next` is the task that this thread will probably get next, or null.
   void (*gemm)(const GemmTask& task, const GemmTask* next, GemmThread& thread);
   void (*gemv)(const GemmTask& task, float* scratch);
+  void (*small_batch)(const SmallBatchTask& task, float* scratch);
 };
 
 #ifdef DVM_ISA

@@ -39,12 +39,16 @@ class SlidingWindows {
   void run(void* weights, void* bias);
 
  private:
+  bool suits_depthwise_kernel() const;
+  void cut_into_bands();
+  void cut_into_patches();
   SlidingWindowTask task_at(int64_t number) const;
 
   const Request& request_;
   const Windows windows_;
   const Images in_, out_;
   SlidingWindowTask whole_;
+  int64_t (*kernel_)(const SlidingWindowTask&, float*) = request_.set.op_kernels->sliding_window;
   int64_t threads_ = 1, tasks_ = 0, channels_, height_, width_;
   int64_t counts_[3];  // of tasks through the channels, along a row, and down an image
   std::optional<Dense> dense_;

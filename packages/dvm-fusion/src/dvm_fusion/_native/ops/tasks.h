@@ -73,9 +73,10 @@ struct SlidingWindowTask {
   bool counts_padding;      // in an average
   float scale, zero_point;  // of an image of bytes, which is dequantized as it is read
   float divisor;            // 0: the number of pixels that count
+  bool has_weights;         // the scratch memory still holds those of these channels
 };
 
-constexpr int64_t kSlidingWindowChannels = 64;  // the most in a task
+constexpr int64_t kSlidingWindowChannels = 64;  // the most in a task that copies its part of the image
 
 // Some channels, of all images, in the backward of a depthwise convolution.
 struct DepthwiseBackwardTask {
@@ -151,6 +152,8 @@ struct OpKernels {
   void (*merge_attention)(const AttentionTask& task, float* first, int64_t parts);
   int64_t (*attention_backward)(const AttentionBackwardTask* group, int64_t heads, float* scratch);  // with one k and v
   int64_t (*sliding_window)(const SlidingWindowTask& task, float* scratch);
+  // The same for whole rows of a depthwise convolution that `SlidingWindows::suits_depthwise_kernel`.
+  int64_t (*depthwise)(const SlidingWindowTask& task, float* scratch);
   int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
   int64_t (*fold)(const FoldTask& task, float* scratch);
   int64_t (*winograd)(const WinogradTask& task, WinogradThread* thread);
@@ -165,6 +168,7 @@ int64_t filled_keys(const AttentionTask&);
 void merge_attention(const AttentionTask&, float*, int64_t);
 int64_t attention_backward(const AttentionBackwardTask*, int64_t, float*);
 int64_t sliding_window(const SlidingWindowTask&, float*);
+int64_t depthwise(const SlidingWindowTask&, float*);
 int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);
 int64_t fold(const FoldTask&, float*);
 int64_t winograd(const WinogradTask&, WinogradThread*);

@@ -78,10 +78,10 @@ struct Decoder {
     made.dtypes = positions(in["dtypes"], 0, kDTypes);
     require_of_plan(made.dtypes.size() == made.operands.size() + made.results.size(), "a contraction lacks dtypes");
     made.may_round = callback(in["may_round"]);
-    made.library = callback(in["library"]), made.shortest = in["shortest"].integer(0);
+    made.library = callback(in["library"]);
     require_of_plan(!made.library || (made.operands.size() == 3 && made.results.size() == 1),
                     "only a single matmul can go to the library");
-    if (!made.library || !in["instruction_set"].is_none()) {
+    if (!made.library) {
       made.set = &instruction_set_named(in["instruction_set"].text());
       made.microkernel = &microkernel_named(*made.set, in["microkernel"].text());
     }

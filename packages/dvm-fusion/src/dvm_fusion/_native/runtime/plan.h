@@ -69,9 +69,8 @@ struct Contract {
   Positions dtypes;             // of both
   const InstructionSet* set;    // null: the library always runs it
   const Microkernel* microkernel;
-  Callback library;    // the host's matmul; may be empty
+  Callback library;    // the host's matmul, where there is no `set`
   Callback may_round;  // gives the request's field of that name for this call; may be empty
-  int shortest;        // the library takes over if K is less than this, or both M and N are
   // A mod's operands follow the tensors that the attention supplies.
   std::optional<LaunchKernel> parts[kParts];
 };

@@ -201,7 +201,7 @@ struct Visitor {
   }
 
   // Returns the step, ready to run on this call's tensors. It is prepared again only if a size, a stride, the precision
-  // or the number of threads has changed. Null if the matmul turns out so short that the library is faster.
+  // or the number of threads has changed.
   PreparedContraction* prepare(const Contract& step) {
     std::unique_ptr<PreparedContraction>& own = context.steps[position].prepared;
     if (!own) {
@@ -213,9 +213,6 @@ struct Visitor {
     std::unique_ptr<Contraction> contraction = std::move(own->contraction);
     Request& request = own->request;
     if (!bind(step, request)) contraction.reset();
-    if (step.library && std::min(request.operands[0].size(1),
-                                 std::max(request.results[0].size(1), request.results[0].size(2))) < step.shortest)
-      return nullptr;
     request.execution = host::threads();
     const int64_t threads = threads_for(request.execution, Shares::kMost);
     if (std::exchange(request.threads, threads) != threads) contraction.reset();

@@ -14,6 +14,7 @@ constexpr int64_t kChunkElements = 1 << 15;     // enough to hide the cost of me
 constexpr int64_t kEnoughTasks = 64;
 constexpr int64_t kEnoughRepeatedTasks = 4;  // cutting a repeated sweep gives up the cache
 constexpr int64_t kShortReduction = 8;
+constexpr int64_t kMostInterleaved = 4;  // so many rows are stored side by side with shuffles
 constexpr int64_t kTransposedRows = 32;
 constexpr int64_t kScannedRows = 4;           // side by side
 constexpr int64_t kAcrossColumns = 256;       // leaves a tile a few rows to fold before they are widened
@@ -85,6 +86,7 @@ class Tiler {
     } else if (parallel.count) {
       swept.ids[swept.count++] = parallel.ids[--parallel.count];
       transposed = bring_transposed_axis_last(parallel, swept.last());
+      if (!transposed) move_short_repeat_outward(parallel, swept.ids[0]);
     }
     lay_out(parallel, swept);
     choose_tiles(transposed);
@@ -176,6 +178,24 @@ class Tiler {
       return true;
     }
     return false;
+  }
+
+  // Where each element or row is repeated a few times, as in upsampling, a tile's rows would be short or few.
+  void move_short_repeat_outward(Axes& parallel, int& inner) {
+    const auto swap_if_repeated = [&](int& axis, int& outer, int64_t most) {
+      const auto repeats = [&](const TiledAccess& access) { return !access.strides[axis] && access.strides[outer]; };
+      const bool is_short = extents_[axis] <= most && extents_[outer] >= kShortReduction;
+      return is_short && std::any_of(tiling_.accesses.begin(), tiling_.accesses.end(), repeats) &&
+             (std::swap(axis, outer), true);
+    };
+    if (!parallel.count) return;
+    int* const band = parallel.ids + parallel.count - 1;
+    const int64_t few_rows = std::min(kShortReduction, kTile / 2 / std::max<int64_t>(extents_[inner], 1));
+    if (swap_if_repeated(inner, *band, kMostInterleaved)) {
+      tiling_.swapped_axis = parallel.count;
+    } else if (parallel.count > 1 && swap_if_repeated(*band, band[-1], few_rows)) {
+      tiling_.swapped_axis = parallel.count - 1;
+    }
   }
 
   void lay_out(const Axes& parallel, const Axes& swept) {

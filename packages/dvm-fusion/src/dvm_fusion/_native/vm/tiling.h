@@ -33,6 +33,7 @@ struct Tiling {
   // In order: the outer parallel axes, the band's axis, the outer swept axes, the inner swept axis.
   int64_t sizes[kMaxAxes + 2];
   int band_axis, inner_axis;
+  int swapped_axis;  // if not 0, this axis and the one before it are not in the order of their memory
   std::vector<TiledAccess> accesses;
   std::vector<int64_t> spans;  // by tensor
   int64_t tile;                // the most elements in a tile

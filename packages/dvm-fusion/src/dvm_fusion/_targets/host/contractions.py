@@ -18,18 +18,15 @@ def may_round() -> int:
     return int(torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"))  # type: ignore[attr-defined]
 
 
-def needs_our_kernel(matmul: Node) -> bool:
+def _needs_our_kernel(matmul: Node) -> bool:
     """Whether its weights are packed or quantized, which the library cannot read."""
     return bool(matmul.operation.packing) or matmul.args[1].type.dtype != matmul.type.dtype
 
 
 def is_left_to_library(node: Node, options: Options) -> bool:
     """Whether this is a matmul whose step calls torch, with the plan's buffer for its result."""
-    if not isinstance(node.operation, ir.Matmul) or needs_our_kernel(node):
-        return False
-    sizes = node.args[0].type.shape[-1], *node.type.shape[-2:]
-    short_k, short_m, short_n = (type(size) is int and size < ir.SHORTEST_MATMUL for size in sizes)
-    return node.type.dtype not in options.matmul_dtypes or short_k or (short_m and short_n)
+    is_plain = isinstance(node.operation, ir.Matmul) and not _needs_our_kernel(node)
+    return is_plain and node.type.dtype not in options.matmul_dtypes
 
 
 def is_supported(options: Options, node: Node) -> bool:

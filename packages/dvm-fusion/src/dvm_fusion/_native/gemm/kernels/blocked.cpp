@@ -208,7 +208,7 @@ class BlockedGemm {
       do {
         const int64_t count = least(task_.k_chunk, k - done);
         const Rows addend = first_k + done ? sums : task_.is_scaled() ? Rows{} : bias_at(row, rows);
-        prefetchers_.fetches_out = !done && (in_place || k < task_.k);
+        prefetchers_.fetches_out = !done && count >= kShortestStream && (in_place || k < task_.k);
         const PackedA a = pack_a(row, first_k + done, rows, count);
         macrokernel<Row>(a, b.from(words(done)), addend, sums, rows, lanes_, words(count), prefetchers_);
         zero_points_.subtract_rows(sums, a, rows, count, prefetchers_);
@@ -236,13 +236,41 @@ class BlockedGemm {
   const int64_t lanes_ = task_.sums_in_place() ? task_.columns : padded(task_.columns);  // the columns to compute
 };
 
+// All three operands fit into L1, so B is a single block, and nothing is prefetched.
+void small_batch(const SmallBatchTask& task, float* memory) {
+  const int64_t m = task.m, n = task.n, k = task.k, lanes = padded(n), width = least(lanes, kNR);
+  Allocator scratch{memory};
+  const Rows packed_a = scratch.take(m, k), bias = scratch.take(m, lanes), staged = scratch.take(m, lanes);
+  const Rows packed_b = scratch.take(k, lanes + kNR);
+  const bool reads_b_in_place =
+      task.b.first.transposed().has_float_rows() && n == lanes && n <= kNR && task.b.first.column_stride >= n;
+  const bool sums_in_place = task.out.first.has_float_rows() && n == lanes;
+  for (int64_t c = 0; c < n; c += width) clear_padding({packed_b.data + c * k, width}, least(width, n - c), k);
+  clear_padding(bias, n, m);
+  Prefetchers none;
+  none.words_per_turn = kLargestSmallSide;
+  for (int64_t number = 0; number < task.count; ++number) {
+    const Matrix a = task.a[number], b = task.b[number], out = task.out[number];
+    const bool is_new = !number || task.b.next;
+    for (int64_t c = 0; c < n && is_new && !reads_b_in_place; c += width)
+      Float32::pack_b({packed_b.data + c * k, width}, b.from(c, 0), least(width, n - c), k);
+    if (!a.has_float_rows()) Float32::pack_a(packed_a, a, m, k);
+    if (task.bias.first.data && (!number || task.bias.next)) read(bias, task.bias[number], m, n);
+    macrokernel<Float32>({a.has_float_rows() ? rows_of(a) : packed_a},
+                         {reads_b_in_place ? rows_of(b.transposed()) : Rows{packed_b.data, width}, width * k},
+                         task.bias.first.data ? bias : Rows{}, sums_in_place ? rows_of(out) : staged, m, lanes, k,
+                         none);
+    if (!sums_in_place) write(out, staged, m, n);
+  }
+}
+
 void gemm(const GemmTask& task, const GemmTask* next, GemmThread& thread) {
   Microkernels::with_row(*task.microkernel, [&](auto row) { BlockedGemm<decltype(row)>(task, next, thread).run(); });
 }
 
 }  // namespace
 
-const GemmKernels DVM_ISA::gemm_kernels{kWidth, Microkernels::kRecords,
-                                        sizeof Microkernels::kRecords / sizeof(Microkernel), gemm, gemv};
+const GemmKernels DVM_ISA::gemm_kernels{
+    kWidth, Microkernels::kRecords, sizeof Microkernels::kRecords / sizeof(Microkernel), gemm, gemv, small_batch};
 
 }  // namespace dvm

@@ -58,6 +58,11 @@ DVM_INLINE Floats load_bytes(const void* from, int64_t bytes) {
 #if defined(__AVX512F__)
   return (Floats)_mm512_maskz_loadu_epi8(bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0}, from);
 #else
+#if defined(__AVX2__)
+  if (bytes % 4 == 0)
+    return _mm256_maskload_ps(static_cast<const float*>(from),
+                              (__m256i)(lane_numbers<Integers>() < int32_t(bytes / 4)));
+#endif
   Floats v{};
   std::memcpy(&v, from, bytes);
   return v;
@@ -68,7 +73,13 @@ DVM_INLINE void store_bytes(void* to, Floats v, int64_t bytes) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi8(to, bytes < 64 ? (uint64_t{1} << bytes) - 1 : ~uint64_t{0}, (__m512i)v);
 #else
-  std::memcpy(to, &v, bytes);
+  // A call of memcpy would take longer, and so does AVX2's masked store on AMD's processors.
+  char lanes[kVectorBytes];
+  store(lanes, v);
+  int64_t at = 0;
+#pragma GCC unroll 6
+  for (int64_t piece = kVectorBytes; piece; piece /= 2)
+    if (bytes & piece) std::memcpy(static_cast<char*>(to) + at, lanes + at, piece), at += piece;
 #endif
 }
 

@@ -1,0 +1,79 @@
+// The usual depthwise convolutions, on channels-last float32 images that are read in place. Each channel has a lane.
+// A pixel is loaded once for all the outputs of a batch that see it, and the padding is skipped.
+#include "gemm/kernels/packing.h"
+#include "ops/tasks.h"
+
+namespace dvm {
+namespace {
+
+// `weights` has a row for each filter position, and then one for the bias.
+template <int Width, int Stride, int Outputs>
+void convolve_rows(const SlidingWindowTask& task, Rows weights) {
+  constexpr int kReach = (Outputs - 1) * Stride + Width;
+  const WindowAxis y = task.windows->y, x = task.windows->x;
+  const int64_t channels = task.channels, next_row = y.dilation * y.pitch, out_pitch = task.out.row_stride;
+  const float *const image = task.image.floats(), *const bias = weights[y.kernel_size * Width];
+  for (int64_t row = task.top; row < task.top + task.height; ++row) {
+    const int64_t top = y.first(row), first = top < 0 ? pieces(-top, y.dilation) : 0;
+    const int64_t end = least(y.kernel_size, top < y.size ? pieces(y.size - top, y.dilation) : 0);
+    for (int64_t output = 0; output < x.outputs; output += Outputs) {
+      const int64_t left = x.first(output), count = x.outputs - output;
+      const auto columns_before = [&](int64_t column) { return (1u << least(most(column - left, 0), kReach)) - 1; };
+      uint32_t inside = columns_before(x.size) & ~columns_before(0);
+      const int64_t corner = (top + first * y.dilation) * y.pitch + left * x.pitch;
+      for (int64_t c = 0; c < channels; c += kWidth) {
+        Floats sums[Outputs];
+#pragma GCC unroll 8
+        for (Floats& sum : sums) sum = load<Floats>(bias + c);
+        for (int64_t dy = first, line = corner + c; dy < end; ++dy, line += next_row) {
+          Floats factors[Width];
+#pragma GCC unroll 7
+          for (int dx = 0; dx < Width; ++dx) factors[dx] = load<Floats>(weights[dy * Width + dx] + c);
+          // Both keep the compiler from holding a test and an address for each column, in registers that it lacks.
+          int64_t at = line;
+          asm("" : "+r"(inside));
+#pragma GCC unroll 21
+          for (int column = 0; column < kReach; ++column, at += x.pitch) {
+            asm("" : "+r"(at));
+            if (__builtin_expect(!(inside >> column & 1), 0)) continue;
+            const auto pixel = load<Floats>(image + at);
+#pragma GCC unroll 7
+            for (int dx = 0; dx < Width; ++dx)
+              if (const int n = (column - dx) / Stride; column >= dx && (column - dx) % Stride == 0 && n < Outputs)
+                sums[n] = mad(pixel, factors[dx], sums[n]);
+          }
+        }
+        float* const to = task.out.floats() + (row * x.outputs + output) * out_pitch + c;
+#pragma GCC unroll 8
+        for (int n = 0; n < Outputs; ++n)
+          if (n < count) store(to + n * out_pitch, sums[n]);
+      }
+    }
+  }
+}
+
+template <int Width>
+void convolve_with_width(const SlidingWindowTask& task, Rows weights) {
+  const WindowAxis& x = task.windows->x;
+  if (pieces(x.outputs, 7) == pieces(x.outputs, 8))
+    return (x.stride == 1 ? convolve_rows<Width, 1, 7> : convolve_rows<Width, 2, 7>)(task, weights);
+  (x.stride == 1 ? convolve_rows<Width, 1, 8> : convolve_rows<Width, 2, 8>)(task, weights);
+}
+
+}  // namespace
+
+int64_t DVM_ISA::depthwise(const SlidingWindowTask& task, float* memory) {
+  Allocator scratch{memory};
+  const int64_t area = task.windows->kernel_area(), width = task.windows->x.kernel_size;
+  const Rows weights = scratch.take(area + 1, task.channels + 16);
+  if (!memory) return scratch.used;
+  if (!task.has_weights) {
+    read(weights, task.weights, area, task.channels);
+    task.bias.data ? read(weights.from(area, 0), task.bias, 1, task.channels)
+                   : zero_bytes(weights[area], 4 * task.channels);
+  }
+  (width == 3 ? convolve_with_width<3> : width == 5 ? convolve_with_width<5> : convolve_with_width<7>)(task, weights);
+  return scratch.used;
+}
+
+}  // namespace dvm
