@@ -8,61 +8,19 @@ import argparse
 import copy
 import functools
 import json
-import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import convnets
 import pretrained
 import torch
+from runtimes import RUNTIMES, export
 from timing import EAGER, STOCK, compiled, seconds, settle, speedup
 
 OURS = ("dvm", "dvm:frozen", "inductor_npu", "inductor_npu:frozen")
 PEERS = (EAGER, STOCK, "onnxruntime", "openvino")
-
-
-def onnxruntime(path, _):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime as ort
-
-    ort.disable_telemetry_events()
-    settings = ort.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    settings.add_session_config_entry("session.force_spinning_stop", "1")  # spin within a call only
-    session = ort.InferenceSession(path, settings, ["CPUExecutionProvider"])
-    name = session.get_inputs()[0].name
-    return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
-
-
-def openvino(path, dtype):
-    sys.modules["openvino_telemetry"] = None
-    import openvino as ov
-
-    settings = {
-        "INFERENCE_PRECISION_HINT": {torch.float32: "f32", torch.bfloat16: "bf16"}[dtype],
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "PERFORMANCE_HINT": "LATENCY",
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = ov.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda x: torch.from_numpy(request.infer([x.numpy()], share_outputs=True)[0])
-
-
-RUNTIMES = {"onnxruntime": onnxruntime, "openvino": openvino}
-
-
-def export(model, inputs, folder):
-    varying = {
-        axis: torch.export.Dim.DYNAMIC
-        for axis in range(inputs[0].dim())
-        if len({x.size(axis) for x in inputs}) > 1
-    }
-    path = os.path.join(folder, "model.onnx")
-    torch.onnx.export(
-        model, (inputs[0],), path, dynamic_shapes=(varying,) if varying else None, verbose=False
-    )
-    return path
 
 
 def calls(model, inputs, contenders, dtype):
@@ -113,12 +71,13 @@ def main():
     parser.add_argument("--ours", nargs="+", choices=(*OURS, "fuse"), default=OURS)
     parser.add_argument("--peers", nargs="+", choices=(*PEERS, "dvm"), default=PEERS)
     parser.add_argument("--only", nargs="+", metavar="TEXT", default=[""], help="a part of a row's name")
+    parser.add_argument("--convnets", action="store_true", help="take the nets of convnets.py instead")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, help="write the times here too")
     options = parser.parse_args()
     dtype, rows = getattr(torch, options.dtype), {}
     peers = [peer for peer in options.peers if peer != "onnxruntime" or dtype == torch.float32]
-    for name, case in pretrained.CASES.items():
+    for name, case in (convnets if options.convnets else pretrained).CASES.items():
         if any(text in name for text in options.only):
             with torch.no_grad():
                 times = rows[name] = race(case, [*options.ours, *peers], dtype, options.rounds)

@@ -21,7 +21,7 @@ class OneTensor(torch.nn.Module):
 
 
 class Case(NamedTuple):
-    load: Callable[[], OneTensor]
+    load: Callable[[], torch.nn.Module]
     inputs: Callable[[], list[torch.Tensor]]  # one call with each is timed together
 
 
@@ -39,18 +39,22 @@ def _image(name: str) -> Case:
     )
 
 
-def _mobilenet() -> OneTensor:
-    """With random weights. Its batch norms take the statistics of one batch, so that no signal dies out.
+def with_live_signal(net: torch.nn.Module, shape: tuple[int, ...]) -> torch.nn.Module:
+    """For a net with random weights. Its batch norms take the statistics of one batch, so no signal dies out.
 
     They also shift it off the ReLU's kink, or the net would be too chaotic to check in bfloat16.
     """
-    net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=1000))
     for module in net.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
-            torch.nn.init.constant_(module.bias, 1.0)
-    net.train()(torch.randn(2, 3, 224, 224))
-    return OneTensor(net.eval())
+            torch.nn.init.ones_(module.weight), torch.nn.init.ones_(module.bias)
+    net.train()(torch.randn(2, *shape))
+    return net.eval()
+
+
+def _mobilenet() -> torch.nn.Module:
+    net = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=1000))
+    return with_live_signal(OneTensor(net), (3, 224, 224))
 
 
 CASES = {

@@ -14,8 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import peers
 import pretrained
+import runtimes
 import torch
 from timing import compiled, in_turns, seconds, speedup
 from torchao import quantization as ao
@@ -56,7 +56,7 @@ def onnxruntime(path, _):
     program = onnx.load(path)
     del program.graph.value_info[:]  # its quantizer infers them again, and refuses the exporter's
     quantize_dynamic(program, f"{path}.int8", op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
-    return peers.onnxruntime(f"{path}.int8", torch.float32)
+    return runtimes.onnxruntime(f"{path}.int8", torch.float32)
 
 
 def openvino(path, x):
@@ -68,7 +68,7 @@ def openvino(path, x):
     model = nncf.quantize(
         ov.Core().read_model(path), nncf.Dataset([x.numpy()]), model_type=kind, subset_size=1
     )
-    return peers.openvino(model, torch.float32)
+    return runtimes.openvino(model, torch.float32)
 
 
 def race(case, recipe, rounds, folder):
@@ -78,7 +78,7 @@ def race(case, recipe, rounds, folder):
     model, exact = RECIPES[recipe](copy.deepcopy(wide), x), wide(x)
     ready = {"dvm": compiled(model, "dvm:frozen"), "float32": compiled(wide, "dvm:frozen")}
     if recipe.endswith("int8"):
-        path = peers.export(wide, [x], folder)
+        path = runtimes.export(wide, [x], folder)
         ready |= {peer.__name__: peer(path, x) for peer in (onnxruntime, openvino)}
     errors = {
         name: float((fn(x) - exact).norm() / exact.norm()) for name, fn in {**ready, "eager": model}.items()

@@ -20,6 +20,18 @@ FEATURES = torch.cpu.get_capabilities()
 # A script and its arguments.
 RUNS = {
     "peers": ["peers.py"],
+    "convnets": [
+        "peers.py",
+        "--convnets",
+        "--ours",
+        "dvm",
+        "dvm:frozen",
+        "--peers",
+        "eager",
+        "onnxruntime",
+        "openvino",
+    ],
+    "saved": ["saved.py"],
     "short-jobs": ["short_jobs.py"],
     "fuse": ["peers.py", "--ours", "fuse", "--peers", "eager", "dvm"],
     "recording": ["recording.py"],

@@ -51,12 +51,49 @@ def kernel_table(backend, *measured):
     return f"{ratio_table(columns)}\n{line(against_eager)}"
 
 
-def peer_tables(rows):
-    """Ours against the fastest peer of each row, and then `dvm` against each peer."""
+def name_the_fastest(rows, ours):
     for times in rows.values():
         times["fastest"] = times[
-            min(PEERS.keys() & times.keys(), key=lambda peer: speedup(times, "dvm", peer))
+            min(PEERS.keys() & times.keys(), key=lambda peer: speedup(times, ours, peer))
         ]
+
+
+def convnets_table(rows):
+    name_the_fastest(rows, "dvm")
+    columns = {"Against the faster runtime": "dvm", "The same, frozen": "dvm:frozen"}
+    against = [(title, rows, ours, "fastest") for title, ours in columns.items()]
+    return ratio_table([*against, ("Against eager", rows, "dvm", EAGER)])
+
+
+def saved_tables(rows):
+    models, order = rows["models"], ("saved", "openvino", "onnxruntime")
+    name_the_fastest({name: row["times"] for name, row in models.items()}, "saved")
+    lines = [
+        [
+            name,
+            f"{speedup(row['times'], 'saved', 'fastest'):.2f}",
+            " / ".join(f"{row['first'][who] * 1e3:.0f}" for who in order),
+            " / ".join(f"{row['memory'][who]:.0f}" for who in order),
+        ]
+        for name, row in models.items()
+    ]
+    tokens = [
+        [
+            dtype,
+            f"{statistics.median(times['saved']) * 1e3:.1f}",
+            f"{speedup(times, 'saved', 'llama.cpp'):.2f}",
+        ]
+        for dtype, times in rows["tokens"].items()
+    ]
+    first = table(
+        ["", "Once warm, against the faster runtime", "To the first answer, ms", "Memory, MB"], lines
+    )
+    return f"{first}\n\n{table(['SmolLM2-135M', 'A token, ms', 'Against llama.cpp'], tokens)}"
+
+
+def peer_tables(rows):
+    """Ours against the fastest peer of each row, and then `dvm` against each peer."""
+    name_the_fastest(rows, "dvm")
     fastest = [
         (f"`{backend}`{title}", rows, backend + variant, "fastest")
         for variant, title in (("", ""), (":frozen", ", frozen"))
@@ -263,6 +300,8 @@ PLACES = {
     "recording": (recording_table, ["recording"]),
     "ascend-host": (ascend_host_table, ["ascend-host"]),
     "decode": (decode_table, ["decode"]),
+    "convnets": (convnets_table, ["convnets"]),
+    "saved": (saved_tables, ["saved"]),
     "quantized-decode": (quantized_decode_table, ["quantized-decode"]),
     "quantized": (quantized_table, ["quantized"]),
     "restart": (restart_table, ["restart"]),

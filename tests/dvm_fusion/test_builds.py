@@ -28,7 +28,7 @@ from .test_vm import launch, random_kernel, random_scatter, special_values, vect
 
 pytestmark = pytest.mark.builds
 BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
-CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels"
+CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels winograd"
 RUNNER = Path(__file__).with_name("runner.cpp")
 
 
@@ -145,10 +145,13 @@ def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(x86_runner):
     "check",
     [
         test_matmul.test_random_shapes_and_strides,
+        test_matmul.test_random_batches_of_small_matrices,
         test_matmul.test_several_products_scaled_or_packed,
         test_matmul.test_long_k_is_split,
         test_quantized_kernels.test_random_quantized_weights,
         test_convolution.test_random_convolutions,
+        test_convolution.test_random_filter_gradients,
+        test_convolution.test_random_folds,
         test_convolution.test_random_poolings,
         test_attention.test_random_attention,
         test_gradient_steps.test_random_attention_backward,
@@ -181,9 +184,7 @@ def build_anew(folder, flags, **environment):
 
 def run_tests(environment, names, selection):
     folders = [REPOSITORY / "tests" / folder for folder in ("dvm_fusion", "compilers")]
-    files = [
-        next(path for f in folders if (path := f / f"test_{name}.py").exists()) for name in names.split()
-    ]
+    files = [next(path for f in folders for path in f.rglob(f"test_{name}.py")) for name in names.split()]
     tests = ["-x", "-n2", "--capture=sys", *files]
     run_python(
         "-m",
@@ -246,7 +247,8 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
     }
     names = (
-        "vm jit ordered random plan arena matmul convolution attention gradient_steps flex " + CONTRACTIONS
+        "vm jit ordered random plan arena file matmul convolution attention gradient_steps flex "
+        + CONTRACTIONS
     )
     run_tests(
         build_anew(tmp_path, flags, **environment), names, "not (own_samples or slow or memory_is_refused)"

@@ -106,9 +106,9 @@ def test_json_refuses_what_it_cannot_read():
     assert from_json(text, objects) == [module]
     with pytest.raises(MissingObject):
         from_json(text)
-    with pytest.raises(ValueError, match="has format 1, not 6"):
+    with pytest.raises(ValueError, match="has format 1, not 7"):
         from_json("[1,0,[],[]]")
-    for item in ('{"function":["os","getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
+    for item in ('{"function":["os:getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
         with pytest.raises(ValueError, match="holds the unknown item"):
             from_json(f"[7,[],{item}]")
 
@@ -196,7 +196,7 @@ def test_damaged_description_raises_or_runs_within_its_memory(monkeypatch):
     ],
 )
 def test_operand_is_overwritten_only_where_that_is_safe(fn, buffers):
-    x = torch.randn(6, 6)
+    x = torch.randint(-2, 3, (6, 6)) / 2  # so that the matmul is exact
     plan = plan_of(lambda x: fn(x @ x), x)
     assert sum(isinstance(value, Buffer) for value in plan.values) == buffers
     torch.testing.assert_close(LoadedPlan(plan, OPTIONS)(x), fn(x @ x), check_stride=True)

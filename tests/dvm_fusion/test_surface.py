@@ -18,7 +18,9 @@ FUNCTIONS = {
     "is_fx_dynamic": "(gm)",
     "keep_savable_guards": "(guards)",
     "kernel": "(ktype='split', dyn_shape=False)",
+    "load": "(path)",
     "register_dvm_op": "(*ops, rule=None)",
+    "save": "(program, path, options=None)",
 }
 CLASSES = {
     "DataType": "bool float16 bfloat16 float32 int32 int64",

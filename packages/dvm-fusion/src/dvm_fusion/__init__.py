@@ -6,6 +6,7 @@ from ._entry.builder.recorder import DataType, Kernel, bfloat16, bool_, float16,
 from ._entry.eager.fuse import fuse
 from ._entry.explain import Explanation, explain
 from ._entry.guards import keep_savable_guards
+from ._entry.model.files import load, save
 from ._entry.patch.patch import DvmGraphFusionPatch
 from ._lowering.from_fx import is_fx_dynamic
 from ._lowering.registry import DVM_OP_REGISTRY, register_dvm_op
@@ -34,5 +35,7 @@ __all__ = [
     "is_fx_dynamic",
     "keep_savable_guards",
     "kernel",
+    "load",
     "register_dvm_op",
+    "save",
 ]

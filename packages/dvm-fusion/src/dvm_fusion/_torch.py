@@ -325,6 +325,22 @@ def trace_to_aten(
     return trace(module, inputs)
 
 
+def composite_decompositions() -> dict[Any, Callable[..., Any]]:
+    """For `run_decompositions`, which otherwise keeps the operators that are made of others."""
+    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+
+    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+
+
+def guards_of(program: torch.export.ExportedProgram) -> list[str]:
+    """Python expressions on its arguments, which the export has assumed."""
+    return list(program._guards_code)
+
+
+def define_quantized_operators() -> None:
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+
+
 def with_torch_npus_backend(fn: Callable[..., Any]) -> Any:
     """Compiles with torch_npu's own DVM backend. That changes Inductor for the whole process."""
     os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "dvm"

@@ -77,6 +77,10 @@ def optimize(graph: Graph, options: Options, *, is_training: bool, weights: Coll
 
 def plan_graph(graph: Graph, options: Options, *, is_training: bool, weights: Collection[int] = ()) -> Plan:
     graph = optimize(graph, options, is_training=is_training, weights=weights)
+    return plan_optimized(graph, options, is_training=is_training)
+
+
+def plan_optimized(graph: Graph, options: Options, *, is_training: bool) -> Plan:
     plan_body = functools.partial(plan_graph, options=options, is_training=is_training)
     plan = join_neighbours(GraphPlanner(graph, options, plan_body).run(), is_training=is_training)
     plan = share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)

@@ -16,6 +16,9 @@ from .evaluate import leaves, symbols_in
 from .sizes import Shape, Size
 from .tensor import Graph, type_text
 
+# Torch's functions, by their rank and whether they add a bias.
+LIBRARY_MATMULS = {(2, False): "mm", (2, True): "addmm", (3, False): "bmm", (3, True): "baddbmm"}
+
 
 class Layout(NamedTuple):
     dtype: torch.dtype
@@ -272,6 +275,7 @@ class Plan:
             if isinstance(step, Launch):
                 need(len(step.operands) == len(step.kernel.tensors), f"{step.origin.name} lacks operands")
             elif isinstance(step, Contraction):
+                need(step.library in ("", *LIBRARY_MATMULS.values()), f"torch has no matmul {step.library}")
                 for value in results_of(step):
                     use(value, writes=True)
             else:

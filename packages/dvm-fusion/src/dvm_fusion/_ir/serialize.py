@@ -1,18 +1,19 @@
-"""The IRs as JSON, so that they can travel through Inductor's cache."""
+"""The IRs as JSON, so that they can travel through Inductor's cache and in a model file."""
 
 import base64
 import dataclasses
 import importlib
 import json
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from .._torch import OperatorBase, is_strided, outside_tracing, size_functions
 from . import contractions, loop, plan, quantization, sizes, tensor
+from .evaluate import leaves
 
 VERSION = 7
 _LARGEST_CONSTANT = 1 << 16  # elements
@@ -32,16 +33,45 @@ class MissingObject(ValueError):
     """The text refers to an object that is no data, and so stayed in the process that wrote it."""
 
 
-def _function(module: str, name: str) -> Any:
+class Vocabulary(NamedTuple):
+    """The functions and the kinds of expression that a text may name."""
+
+    name_of: Callable[[Any], str | None]
+    function_named: Callable[[str], Any]
+    expressions: Mapping[str, Any]
+
+
+def _any_function(name: str) -> Any:
+    module, _, attribute = name.partition(":")
     if module == "torch.ops":
-        return operator.attrgetter(name)(torch.ops)
+        return operator.attrgetter(attribute)(torch.ops)
     is_known = module.partition(".")[0] in _FUNCTION_HOMES
-    return getattr(importlib.import_module(module), name, None) if is_known else None
+    return getattr(importlib.import_module(module), attribute, None) if is_known else None
+
+
+def _any_name(function: Any) -> str | None:
+    if isinstance(function, OperatorBase):
+        return f"torch.ops:{function.namespace}.{function.__name__}"  # type: ignore[attr-defined]
+    name = f"{getattr(function, '__module__', None)}:{getattr(function, '__name__', '')}"
+    return name if _any_function(name) is function else None
+
+
+# For caches that only their own user writes.
+_TRUSTED = Vocabulary(
+    _any_name,
+    _any_function,
+    {
+        name: kind
+        for home in (sympy, size_functions)
+        for name, kind in vars(home).items()
+        if isinstance(kind, type)
+    },
+)
 
 
 class _Encoder:
-    def __init__(self, objects: list[Any]) -> None:
-        self.objects = objects
+    def __init__(self, objects: list[Any], vocabulary: Vocabulary) -> None:
+        self.objects, self.vocabulary = objects, vocabulary
         self.table: list[Any] = []  # what several places may share: nodes, kernels and plans
         self.positions: dict[Any, int] = {}
 
@@ -76,17 +106,18 @@ class _Encoder:
             return "symbol", value.name, *(fact for fact in facts if value.assumptions0.get(fact))
         if isinstance(value, sympy.Rational | sympy.Float):
             return ("Float", float(value)) if value.is_Float else ("Rational", value.p, value.q)
-        if isinstance(value, sympy.Basic) and value.args:
+        if (
+            isinstance(value, sympy.Basic)
+            and value.args
+            and type(value).__name__ in self.vocabulary.expressions
+        ):
             return type(value).__name__, *value.args
         if isinstance(value, _TORCH_CONSTANTS):
             return "torch", str(value).removeprefix("torch.")
         if isinstance(value, torch.device):
             return "device", str(value)
-        if isinstance(value, OperatorBase):
-            return "function", "torch.ops", f"{value.namespace}.{value.__name__}"  # type: ignore[attr-defined]
-        home = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
-        if callable(value) and _function(*home) is value:
-            return "function", *home
+        if callable(value) and (name := self.vocabulary.name_of(value)):
+            return "function", name
         is_plain = (
             type(value) is torch.Tensor and is_strided(value) and value.is_cpu and not value.is_quantized
         )
@@ -99,8 +130,8 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, objects: Sequence[Any]) -> None:
-        self.objects = objects
+    def __init__(self, objects: Sequence[Any], vocabulary: Vocabulary) -> None:
+        self.objects, self.vocabulary = objects, vocabulary
         self.table: list[Any] = []
 
     def decode(self, data: Any) -> Any:
@@ -121,9 +152,13 @@ class _Decoder:
                 return sympy.Symbol(name, **dict.fromkeys(facts, True))
             case "torch", name if isinstance(constant := getattr(torch, name, None), _TORCH_CONSTANTS):
                 return constant
+            case "Float", float(number):
+                return sympy.Float(number)
+            case "Rational", int(numerator), int(denominator):
+                return sympy.Rational(numerator, denominator)
             case "device", name:
                 return torch.device(name)
-            case "function", module, name if function := _function(module, name):
+            case "function", name if function := self.vocabulary.function_named(name):
                 return function
             case "constant", dtype, shape, text:
                 with outside_tracing():
@@ -133,25 +168,25 @@ class _Decoder:
                 if position >= len(self.objects):
                     raise MissingObject("a stored plan refers to an object that was not stored with it")
                 return self.objects[position]
-        maker = getattr(size_functions, kind, None) or getattr(sympy, kind, None)
+        maker = self.vocabulary.expressions.get(kind)
         # sympy evaluates strings as code.
-        if not isinstance(maker, type) or any(isinstance(item, str) for item in items):
+        if not maker or any(isinstance(item, str) for item in leaves(items)):
             raise ValueError(f"a stored plan holds the unknown item {kind}")
         return maker(*items)
 
 
-def to_json(value: Any, objects: list[Any] | None = None) -> str:
+def to_json(value: Any, objects: list[Any] | None = None, vocabulary: Vocabulary = _TRUSTED) -> str:
     """Whatever is no data, such as a module or a large tensor, is added to `objects`."""
-    encoder = _Encoder([] if objects is None else objects)
+    encoder = _Encoder([] if objects is None else objects, vocabulary)
     root = encoder.encode(value)
     return json.dumps([VERSION, encoder.table, root], separators=(",", ":"))
 
 
-def from_json(text: str, objects: Sequence[Any] = ()) -> Any:
+def from_json(text: str, objects: Sequence[Any] = (), vocabulary: Vocabulary = _TRUSTED) -> Any:
     version, *contents = json.loads(text)
     if version != VERSION:
         raise ValueError(f"a stored plan has format {version}, not {VERSION}: clear Inductor's cache")
-    decoder, (table, root) = _Decoder(objects), contents
+    decoder, (table, root) = _Decoder(objects, vocabulary), contents
     for entry in table:
         decoder.table.append(decoder.decode(entry))
     return decoder.decode(root)

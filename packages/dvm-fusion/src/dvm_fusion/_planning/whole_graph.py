@@ -27,6 +27,7 @@ from .._ir.graph import (
 )
 from .._ir.names import kernel_name
 from .._ir.plan import (
+    LIBRARY_MATMULS,
     Binding,
     Buffer,
     Contraction,
@@ -61,12 +62,6 @@ _BORROWING = frozenset(
     scatter_add sort topk upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest2d
     upsample_trilinear3d""".split()
 )
-_LIBRARY_MATMULS = {
-    (2, False): "mm",
-    (2, True): "addmm",
-    (3, False): "bmm",
-    (3, True): "baddbmm",
-}  # by rank and bias
 
 
 def _borrows(node: Node) -> bool:
@@ -215,7 +210,7 @@ class GraphPlanner:
         )
         results += [None] * (result_count(operation) - len(results))
         is_theirs = is_left_to_library(node, self.options)
-        library = _LIBRARY_MATMULS[node.type.rank, node.args[2] is not None] if is_theirs else ""
+        library = LIBRARY_MATMULS[node.type.rank, node.args[2] is not None] if is_theirs else ""
         name = f"aten::{node.label}" if is_theirs else f"dvm::{name_of(operation)}"
         moved = bytes_of(self.graph, (node, *node.operands))
         step = Contraction(

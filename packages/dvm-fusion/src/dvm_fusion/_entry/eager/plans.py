@@ -1,12 +1,10 @@
 """Running a trace: on a plan that fits it, on a new one, or call by call while planning would not pay."""
 
-import contextlib
-import gc
 import operator
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +16,7 @@ from ..._options import Options
 from ..._passes.outlining import outline_repeats
 from ..._passes.quantized.weights import inputs_worth_repacking
 from ..._targets.host.watching import can_be_watched
+from ..collector import collector_paused
 from ..pipeline import plan_graph
 from .calls import Call, Effect
 from .symbolic import Pattern, taking
@@ -81,18 +80,6 @@ def replay(trace: Trace, outputs: Sequence[int]) -> list[torch.Tensor]:
                 del values[used]
         first += len(slots)
     return [values[slot] for slot in outputs]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes enough objects to set off a full collection, which takes longer than the planning."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _weights(graph: Graph, inputs: Sequence[Any]) -> list[int]:
@@ -161,7 +148,7 @@ class Plans:
                 if not self._can_afford(len(calls)):
                     return None
                 examples[:] = *examples[1 - _MOST_EXAMPLES :], calls
-                with _collector_paused():
+                with collector_paused():
                     variant = self._make_variant(trace, outputs, Pattern(examples))
                 variants[:] = *variants[1 - _MOST_VARIANTS :], variant
                 symbols = tuple(variant.pattern.examples.values())

@@ -1,0 +1,1 @@
+"""Saving an exported program as one file, and loading that without Dynamo."""

@@ -1,0 +1,111 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from ..._ir import serialize
+from ..._loader import LoadedPlan
+from ..._options import Options
+from ..._version import __version__
+from ..collector import collector_paused
+from . import container, graph_format
+from .exported import from_exported
+from .loaded import Model
+from .planning import Planned, cache_key, plan_program
+from .program import Program
+from .vocabulary import EXPRESSIONS, function_named, name_of
+
+# The other options belong to a machine, and are read from the environment of the process that loads the file.
+_SAVED_OPTIONS = "arena_mb", "cpu_matmul", "fallback_random", "freezing", "layout_optimization"
+_VOCABULARY = serialize.Vocabulary(name_of, function_named, EXPRESSIONS)
+# What a file's fields can raise where they do not fit together.
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    safetensors.SafetensorError,
+)
+
+
+def _cache(planned: Planned, key: str | None) -> dict[str, Any] | None:
+    objects: list[Any] = []
+    text = serialize.to_json(planned.plan, objects, _VOCABULARY)
+    return {"key": key, "plan": text, "weights": list(planned.weights)} if key and not objects else None
+
+
+def save(
+    program: torch.export.ExportedProgram,
+    path: str | os.PathLike[str],
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a program that `torch.export.export` has made, with its weights, as one file for `load`.
+
+    The options are those of the backend, except that `freezing` is on unless it is switched off.
+    """
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise TypeError(
+            f"save takes the result of torch.export.export(model, args), not a {type(program).__name__}"
+        )
+    given = {"freezing": True} | {name: value for name, value in (options or {}).items() if value is not None}
+    settings, target = Options.read(given), Path(path).expanduser().resolve()
+    if not target.parent.is_dir() or target.is_dir():
+        raise OSError(
+            f"cannot save as {path}: "
+            + ("it is a folder" if target.is_dir() else "its folder does not exist")
+        )
+    try:
+        whole = from_exported(program)
+        graph, signature = (
+            graph_format.write_graph(whole.graph),
+            graph_format.write_signature(whole.signature),
+        )
+    except graph_format.Unsavable as error:
+        raise ValueError(f"this program cannot be saved: {error}") from None
+    # The plan is made from what the file holds, as it would be on another processor.
+    planned = plan_program(whole._replace(graph=graph_format.read_graph(graph)), settings)
+    cache = _cache(planned, cache_key(settings))
+    fields = {
+        "writer": f"dvm-fusion {__version__}, torch {torch.__version__}",
+        "options": {name: given[name] for name in _SAVED_OPTIONS if name in given},
+        "graph": graph,
+        "signature": signature,
+        "state": list(whole.state),
+        "weights": list(whole.weights),
+        "cache": cache,
+    }
+    container.write(target, fields, whole.state | whole.weights | (planned.weights if cache else {}))
+
+
+def _read(file: container.Reader) -> Model:
+    saved = file.field("options")
+    options = Options.read({name: saved[name] for name in _SAVED_OPTIONS if name in saved})
+    signature, cache = graph_format.read_signature(file.field("signature")), file.field("cache")
+    state = {name: file.tensor(name) for name in file.field("state")}
+    if cache and cache["key"] == cache_key(options):
+        plan = serialize.from_json(cache["plan"], vocabulary=_VOCABULARY)
+        planned = Planned(plan, {name: file.tensor(name) for name in cache["weights"]})
+    else:
+        weights = {name: file.tensor(name) for name in file.field("weights")}
+        planned = plan_program(
+            Program(graph_format.read_graph(file.field("graph")), signature, state, weights), options
+        )
+    return Model(LoadedPlan(planned.plan, options), signature, state, list(planned.weights.values()))
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Opens a file that `save` has written. It runs no code from the file, and needs none of the model's."""
+    Options.read()  # a mistake in the environment is not the file's
+    try:
+        with torch.inference_mode(False), torch.no_grad(), collector_paused():
+            return _read(container.Reader(Path(path).expanduser()))
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+    except _MALFORMED as error:
+        raise ValueError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
