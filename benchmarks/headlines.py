@@ -43,6 +43,10 @@ def figures_of(backend):
         return f"{figure(place, MEAN, name):.2f}x, frozen {figure(place, MEAN, f'{name}, frozen'):.2f}x"
 
     stock = "; ".join(f"{figure('peers', MEAN, rival):.2f}x" for rival in ("Inductor", "eager"))
+    plain, frozen = (
+        figure("convnets", MEAN, each) for each in ("Against the faster runtime", "The same, frozen")
+    )
+    convnets = f"{plain:.2f}x, frozen {frozen:.2f}x"
     token = f"{figure('decode', f'float32, {name}', 'llama.cpp'):.1f}x"
     quantized = ", ".join(
         f"{figure('quantized-decode', f'SmolLM2-135M, {dtype}', 'Against llama.cpp'):.1f}x"
@@ -56,10 +60,11 @@ def figures_of(backend):
     return [
         ("Whole models, ten cases", "the faster of OpenVINO and ONNX Runtime", "peers", models("peers")),
         ("", "stock Inductor; eager", "peers", stock * (backend == "dvm")),
-        ("The same in bfloat16", "OpenVINO", "peers-bfloat16", models("peers-bfloat16")),
+        ("Six more convolutional nets", "the faster of those", "convnets", convnets * (backend == "dvm")),
+        ("The ten cases in bfloat16", "OpenVINO", "peers-bfloat16", models("peers-bfloat16")),
         ("A token of SmolLM2-135M", "llama.cpp", "decode", token),
         ("The same in int8, int4", "llama.cpp", "quantized-decode", quantized * (backend == "dvm")),
-        ("Its first token from a saved file", "tracing", "restart", f"{traced / saved:.0f}x sooner"),
+        ("Its first token after `aot_compile`", "tracing", "restart", f"{traced / saved:.0f}x sooner"),
         (
             "A step of fine-tuning DistilBERT",
             "stock Inductor",

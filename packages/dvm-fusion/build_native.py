@@ -4,6 +4,7 @@ import os
 import platform
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -36,7 +37,10 @@ def _shell(words: Sequence[str]) -> str:
 def link(
     target: Path, folder: Path, compiler: Sequence[str], machine: str, program: Path | None = None
 ) -> Path:
-    """Build the extension in `folder`, or, given a `program`'s source, that program as the runtime's host."""
+    """Build the extension in `folder`, or, given a `program`'s source, that program as the runtime's host.
+
+    The extension gets a static library beside it, with all but the host, for `inductor-npu build`.
+    """
     try:
         is_clang = b"clang" in subprocess.check_output([*compiler, "--version"])
     except FileNotFoundError:
@@ -55,8 +59,10 @@ def link(
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "build.ninja", "w", encoding="utf-8") as file:
         writer, common = ninja.Writer(file), _shell([*compiler, *_flags["FLAGS"], f"-I{SOURCES}"])
+        # With paths relative to ROOT, ccache also serves the builds in other folders, as pip makes them.
+        cache = _shell(["env", f"CCACHE_BASEDIR={ROOT}", "ccache"]) if shutil.which("ccache") else ""
         writer.rule(
-            "compile", f"{common} $flags -MMD -MF $out.d -c $in -o $out", "$out", "$out.d", deps="gcc"
+            "compile", f"{cache} {common} $flags -MMD -MF $out.d -c $in -o $out", "$out", "$out.d", deps="gcc"
         )
         writer.rule(
             "link", f"{common} -pthread $in {'' if program else _shell(['-shared', *loader])} -o $out", "$out"
@@ -64,6 +70,10 @@ def link(
         for name, (path, flags) in sorted(units.items()):
             writer.build(f"{name}.o", "compile", str(path), variables={"flags": _shell(flags)})
         writer.build(str(target), "link", [f"{name}.o" for name in sorted(units)])
+        if not program:
+            writer.rule("archive", f"rm -f $out && {os.environ.get('AR', 'ar')} rcs $out $in", "$out")
+            objects = [f"{name}.o" for name in sorted(units) if not name.startswith("host_")]
+            writer.build(str(target.with_name(_flags["CORE"].name)), "archive", objects)
     subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", folder], check=True)
     return target
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from tests.harness.compilers import significant_strides, speed_up, watch
 from tests.harness.model_checks import assert_each_close
@@ -76,22 +77,25 @@ def check_random_net(backend, seed):
         memory_format=order
     )
     model, trains = RandomNet(rng, x), rng.random() < 0.7
-    model.train(trains).requires_grad_(trains)
+    model.train(trains)
     print(seed, model, trains)
 
-    def run(model, x, wrap=lambda model: model):
+    def run(x, wrap=lambda model: model, learns=trains):
         torch.manual_seed(0)
-        model, x = copy.deepcopy(model).to(x.dtype), x.detach().requires_grad_(trains)
-        results = wrap(model)(x)
-        weights = [torch.arange(y.numel()).view(y.shape).cos().to(y.dtype) for y in results]
-        gradients = torch.autograd.grad(results, [x, *model.parameters()], weights) if trains else ()
+        own, x = copy.deepcopy(model).to(x.dtype).requires_grad_(learns), x.detach().requires_grad_(trains)
+        results, leaves = wrap(own)(x), [x, *(own.parameters() if learns else ())]
+        weights = [torch.empty_like(y).copy_(torch.arange(y.numel()).view(y.shape).cos()) for y in results]
+        gradients = torch.autograd.grad(results, leaves, weights) if trains else ()
         return [*results, *gradients[:1]], torch.cat([each.flatten() for each in (x, *gradients[1:])])
 
     torch.compiler.reset()
     options = {"freezing": rng.random() < 0.5}
-    activity = watch(run, model, x, lambda model: speed_up(model, backend, options=options))
-    assert_each_close(activity.result, want := run(model, x))
-    assert [*map(significant_strides, activity.result[0])] == [*map(significant_strides, want[0])]
+    activity = watch(run, x, lambda model: speed_up(model, backend, options=options))
+    # oneDNN's gradient of some strided 1 x 1 filters is wrong, or never ends, so eager gives only the
+    # strides.
+    exact, eager = tree_map(torch.Tensor.float, run(x.double())), run(x, learns=False)[0]
+    assert_each_close(activity.result, exact)
+    assert [*map(significant_strides, activity.result[0])] == [*map(significant_strides, eager)]
     assert activity.contractions
 
 

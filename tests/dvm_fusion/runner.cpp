@@ -1,10 +1,12 @@
-// The runtime with a host that has neither Python nor torch. test_builds.py writes its input, as int64 words.
+// The runtime with a host that has neither Python nor torch. standalone.py writes its input.
 // First come the processor's features. Then each job is a plan's description, and the dtype, shape, strides and memory
 // of each input. The answer to a job is the memory of the inputs afterwards.
 #include "runtime/runner.h"
 
 #include <cstdio>
-#include <cstdlib>
+#include <iostream>
+
+#include "runtime/stored.h"
 
 using namespace dvm;
 using Words = std::vector<int64_t>;
@@ -57,47 +59,17 @@ Unlocked::~Unlocked() noexcept(false) {}
 
 }  // namespace dvm::host
 
-template <class T = int64_t>
-static T word() {
-  T value;
-  if (std::fread(&value, sizeof value, 1, stdin) != 1) std::exit(0);
-  return value;
-}
-
-template <class Read>
-static auto list(Read read) {
-  std::vector<decltype(read())> items(word());
-  for (auto& each : items) each = read();
-  return items;
-}
-
-static std::string text() {
-  const std::vector<char> bytes = list(word<char>);
-  return {bytes.begin(), bytes.end()};
-}
-
-static Description description() {
-  const std::string kind = text();
-  if (kind == "int") return {word()};
-  if (kind == "float") return {word<double>()};
-  if (kind == "str") return {text()};
-  if (kind == "tuple") return {list(description)};
-  if (kind == "dict") return {list([] { return std::pair<std::string, Description>{text(), description()}; })};
-  if (kind == "result") return {std::any(Callback([](Context&) { return nullptr; }))};
-  if (kind == "callback") return {std::any(Callback([](Context&) -> host::Object { unsupported("it called back"); }))};
-  if (kind != "kernel") return {};
-  const Words words = list(word<>);
-  const Program program = decode(processor().instruction_sets.front(), words.data(), words.size());
-  return {std::any(std::make_shared<Kernel>(Kernel{program, "kernel"}))};
-}
-
 int main() try {
-  const std::vector<std::string> features = list(text);
+  const std::string input(std::istreambuf_iterator<char>(std::cin), {});
+  StoredReader reader(input, [](std::vector<host::Object>) { return host::Object(); });
+  const std::vector<std::string> features = reader.list([&] { return reader.text(); });
   describe_processor({features.begin(), features.end()}, 0);
-  for (;;) {
-    Runner runner(description());
-    const std::vector<host::Object> tensors =
-        list([] { return host::Object(new host::Opaque{word(), list(word<>), list(word<>), list(word<char>)}); });
+  while (!reader.is_at_end()) {
+    Runner runner(reader.description());
+    const std::vector<host::Object> tensors = reader.list([&] {
+      return host::Object(new host::Opaque{reader.word(), reader.words(), reader.words(),
+                                           reader.list([&] { return reader.word<char>(); })});
+    });
     std::vector<host::Object> inputs;
     for (const host::Object& tensor : tensors) inputs.push_back(host::share(tensor.get()));
     runner.run(std::move(inputs));

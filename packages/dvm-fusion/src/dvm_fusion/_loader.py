@@ -95,8 +95,8 @@ class LoadedPlan:
             plan, reason = cut_for_capture(plan)
             if reason:
                 warn_uncaptured(reason)
-        loader = _Loader(plan, options, launcher_for, watch)
-        self.runner = loader.runner()
+        loader = Loader(plan, options, launcher_for, watch)
+        self.runner = _vm.Runner(loader.description())
         self.launchers, self.device_programs = loader.launchers, loader.device_programs
 
     def __call__(self, *inputs: Any) -> Any:
@@ -115,9 +115,15 @@ def load_tensor_graph(graph: Graph, options: Options, *, allocates: bool = True)
     return LoadedPlan(share_memory(join_neighbours(plan, is_training=False) if allocates else plan), options)
 
 
-class _Loader:
+class Loader:
+    """Describes a plan to the runtime, and loads its kernels."""
+
     def __init__(
-        self, plan: Plan, options: Options, launcher_for: LauncherFor | None, watch: Watch | None
+        self,
+        plan: Plan,
+        options: Options,
+        launcher_for: LauncherFor | None = None,
+        watch: Watch | None = None,
     ) -> None:
         self.plan, self.options, self.watch = plan, options, watch
         self.on_vm = functools.cache(
@@ -266,7 +272,7 @@ class _Loader:
             results = tuple(map(self.result_of, known_after[position]))
             yield position, {"kind": "evaluate", "sources": sources, "results": results}
 
-    def runner(self) -> _vm.Runner:
+    def description(self) -> Record:
         plan = self.plan
         bases = {value.base for value in plan.values if isinstance(value, ir.View)}
         values = tuple(self.value(value, number in bases) for number, value in enumerate(plan.values))
@@ -289,7 +295,7 @@ class _Loader:
             steps += [step for at in positions for step in after[at]]
             if dead := tuple(root for at in positions for root in dying[at]):
                 steps.append({"kind": "free", "values": dead})
-        description = {
+        return {
             "inputs": plan.inputs,
             "numbers": tuple(None if isinstance(number, sympy.Basic) else number for number in self.numbers),
             "values": values,
@@ -298,4 +304,3 @@ class _Loader:
             "arena_order": tuple(event for *_, event in sorted(arena_events)),
             "arena_limit": min(int(self.options.arena_mb * 1e6), 1 << 56),
         }
-        return _vm.Runner(description)

@@ -3,16 +3,21 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ._cache import Cache
+from ._library.build import build
+from ._native.compiler import CannotCompile
 from ._version import __version__
 
 
 def _parser() -> argparse.ArgumentParser:
     exact: dict[str, Any] = {"allow_abbrev": False}  # or a new flag would break an abbreviation
     parser = argparse.ArgumentParser(
-        "inductor-npu", description="Manage inductor-npu's compiled kernels.", **exact
+        "inductor-npu",
+        description="Build a saved model into a C library, or manage the kernel cache.",
+        **exact,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, dest="command")
@@ -21,23 +26,38 @@ def _parser() -> argparse.ArgumentParser:
     )
     actions.add_parser("info", help="show where it is and how much it holds", **exact)
     actions.add_parser("clear", help="remove every kernel that is not being built or loaded", **exact)
+    builder = commands.add_parser(
+        "build", help="build a saved model into a shared library and a C header", **exact
+    )
+    builder.add_argument("model", type=Path, help="a file that dvm_fusion.save has written")
+    builder.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder for the files"
+    )
+    builder.add_argument("--name", help="of the library and its functions (default: the model file's)")
     return parser
 
 
+def _manage_cache(action: str) -> None:
+    cache = Cache()
+    if cache.folder.exists():
+        cache.prepare()
+    before = cache.usage()
+    if action == "clear":
+        cache.shrink_to(-1)
+        print(f"removed {before.entries - cache.usage().entries} kernels from {cache.folder}")
+    else:
+        print(f"folder   {cache.folder}\nkernels  {before.entries}")
+        print(f"size     {before.bytes / 1e6:.1f} of {cache.limit / 1e6:g} MB")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    action = _parser().parse_args(argv).action
+    given = _parser().parse_args(argv)
     try:
-        cache = Cache()
-        if cache.folder.exists():
-            cache.prepare()
-        before = cache.usage()
-        if action == "clear":
-            cache.shrink_to(-1)
-            print(f"removed {before.entries - cache.usage().entries} kernels from {cache.folder}")
+        if given.command == "build":
+            print(*build(given.model.expanduser(), given.output.expanduser(), given.name), sep="\n")
         else:
-            print(f"folder   {cache.folder}\nkernels  {before.entries}")
-            print(f"size     {before.bytes / 1e6:.1f} of {cache.limit / 1e6:g} MB")
-    except (OSError, ValueError) as error:
+            _manage_cache(given.action)
+    except (OSError, ValueError, CannotCompile) as error:
         print(f"inductor-npu: {error}", file=sys.stderr)
         return 1
     return 0

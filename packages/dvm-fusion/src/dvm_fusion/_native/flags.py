@@ -3,6 +3,7 @@
 from pathlib import Path
 
 HEADERS = Path(__file__).parent
+CORE = HEADERS.parent / "libdvm_core.a"  # the runtime and all kernels, without a host
 FLAGS = [
     "-std=c++17",
     "-O3",

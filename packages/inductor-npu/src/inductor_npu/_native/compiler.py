@@ -7,6 +7,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,10 +26,10 @@ class Compiler(NamedTuple):
     command: tuple[str, ...]
     fingerprint: str  # of all besides the source that decides what comes out
 
-    def build(self, source: Path, library: Path) -> None:
-        includes = [f"-I{folder}" for folder in _HEADER_FOLDERS]
+    def build(self, source: Path, library: Path, more: Sequence[str] = ()) -> None:
+        includes = [f"-I{folder}" for folder in (*_HEADER_FOLDERS, Path(__file__).parents[1])]
         done = subprocess.run(
-            [*self.command, *includes, str(source), "-o", str(library)],
+            [*self.command, *includes, str(source), *more, "-o", str(library)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -26,8 +26,16 @@ _FORMS = {
     "FloorToInt": "int64_t(::floor({}))",
     "CeilToInt": "int64_t(::ceil({}))",
     "RoundToInt": "int64_t(::nearbyint({}))",
+    "Not": "(!{})",
 }
-_FOLDS = {"Add": "({} + {})", "Mul": "({} * {})", "Max": "greatest({}, {})", "Min": "least({}, {})"}
+_FOLDS = {
+    "Add": "({} + {})",
+    "Mul": "({} * {})",
+    "And": "({} && {})",
+    "Or": "({} || {})",
+    "Max": "greatest({}, {})",
+    "Min": "least({}, {})",
+}
 
 
 def _integer(value: int) -> str:
@@ -42,6 +50,8 @@ def to_cpp(expr: Any, symbols: Mapping[sympy.Symbol, str]) -> str:
     if isinstance(expr, sympy.Symbol):
         return symbols[expr]
     kind, args = type(expr).__name__, [to_cpp(arg, symbols) for arg in expr.args]
+    if expr.is_Relational:
+        return f"({args[0]} {expr.rel_op} {args[1]})"
     if kind == "Pow":
         kind = "PowByNatural" if expr.is_integer else "FloatPow"
     if kind in _FOLDS:

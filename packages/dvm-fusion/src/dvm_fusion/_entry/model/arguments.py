@@ -11,7 +11,7 @@ import torch
 
 from ..._ir.evaluate import evaluated
 from ..._ir.graph import TensorType
-from .program import Signature, Tree
+from .program import Signature, Tree, named_sizes
 
 _REMEMBERED_CALLS = 1024
 
@@ -75,7 +75,7 @@ class Bound(NamedTuple):
 class Arguments:
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._paths = [path for name, tree, _ in signature.arguments for path in tree.paths(name)]
+        self._paths = signature.paths
         if len(self._paths) != len(signature.leaves):
             raise ValueError("its arguments do not fit their types")
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
@@ -102,7 +102,11 @@ class Arguments:
     def _check(self, *outlines: Any) -> Bound:
         sizes: dict[str, tuple[Any, int]] = {}  # by name, each one's expression and value
         for path, wanted, given in zip(self._paths, self._signature.leaves, outlines, strict=True):
-            sizes |= _sizes_of(path, wanted, given)
+            values = _numbers_of(path, wanted, given)
+            sizes |= {
+                name: (size, n)
+                for (name, size), n in zip(named_sizes(path, wanted).items(), values, strict=True)
+            }
         known = _solve(sizes)
         for condition, text in self._signature.constraints:
             if not evaluated(condition, known):
@@ -142,7 +146,8 @@ def _outline(value: Any) -> Any:
     return _Outline(value.dtype, value.shape, value.stride())
 
 
-def _sizes_of(path: str, wanted: Any, given: Any) -> dict[str, tuple[Any, int]]:
+def _numbers_of(path: str, wanted: Any, given: Any) -> Sequence[int]:
+    """Checks all but the argument's sizes, and returns those."""
     shown = (
         "a tensor"
         if isinstance(given, _Outline)
@@ -153,33 +158,38 @@ def _sizes_of(path: str, wanted: Any, given: Any) -> dict[str, tuple[Any, int]]:
     if isinstance(wanted, sympy.Basic):
         if type(given) is not int:
             raise TypeError(f"{path} must be an int, not {shown}")
-        return {path: (wanted, given)}
+        return [given]
     if not isinstance(wanted, TensorType):
         if type(given) is not type(wanted) or repr(given) != repr(wanted):
             raise ValueError(f"{path} must be {wanted!r}, as it was in the export, not {shown}")
-        return {}
+        return []
     if not isinstance(given, _Outline):
         raise TypeError(f"{path} must be a dense tensor on the CPU, not {shown}")
     if given.dtype != wanted.dtype:
         raise TypeError(f"{path} must have the dtype {wanted.dtype}, not {given.dtype}")
     if len(given.shape) != wanted.rank:
         raise ValueError(f"{path} must have {wanted.rank} dimensions, but has the shape {list(given.shape)}")
-    return {
-        f"{path}.shape[{dim}]": pair for dim, pair in enumerate(zip(wanted.shape, given.shape, strict=True))
-    }
+    return given.shape
+
+
+def definitions(sizes: Mapping[str, Any]) -> Iterator[tuple[sympy.Symbol, str, Any, Any]]:
+    """Yields each symbol, the name of a size that is `offset + step * symbol`, that offset and that step.
+
+    Those two have only the symbols that came before.
+    """
+    known = set[sympy.Symbol]()
+    for name, size in sorted(sizes.items(), key=lambda item: not isinstance(item[1], sympy.Symbol)):
+        if len(new := getattr(size, "free_symbols", known) - known) == 1:
+            known.add(symbol := new.pop())
+            offset = 0 if size == symbol else size.subs(symbol, 0)
+            yield symbol, name, offset, 1 if size == symbol else size.subs(symbol, 1) - offset
 
 
 def _solve(sizes: Mapping[str, tuple[Any, int]]) -> dict[sympy.Symbol, int]:
-    """A size is a symbol, a multiple of one plus a constant, or follows from the symbols of others."""
     known, sources = dict[sympy.Symbol, int](), {}
-    for name, (size, value) in sorted(
-        sizes.items(), key=lambda item: not isinstance(item[1][0], sympy.Symbol)
-    ):
-        symbols: set[sympy.Symbol] = getattr(size, "free_symbols", set())
-        if len(new := symbols - known.keys()) == 1:
-            (symbol,) = new
-            start, following = (evaluated(size, known | {symbol: at}) for at in (0, 1))
-            known[symbol], sources[symbol] = (value - start) // (following - start or 1), name
+    for symbol, name, offset, step in definitions({name: size for name, (size, _) in sizes.items()}):
+        known[symbol] = (sizes[name][1] - evaluated(offset, known)) // evaluated(step, known)
+        sources[symbol] = name
     for name, (size, value) in sizes.items():
         if (wanted := evaluated(size, known)) != value:
             others = sorted({sources[symbol] for symbol in getattr(size, "free_symbols", ())} - {name})

@@ -11,7 +11,7 @@ import sympy
 from ..._ir.graph import TensorType
 from ..._torch import size_functions
 from .graph_format import Unsavable
-from .program import Constraint
+from .program import Constraint, named_sizes
 
 _OPERATORS: dict[Any, Any] = {
     ast.Add: operator.add,
@@ -98,12 +98,7 @@ def from_ranges(
     ranges: Mapping[Any, Any], paths: Sequence[str], leaves: Sequence[Any]
 ) -> Iterator[Constraint]:
     for path, leaf in zip(paths, leaves, strict=True):
-        sizes = (
-            {f"{path}.shape[{d}]": n for d, n in enumerate(leaf.shape)}
-            if isinstance(leaf, TensorType)
-            else {path: leaf}
-        )
-        for name, size in sizes.items():
+        for name, size in named_sizes(path, leaf).items():
             if isinstance(size, sympy.Basic) and (bounds := ranges.get(size)):
                 # Tracing raises the lowest size to 2 by itself. Torch's own check lets such a size be 1 too.
                 lowest = 1 if bounds.lower == 2 else bounds.lower

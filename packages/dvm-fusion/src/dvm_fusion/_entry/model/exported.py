@@ -16,7 +16,7 @@ from ..._torch import composite_decompositions, guards_of
 from ..tracing.operators import operators_as_in_eager
 from . import constraints
 from .graph_format import Unsavable
-from .program import Argument, Program, Signature, Tree
+from .program import Argument, Program, Signature, Tree, paths_of
 
 aten = torch.ops.aten
 _UPDATES = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION
@@ -121,7 +121,7 @@ def from_exported(exported: ExportedProgram) -> Program:
     whole = _with_values(whole, others)
 
     arguments = _arguments(exported)
-    paths = [path for name, tree, _ in arguments for path in tree.paths(name)]
+    paths = paths_of(arguments)
     conditions = (
         *constraints.from_ranges(exported.range_constraints, paths, leaves),
         *constraints.from_guards(_guards(exported, program), paths, leaves),

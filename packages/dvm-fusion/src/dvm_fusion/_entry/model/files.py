@@ -1,7 +1,8 @@
 """`save` and `load`."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,29 +84,56 @@ def save(
     container.write(target, fields, whole.state | whole.weights | (planned.weights if cache else {}))
 
 
-def _read(file: container.Reader) -> Model:
+def _options(file: container.Reader) -> Options:
     saved = file.field("options")
-    options = Options.read({name: saved[name] for name in _SAVED_OPTIONS if name in saved})
-    signature, cache = graph_format.read_signature(file.field("signature")), file.field("cache")
-    state = {name: file.tensor(name) for name in file.field("state")}
-    if cache and cache["key"] == cache_key(options):
-        plan = serialize.from_json(cache["plan"], vocabulary=_VOCABULARY)
-        planned = Planned(plan, {name: file.tensor(name) for name in cache["weights"]})
-    else:
-        weights = {name: file.tensor(name) for name in file.field("weights")}
-        planned = plan_program(
-            Program(graph_format.read_graph(file.field("graph")), signature, state, weights), options
-        )
-    return Model(LoadedPlan(planned.plan, options), signature, state, list(planned.weights.values()))
+    return Options.read({name: saved[name] for name in _SAVED_OPTIONS if name in saved})
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Opens a file that `save` has written. It runs no code from the file, and needs none of the model's."""
+def _tensors(file: container.Reader, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    return {name: file.tensor(name) for name in names}
+
+
+def _program(file: container.Reader) -> Program:
+    graph, signature = (
+        graph_format.read_graph(file.field("graph")),
+        graph_format.read_signature(file.field("signature")),
+    )
+    return Program(
+        graph, signature, _tensors(file, file.field("state")), _tensors(file, file.field("weights"))
+    )
+
+
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[container.Reader]:
     Options.read()  # a mistake in the environment is not the file's
     try:
         with torch.inference_mode(False), torch.no_grad(), collector_paused():
-            return _read(container.Reader(Path(path).expanduser()))
+            yield container.Reader(Path(path).expanduser())
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     except _MALFORMED as error:
         raise ValueError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
+
+
+def read_program(path: str | os.PathLike[str]) -> tuple[Program, Options]:
+    with _opened(path) as file:
+        return _program(file), _options(file)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Opens a file that `save` has written. It runs no code from the file, and needs none of the model's."""
+    with _opened(path) as file:
+        options, cache = _options(file), file.field("cache")
+        if cache and cache["key"] == cache_key(options):
+            signature, state = (
+                graph_format.read_signature(file.field("signature")),
+                _tensors(file, file.field("state")),
+            )
+            plan, weights = (
+                serialize.from_json(cache["plan"], vocabulary=_VOCABULARY),
+                _tensors(file, cache["weights"]),
+            )
+        else:
+            _, signature, state, _ = program = _program(file)
+            plan, weights = plan_program(program, options)
+        return Model(LoadedPlan(plan, options), signature, state, list(weights.values()))

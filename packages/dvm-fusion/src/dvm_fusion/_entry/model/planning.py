@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 
 from ..._ir.constants import constants_of
-from ..._ir.graph import INPUT, Graph, Node
+from ..._ir.graph import COPY_INTO, INPUT, OUTPUT, PICK, Graph, Node, TensorType, map_nodes
 from ..._ir.plan import Plan
+from ..._ir.sizes import is_contiguous
 from ..._loader import LoadedPlan
-from ..._lowering.registry import registry_fingerprint
+from ..._lowering.registry import is_view, registry_fingerprint
+from ..._lowering.views import copied
 from ..._options import MICROKERNELS, Options
 from ..._planning.origins import unfused_plan
 from ..pipeline import optimize, plan_optimized
@@ -24,6 +26,26 @@ def cache_key(options: Options) -> str | None:
     """All that a plan depends on besides its program. None if that cannot be told."""
     code, processor = registry_fingerprint(), (MICROKERNELS[options.isa], options.matmul_dtypes)
     return f"{code} {torch.__version__} {options} {processor}" if code and not options.check else None
+
+
+def with_fresh_outputs(program: Program) -> Program:
+    """Each result is then contiguous and has memory of its own, so that no view is left for ATen to make."""
+    graph, seen = program.graph, set[object]()
+
+    def fresh(x: Node) -> Node:
+        maker = x.args[0] if x.op is PICK else x
+        if not isinstance(x.type, TensorType):
+            return x
+        is_own = not (maker.op is INPUT or is_view(maker.op) or x.storage in seen)
+        seen.add(x.storage)
+        return x if is_own and is_contiguous(x.type.shape, x.type.strides) else copied(x)
+
+    # The updates of the state come last, and the copies have to read what was there before.
+    outputs = map_nodes(graph.output.args[0], fresh)
+    first_update = next(node for node in graph.nodes if node.op in (COPY_INTO, OUTPUT))
+    copies = [x for x in outputs if isinstance(x, Node) and x not in graph.position]
+    output = graph.output.with_argument(0, outputs)
+    return program._replace(graph=graph.replace({graph.output: output}, before={first_update: copies}))
 
 
 def plan_program(program: Program, options: Options) -> Planned:

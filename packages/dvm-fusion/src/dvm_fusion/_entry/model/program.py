@@ -1,12 +1,12 @@
 """A model as it is saved: a graph of ATen's calls, its tensors, and how it is called."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 
-from ..._ir.graph import Graph
+from ..._ir.graph import Graph, TensorType
 
 
 class Tree(NamedTuple):
@@ -32,6 +32,17 @@ class Argument(NamedTuple):
     is_keyword_only: bool
 
 
+def paths_of(arguments: Iterable[Argument]) -> list[str]:
+    return [path for name, tree, _ in arguments for path in tree.paths(name)]
+
+
+def named_sizes(path: str, leaf: Any) -> dict[str, Any]:
+    """The numbers of an argument that may vary, by the names that messages give them."""
+    if isinstance(leaf, TensorType):
+        return {f"{path}.shape[{dim}]": size for dim, size in enumerate(leaf.shape)}
+    return {path: leaf} if isinstance(leaf, sympy.Basic) else {}
+
+
 class Constraint(NamedTuple):
     condition: sympy.Basic
     text: str  # in terms of the arguments
@@ -44,6 +55,10 @@ class Signature(NamedTuple):
     symbols: tuple[sympy.Symbol, ...]
     constraints: tuple[Constraint, ...]
     results: Tree
+
+    @property
+    def paths(self) -> list[str]:
+        return paths_of(self.arguments)
 
 
 class Program(NamedTuple):

@@ -1,0 +1,1 @@
+"""Building a saved model into a library for programs without Python."""
