@@ -128,6 +128,23 @@ def test_training_runs_channels_last_and_keeps_eagers_strides(backend, dynamic):
     assert [(grad[1] == 1, image[1] == 1) for grad, image in operands[1:]] == [(True, True), (True, False)]
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.as_strided((30, 7), (9, 2), 3),
+        lambda y: y.view(-1, 6),
+        lambda y: y.view(torch.int32).float(),
+    ],
+)
+def test_the_backward_can_view_a_saved_image_again(backend, view):
+    def fn(x, first, second):
+        y = F.conv2d(x, first)
+        return F.conv2d(y, second).square().mean() * view(y).clamp(-1, 1).square().mean()
+
+    args = randn((2, 3, 8, 8), (8, 3, 3, 3), (4, 8, 3, 3))
+    assert names(backward_of(backend, fn, *(x.requires_grad_() for x in args)))["filter_gradient"] == 2
+
+
 @pytest.mark.parametrize("groups", [1, 4, 16])
 def test_group_norm_and_upsampling_stay_channels_last(backend, groups):
     layers = (

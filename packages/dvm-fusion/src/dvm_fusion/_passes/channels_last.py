@@ -97,7 +97,7 @@ def use_channels_last(graph: Graph) -> Graph:
         """Of a changed node in eager's layout, and of any other in channels-last."""
         return _copy(node, node.type if node in changed else _as_channels_last(node.type))
 
-    is_backward = bool(graph.find(FilterGradient))
+    is_backward, observed = bool(graph.find(FilterGradient)), set[Node]()
     for node in graph.nodes[:-1]:
         follows = not changed.isdisjoint(node.operands)
         # The forward has probably saved its images as channels-last.
@@ -117,10 +117,11 @@ def use_channels_last(graph: Graph) -> Graph:
                 changed.add(node)
                 replacements[node] = made.but(type=_as_channels_last(node.type))
         elif follows and not isinstance(node.operation, Convolution | FilterGradient):
+            observed.update(node.operands)
             replacements[node] = node.with_operands(lambda x: copy(x) if x in changed else x)
-    # What is only saved for the backward stays as it is.
+    # What is only saved for the backward stays as it is, unless that may repeat an op which observes strides.
     outputs, saved = graph.output.args[0], graph.output.kwargs.get("saved", 0)
-    kept = set(outputs[-saved:]).difference(outputs[:-saved]) if saved else set()
+    kept = set(outputs[-saved:]).difference(outputs[:-saved], observed) if saved else set()
     replacements[graph.output] = graph.output.with_operands(
         lambda x: copy(x) if x in changed and x not in kept else x
     )

@@ -1,5 +1,6 @@
 // A convolution is a GEMM of its windows with its filters. The windows are never all in memory. Where the groups are
 // narrower than a vector, as in a depthwise convolution, it is a sliding window with a lane for each channel instead.
+// Most 3 x 3 convolutions go to winograd.cpp.
 #include "gemm/gemm.h"
 #include "ops/quantized.h"
 #include "ops/winograd.h"
