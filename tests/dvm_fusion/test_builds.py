@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from dvm_fusion import _vm
 from dvm_fusion._entry.pipeline import make_plan
 from dvm_fusion._ir.plan import External, Launch, Origin, Plan
 from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE
@@ -236,6 +237,9 @@ def test_avx512_vnni_and_bfloat16_products_on_emulated_instructions(tmp_path, mo
 
 def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path, monkeypatch):
     monkeypatch.setitem(BUILD["_flags"], "FLAGS", [*BUILD["_flags"]["FLAGS"], "-O1"])  # builds much faster
+    if "avx512" not in _vm.INSTRUCTION_SETS:  # that code cannot run here, so it only has to link
+        unchecked = [*BUILD["_flags"]["AVX512"], "-O0", "-w", "-fno-sanitize=all"]
+        monkeypatch.setitem(BUILD["_flags"]["INSTRUCTION_SET_FLAGS"], "avx512", unchecked)
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.
     runtimes = (
