@@ -24,4 +24,10 @@ def test_options():
 
 
 def test_commands():
-    assert commands(_parser()) == {"": "--version", "cache": "", "cache info": "", "cache clear": ""}
+    assert commands(_parser()) == {
+        "": "--version",
+        "cache": "",
+        "cache info": "",
+        "cache clear": "",
+        "build": "MODEL -o/--output= --name=",
+    }
