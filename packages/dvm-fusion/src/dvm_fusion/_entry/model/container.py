@@ -11,6 +11,7 @@ from typing import Any
 import safetensors
 import torch
 
+from ..._ir.reference import memory_of
 from ..._ir.sizes import span
 from ..._torch import address_of
 
@@ -26,12 +27,7 @@ def _checksum(memory: torch.Tensor) -> int:
 
 def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """Its bytes from its first element to its last, with zeros up to the end of a cache line."""
-    data = (
-        tensor.resolve_neg()
-        .resolve_conj()
-        .as_strided([span(tensor.shape, tensor.stride())], [1])
-        .view(torch.uint8)
-    )
+    data = memory_of(tensor.resolve_neg().resolve_conj()).view(torch.uint8)
     is_whole = len(data) % _LINE == data.storage_offset() % 8 == 0
     return data if is_whole else torch.cat([data, data.new_zeros(-len(data) % _LINE)])
 

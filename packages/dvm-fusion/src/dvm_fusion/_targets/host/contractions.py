@@ -10,7 +10,11 @@ from ..._options import Options
 
 def has_larger_tiles(operation: ir.Operation) -> bool:
     """Whether it may run by Winograd's algorithm, whose larger tiles are faster and round more."""
-    return isinstance(operation, ir.Convolution) and operation.window.kernel_size in ((3, 3), (0, 0))
+    return (
+        isinstance(operation, ir.Convolution)
+        and operation.groups == 1
+        and operation.window.kernel_size in ((3, 3), (0, 0))
+    )
 
 
 def may_round() -> int:
