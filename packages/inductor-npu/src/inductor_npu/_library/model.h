@@ -76,18 +76,22 @@ inline void describe_this_processor() {
   std::set<std::string> features;
 #if defined(__x86_64__)
 #define DVM_FEATURE(name, ours) \
-  if (__builtin_cpu_supports(name)) features.insert(ours);
-  DVM_FEATURE("avx2", "avx2")
-  DVM_FEATURE("fma", "fma3")
-  DVM_FEATURE("avx2", "f16c") DVM_FEATURE("avx512f", "avx512_f") DVM_FEATURE("avx512dq", "avx512_dq")
-      DVM_FEATURE("avx512bw", "avx512_bw") DVM_FEATURE("avx512vl", "avx512_vl") DVM_FEATURE("avx512vnni", "avx512_vnni")
-          DVM_FEATURE("avx512bf16", "avx512_bf16")
+  if (__builtin_cpu_supports(name)) features.insert(ours)
+  DVM_FEATURE("avx2", "avx2");
+  DVM_FEATURE("fma", "fma3");
+  DVM_FEATURE("avx2", "f16c");
+  DVM_FEATURE("avx512f", "avx512_f");
+  DVM_FEATURE("avx512dq", "avx512_dq");
+  DVM_FEATURE("avx512bw", "avx512_bw");
+  DVM_FEATURE("avx512vl", "avx512_vl");
+  DVM_FEATURE("avx512vnni", "avx512_vnni");
+  DVM_FEATURE("avx512bf16", "avx512_bf16");
 #if __GNUC__ >= 11 || __clang_major__ >= 19
-              DVM_FEATURE("avxvnni", "avx_vnni")
+  DVM_FEATURE("avxvnni", "avx_vnni");
 #endif
 #endif
 #ifdef _SC_LEVEL2_CACHE_SIZE
-                  describe_processor(std::move(features), sysconf(_SC_LEVEL2_CACHE_SIZE));
+  describe_processor(std::move(features), sysconf(_SC_LEVEL2_CACHE_SIZE));
 #else
   describe_processor(std::move(features), 0);
 #endif
