@@ -1,5 +1,7 @@
 """Tensors that several threads use while a trace waits to run."""
 
+import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,6 +49,51 @@ def test_another_thread_writes_an_operand(other, make, write):
         assert [each.tolist() for each in activity.result] == [[value] * 9, [value + 2] * 9]
         assert activity.kernels
         assert type(x) is make
+
+
+def through_a_new_thread(work):
+    return lambda: ((thread := threading.Thread(target=work)).start(), thread.join())
+
+
+def through_a_pool(work):
+    pool = ThreadPoolExecutor(1)
+    pool.submit(int).result()  # its thread is now waiting
+    return lambda: (pool.submit(work), pool.shutdown())
+
+
+def waiting_on(make, signal, wait):
+    def through(work):
+        made = make()
+        (thread := threading.Thread(target=lambda: (wait(made), work()))).start()
+        return lambda: (signal(made), thread.join())
+
+    return through
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        through_a_new_thread,
+        through_a_pool,
+        waiting_on(queue.Queue, lambda q: q.put(0), lambda q: q.get(timeout=60)),
+        waiting_on(threading.Event, lambda e: e.set(), lambda e: e.wait(60)),
+        waiting_on(lambda: threading.Semaphore(0), lambda s: s.release(), lambda s: s.acquire(timeout=60)),
+    ],
+)
+def test_a_signalled_thread_uses_a_view_from_before_the_call(through):
+    x = torch.ones(9)
+    view, seen, start = x[2:], [], threading.Thread.start
+    hand_over = through(lambda: (seen.append(view.tolist()), view.add_(1)))
+
+    def fn():
+        y = x.mul_(3) * 2
+        hand_over()
+        return y.tolist(), (x * 2).tolist()
+
+    activity = watch(fused(fn))
+    assert (activity.result, seen) == (([6] * 9, [6] * 2 + [8] * 7), [[3] * 7])
+    assert activity.kernels
+    assert threading.Thread.start is start
 
 
 def test_another_thread_reads_an_updated_parameter(other):

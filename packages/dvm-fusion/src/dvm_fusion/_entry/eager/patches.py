@@ -1,7 +1,12 @@
-"""What is changed in torch for as long as any thread records. Each change acts only on those threads."""
+"""What is changed in torch and Python while any thread records. Each change acts only on those threads.
+"""
 
+import contextlib
+import functools
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import Any
@@ -10,10 +15,17 @@ import torch
 from torch.overrides import has_torch_function
 
 from .foreign import takes_tensors
-from .internals import FUNCTION_MODES
+from .internals import FUNCTION_MODES, count_function_modes
 from .watched import RECORDERS, this_thread
 
 _exec_extension = ExtensionFileLoader.exec_module
+# Queues, semaphores, barriers and futures signal through a condition.
+_SIGNALS = (
+    (threading.Thread, "start"),
+    (threading.Condition, "notify"),
+    (threading.Event, "set"),
+    (ThreadPoolExecutor, "submit"),
+)
 
 
 class _EagerStance:
@@ -65,21 +77,38 @@ def _load_extension(loader: Any, module: Any) -> None:
             recorder.stop_deferring(f"the extension {module.__name__} was loaded during the call")
 
 
-def _set_hooks(class_of_overrides: Any, loads_extension: Any) -> None:
-    torch.overrides.__class__ = class_of_overrides
-    ExtensionFileLoader.exec_module = loads_extension  # type: ignore[method-assign]
+def _after_a_flush(signal: Callable[..., Any]) -> Callable[..., Any]:
+    """The thread that is signalled may use our memory through a view or an address that we do not watch."""
+
+    @functools.wraps(signal)
+    def flushing(*args: Any, **kwargs: Any) -> Any:
+        # Our function mode is off the stack while it records a call, which a flush would cut in two.
+        if this_thread.is_watching and count_function_modes():
+            this_thread.modes.recorder.flush(f"{signal.__qualname__} lets another thread go on")
+        return signal(*args, **kwargs)
+
+    return flushing
+
+
+def _replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 class _Patches:
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
         self._stance: Any = _EagerStance()
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                _set_hooks(_Overrides, _load_extension)
+                _replace(self._undo, torch.overrides, "__class__", _Overrides)
+                _replace(self._undo, ExtensionFileLoader, "exec_module", _load_extension)
+                for owner, name in _SIGNALS:
+                    _replace(self._undo, owner, name, _after_a_flush(getattr(owner, name)))
                 if not _set_stance_field(self._stance):
                     sys.meta_path.insert(0, self._stance)
 
@@ -87,7 +116,7 @@ class _Patches:
         with self._lock:
             self._users -= 1
             if not self._users:
-                _set_hooks(ModuleType, _exec_extension)
+                self._undo.close()
                 _set_stance_field("default")
                 if self._stance in sys.meta_path:  # a new list, since another thread may be importing
                     sys.meta_path = [finder for finder in sys.meta_path if finder is not self._stance]
