@@ -275,6 +275,16 @@ def test_written_attention_with_a_boolean_mask(backend, fill, batch):
     check_steps(backend, fn, q, k, v, keep, attention=1)
 
 
+@pytest.mark.parametrize("beta", [1, 0, 0.5])
+@pytest.mark.parametrize("shape", [(3, 40, 50), (3, 1, 50), (50,)])
+def test_written_attention_with_the_bias_in_its_product(backend, shape, beta):
+    def fn(q, k, v, bias):
+        return torch.baddbmm(bias, q, k.mT, alpha=0.3, beta=beta).softmax(-1) @ v
+
+    args = randn((3, 40, 8), (3, 50, 8), (3, 50, 12), shape)
+    check_steps(backend, fn, *args, **({"matmul": 2, "inside": 1} if beta == 0.5 else {"attention": 1}))
+
+
 def test_written_attention_of_any_length(backend):
     def fn(q, k, v):
         return (q @ k.mT).masked_fill(~causal(q), -math.inf).softmax(-1) @ v

@@ -42,13 +42,26 @@ def test_multihead_attention(backend, padding, mask, weights):
         )
 
     def as_module(x):
-        return module(x, x, x, None if padding is None else padding[:2], need_weights, mask, averages)
+        return module(x, x, x, padding, need_weights, mask, averages)
 
-    # Eager's own two paths differ for a sequence that sees nothing, and Dynamo traces the module's slower
-    # one.
-    for fn, batch in ((as_op, 3), (as_module, 2)):
-        activity = assert_like_eager(backend, fn, torch.randn(batch, 40, 128))
+    for fn in (as_op, as_module):
+        activity = assert_like_eager(backend, fn, torch.randn(3, 40, 128))
         assert ("dvm::attention" in activity.contractions) == (not need_weights)
+
+
+@pytest.mark.parametrize(("heads", "bias"), [(3, True), (4, False)])
+@torch.no_grad()
+def test_a_query_that_sees_nothing_gives_zeros_where_eager_takes_its_slower_path(backend, heads, bias):
+    module = nn.MultiheadAttention(96, heads, bias=bias, batch_first=True).eval()
+
+    def fn(x):
+        attn_output = module(x, x, x, PADDING, need_weights=False)[0].contiguous()
+        return attn_output + 1
+
+    x = torch.randn(3, 40, 96)
+    activity = watch(torch.compile(fn, backend=backend, fullgraph=True), x)
+    torch.testing.assert_close(activity.result, fn(x))
+    assert "dvm::attention" in activity.contractions
 
 
 @pytest.mark.parametrize(("padding", "mask"), [*MASKS, (None, torch.randn(40, 40).tril(-1))])

@@ -21,6 +21,7 @@ from .._torch import (
     tree_leaves,
 )
 from .shortcut import Shortcut
+from .tracing.attention import follow_eagers_attention
 from .tracing.gelu import follow_eagers_gelu
 from .tracing.gradients import gradients_as_in_eager
 from .tracing.operators import operators_as_in_eager
@@ -70,6 +71,7 @@ class Handover:
             stack.enter_context(scalars_as_in_eager(self._module, is_saving=self.saves))
             stack.enter_context(operators_as_in_eager())
             stack.enter_context(gradients_as_in_eager(self._module))
+            follow_eagers_attention(self._module)
             correct_strides(self._module)
             if self.saves:
                 from .saving import bundling

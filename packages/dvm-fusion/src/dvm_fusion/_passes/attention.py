@@ -68,6 +68,9 @@ def _scores(graph: Graph, node: Any, dtype: torch.dtype, steps_left: int = _LONG
         return None
     if node.function in _PRODUCTS:
         return _Scores(kind.shape, node) if kind.dtype == dtype else None
+    if node.function is aten.baddbmm.default and isinstance(node.operation, ir.Matmul):
+        fits = kind.dtype == dtype and node.operation.beta == 1 and math.isfinite(node.operation.alpha)
+        return _Scores(kind.shape, node, node.operation.alpha, node.args[2]) if fits else None
 
     def of(operand: Any) -> _Scores | None:
         """Masks are applied in one shape, and broadcast to it."""
