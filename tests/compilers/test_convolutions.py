@@ -1,5 +1,6 @@
 """Transposed and 3-D convolutions, the gradients of dense ones, and whole nets in channels-last order."""
 
+import itertools
 import math
 from collections import Counter
 
@@ -72,7 +73,8 @@ LAYERS = {
     "1 x 1, strided": (lambda: nn.Conv2d(16, 24, 1, 2), (2, 16, 12, 11), 1),
     "groups": (lambda: nn.Conv2d(16, 24, 3, dilation=2, groups=4), (2, 16, 12, 11), 0),
     "1-D": (lambda: nn.Conv1d(16, 24, 7, 3, 3), (2, 16, 50), 1),
-    "3-D": (lambda: nn.Conv3d(4, 6, 3, padding=1), (2, 4, 5, 6, 7), 0),
+    "3-D": (lambda: nn.Conv3d(4, 6, 3, padding=1), (2, 4, 5, 6, 7), 1),
+    "3-D, strided": (lambda: nn.Conv3d(4, 6, 3, 2, (2, 1, 0), (2, 1, 1)), (2, 4, 8, 6, 7), 2),
     "transposed": (lambda: nn.ConvTranspose2d(16, 24, 4, 2, 1), (2, 16, 5, 6), 0),
 }
 
@@ -85,6 +87,43 @@ def test_gradients(backend, name, dynamic):
     activity = backward_of(backend, layer, x, dynamic=dynamic, parameters=[*layer.parameters()])
     assert names(activity) == Counter(convolution=1, filter_gradient=1, fold=folds)
     assert not activity.aten
+
+
+PADDED = {
+    "3 x 3": (lambda: nn.Conv2d(16, 16, 3, padding=1), (2, 16, 12, 11)),
+    "no padding": (lambda: nn.Conv2d(4, 6, (2, 5)), (2, 4, 12, 11)),
+    "groups": (lambda: nn.Conv1d(8, 12, 3, dilation=2, groups=4), (2, 8, 30)),
+    "depthwise": (lambda: nn.Conv2d(8, 8, 5, padding=2, groups=8), (2, 8, 12, 11)),
+    "depthwise, strided": (lambda: nn.Conv1d(8, 8, 5, 2, groups=8), (2, 8, 30)),
+    "3-D": (lambda: nn.Conv3d(4, 6, 3, padding=1), (2, 4, 5, 6, 7)),
+    "strided": (lambda: nn.Conv2d(4, 6, 3, 2), (2, 4, 12, 12)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 4, 2, 1), (2, 4, 5, 6)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", PADDED)
+def test_an_infinity_reaches_the_same_results_and_gradients_as_in_float64(backend, name, dtype):
+    """Whether eager multiplies the padding's zeros in float32 depends on the sizes and on the processor."""
+    make, shape = PADDED[name]
+    layer = make()
+
+    def forward(x, weight):
+        return torch.func.functional_call(layer, {"weight": weight, "bias": None}, x * 2)
+
+    def step(fn, x, weight, grad):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        return (result := fn(x, weight)), *torch.autograd.grad(result, (x, weight), grad)
+
+    compiled = torch.compile(forward, backend=backend, fullgraph=True)
+    shapes = shape, layer.weight.shape, layer(torch.zeros(shape)).shape
+    for spoiled, corner in itertools.product(range(3), (0, -1)):
+        args = [torch.randint(1, 3, each).to(dtype) for each in shapes]
+        args[spoiled].view(-1)[corner] = math.inf
+        activity = watch(step, compiled, *args)
+        assert activity.contractions
+        for got, want in zip(activity.result, step(forward, *(x.double() for x in args)), strict=True):
+            torch.testing.assert_close(got, want.to(dtype), equal_nan=True)
 
 
 class Residual(nn.Module):

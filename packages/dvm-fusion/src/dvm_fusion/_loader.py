@@ -24,7 +24,7 @@ from ._targets.ascend.capturing import CAPTURED, cut_for_capture
 from ._targets.ascend.program import AscendProgram
 from ._targets.ascend.replay import Replaying, warn_uncaptured
 from ._targets.host.constants import Constants
-from ._targets.host.contractions import has_larger_tiles, may_round
+from ._targets.host.contractions import filters_to_check, has_larger_tiles, may_round, run_in_library
 from ._targets.host.cores import cpu_quota
 from ._targets.host.launcher import Launcher
 from ._torch import without_python_frame
@@ -194,10 +194,18 @@ class Loader:
         }
 
     def contraction(self, step: ir.Contraction) -> Record:
-        library, (score_mod, mask_mod) = None, step.mods
+        library, fallback, (score_mod, mask_mod) = None, None, step.mods
+        operands, results = (
+            tuple(None if x is None else Ref(x) for x in each) for each in (step.arguments, step.results)
+        )
         if step.library:
-            a, b, bias, out = (None if x is None else Ref(x) for x in (*step.arguments, *step.results))
-            library = self.callback(getattr(torch, step.library), (bias, a, b)[not bias :], {"out": out})
+            a, b, bias = operands
+            library = self.callback(
+                getattr(torch, step.library), (bias, a, b)[not bias :], {"out": results[0]}
+            )
+        elif (checked := filters_to_check(step.operation)) is not None:
+            function = functools.partial(run_in_library, step.operation)
+            fallback = {"unless_finite": checked, "call": self.callback(function, (results, *operands))}
         return {
             "kind": "contract",
             "name": step.origin.name,
@@ -209,6 +217,7 @@ class Loader:
             "instruction_set": self.options.isa,
             "microkernel": self.options.microkernel(_multiplied_dtype(step)).name,
             "library": library,
+            "fallback": fallback,
             "may_round": self.callback(may_round, ()) if has_larger_tiles(step.operation) else None,
             "prologue": step.prologue and self.launch(step.prologue, step.arguments[:2]),
             "epilogue": step.epilogue and self.launch(step.epilogue, step.results),

@@ -51,8 +51,8 @@ def stored(
             case tuple():
                 return b"t" + listed(map(encoded, item))
             case dict():
-                # Without torch, nobody can ask for less precision.
-                own = {"instruction_set": instruction_set, "may_round": None}
+                # Without torch, nobody can ask for less precision, and there is no library to fall back on.
+                own = {"instruction_set": instruction_set, "may_round": None, "fallback": None}
                 return b"d" + listed(counted(key.encode()) + encoded(own.get(key, item[key])) for key in item)
             case [function, _, _]:
                 return b"c" if function else b"r" + words(refs_in(plan.outputs))

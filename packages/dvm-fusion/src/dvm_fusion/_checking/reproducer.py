@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._ir.contractions import attention, filter_gradient, fold, grouped_matmul, unpack
+from .._ir.contractions import attention, filter_gradient, fold, grouped_matmul, input_gradient, unpack
 from .._ir.philox import philox
 from .._ir.plan import Call, Plan, Ref
 from .._ir.quantization import integer_convolution, integer_matmul, quantized_matmul
@@ -56,6 +56,7 @@ _OWN_FUNCTIONS = (
     attention,
     filter_gradient,
     fold,
+    input_gradient,
     grouped_matmul,
     integer_convolution,
     integer_matmul,

@@ -124,6 +124,16 @@ class Window(NamedTuple):
             yield seen[..., : outputs[0], : outputs[1]]
 
 
+def input_gradient(
+    grad: torch.Tensor, flipped: torch.Tensor, margins: Sequence[int], dilation: Sequence[int], groups: int
+) -> torch.Tensor:
+    """Stands in a graph for a gradient's `Convolution`. It needs torch alone, so a test can hold it."""
+    axes = range(2, flipped.dim())
+    filters = flipped.flip([*axes]).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    padding = [dilation[d - 2] * (flipped.size(d) - 1) - margins[d - 2] for d in axes]
+    return torch.convolution(grad, filters, None, [1], padding, dilation, True, [0], groups)
+
+
 class Convolution(NamedTuple):
     """Takes the images, the filters and a bias. The kernel size may be 0 unless the filters are packed.
 
@@ -136,6 +146,9 @@ class Convolution(NamedTuple):
     packing: Packing | None = None  # of the filters
     zero_point: int = 0  # of integer images
     scale: float = 1  # of those, if they are dequantized
+    # The gradient of another convolution's input. Its padding stands for terms that the sum does not have,
+    # and so the step computes it only if the filters are finite: zero times an infinity is NaN.
+    is_gradient: bool = False
 
     def reference(self, shapes: Sequence[torch.Size], *operands: Any) -> list[torch.Tensor]:
         (shape,), (x, filters, bias) = shapes, operands

@@ -100,7 +100,7 @@ def window_of(rank: int, *fields: Sequence[Any]) -> ir.Window | None:
     return ir.Window(*((neutral if rank == 1 else field[0], field[-1]) for field, neutral in pairs))
 
 
-def _has_rows_end_to_end(image: TensorType) -> bool:
+def has_rows_end_to_end(image: TensorType) -> bool:
     """Whether one stride leads from each pixel to the next, so that the result is a matrix of pixels."""
     return (
         image.rank == 3
@@ -117,7 +117,7 @@ def _convolution(node: Node, graph: Graph) -> Any:
     window = window_of(
         len(kernel_size), stride, padding, dilation, kernel_size if are_numbers(*kernel_size) else [0]
     )
-    if not window or not _has_rows_end_to_end(node.type):
+    if not window or not has_rows_end_to_end(node.type):
         return None
     return contraction(node, ir.Convolution(window, groups), x, filters, bias)
 
@@ -147,7 +147,7 @@ def _pooling(node: Node, graph: Graph) -> Any:
     window = window_of(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
     if picks.keys() != {0} or not window or not are_numbers(divisor):  # ours gives no indices
         return None
-    if picks[0].type.rank != 4 or not _has_rows_end_to_end(picks[0].type):
+    if picks[0].type.rank != 4 or not has_rows_end_to_end(picks[0].type):
         return None
     operation = ir.Pooling(window, averages, given.get("count_include_pad", False), divisor)
     made = contraction(node, operation, given["self"])
@@ -158,7 +158,7 @@ def _adaptive_pooling(node: Node, graph: Graph) -> Any:
     """Only where the windows are all alike, because the result's sizes divide the image's."""
     x, averages = node.args[0], node.op is aten._adaptive_avg_pool2d.default
     picks = {0: node} if averages else graph.picks(node) or {}
-    if picks.keys() != {0} or x.type.rank != 4 or not _has_rows_end_to_end(picks[0].type):
+    if picks.keys() != {0} or x.type.rank != 4 or not has_rows_end_to_end(picks[0].type):
         return None
     size: Any = tuple(map(exact_quotient, x.type.shape[2:], picks[0].type.shape[2:]))
     if not are_numbers(*size) or 0 in size:

@@ -33,7 +33,7 @@ def absorb_padding(graph: Graph) -> Graph:
             is_zero
             and is_spatial
             and all(isinstance(u.operation, ir.Convolution) and pad not in u.args[1:] for u in users)
-            and not any(u.operation.zero_point for u in users)
+            and not any(u.operation.zero_point or u.operation.is_gradient for u in users)
         ):
             replacements.update({user: _with_padding(user, pad) for user in users})
     return graph.replace(replacements)

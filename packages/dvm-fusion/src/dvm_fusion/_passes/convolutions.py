@@ -1,9 +1,9 @@
 """Rewriting transposed and 3-D convolutions, and the gradients of all, in terms of the host's contractions.
 
-- A transposed convolution is a 1 x 1 convolution and a `Fold`.
-- So is the gradient of a convolution's input, unless a convolution with flipped filters gives it.
-- The gradient of the filters is a `FilterGradient`.
-- A 3-D convolution is a 2-D one, with an image for each depth.
+- A transposed convolution is a 1 x 1 convolution and a `Fold`. - So is the gradient of a convolution's input,
+unless a convolution with flipped filters gives it. - The gradient of the filters is a `FilterGradient`. - A
+3-D convolution is a 2-D one, with an image for each depth. The gradient of its input is folded along the
+depth.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,14 @@ import torch
 from .._ir import contractions as ir
 from .._ir.graph import Graph, Node, TensorType, is_on_host, tensors_in
 from .._ir.sizes import Size, canonical, channels_last_strides, product
-from .._lowering.contractions import are_numbers, can_allocate_results, contraction, is_depthwise, window_of
+from .._lowering.contractions import (
+    are_numbers,
+    can_allocate_results,
+    contraction,
+    has_rows_end_to_end,
+    is_depthwise,
+    window_of,
+)
 from .._lowering.symbols import Symbols
 from .._lowering.views import cast, copied, permuted, reshaped, sliced
 from .._options import Options
@@ -73,6 +80,14 @@ def _flipped(filters: Node, groups: int) -> Node:
     return reshaped(swapped, (groups * outputs, inputs // groups, *kernel_size))
 
 
+def _folded(products: Node, bias: Node | None, how: _Geometry, result: TensorType, source: str) -> Node:
+    window: Any = window_of(len(how.stride), *how[:4])
+    call = Node(
+        ir.fold, (products, bias, list(result.shape[2:]), *window, result.dtype), result, source=source
+    )
+    return contraction(call, ir.Fold(window), products, bias, replaces=aten.convolution.default)
+
+
 def _transposed(
     x: Node, filters: Node, bias: Node | None, how: _Geometry, result: TensorType, source: str
 ) -> Node | None:
@@ -95,20 +110,60 @@ def _transposed(
         result.new(shape, channels_last_strides(shape), torch.float32),
         source,
     )
-    window: Any = window_of(rank, *how[:4])
-    call = Node(
-        ir.fold, (products, bias, list(result.shape[2:]), *window, result.dtype), result, source=source
-    )
-    return contraction(call, ir.Fold(window), products, bias, replaces=aten.convolution.default)
+    return _folded(products, bias, how, result, source)
 
 
 def _input_gradient(
     grad: Node, filters: Node, how: _Geometry, result: TensorType, source: str
 ) -> Node | None:
+    if len(how.stride) == 3:
+        return _gradient_of_volumes(grad, filters, how, result, source) if how.groups == 1 else None
     if max(how.stride) > 1 or min(how.margins) < 0:
         return _transposed(grad, filters, None, how, result, source)
-    return _convolved(
-        grad, _flipped(filters, how.groups), None, how._replace(padding=how.margins), result, source
+    if not has_rows_end_to_end(result):
+        return None
+    flipped, flipped_how = _flipped(filters, how.groups), how._replace(padding=how.margins)
+    call = Node(
+        ir.input_gradient, (grad, flipped, how.margins, how.dilation, how.groups), result, source=source
+    )
+    window: Any = window_of(len(how.stride), *flipped_how[:4])
+    operation = ir.Convolution(window, how.groups, is_gradient=any(how.margins))
+    return contraction(call, operation, grad, flipped, None, replaces=aten.convolution_backward.default)
+
+
+def _by_depth(volumes: Node) -> Node:
+    """A channels-last image for each depth."""
+    images, channels, depth, height, width = volumes.type.shape
+    rows = copied(permuted(volumes, [0, 2, 3, 4, 1]))
+    return permuted(reshaped(rows, (canonical(images * depth), height, width, channels)), [0, 3, 1, 2])
+
+
+def _as_volumes(images: Node, result: TensorType) -> Node:
+    """From channels-last images that hold the same pixels in the same order."""
+    count, channels, *sizes = result.shape
+    volumes = reshaped(permuted(images, [0, 2, 3, 1]), (count, *sizes, channels))
+    return _copy_as(permuted(volumes, [0, 4, 1, 2, 3]), result)
+
+
+def _gradient_of_volumes(grad: Node, filters: Node, how: _Geometry, result: TensorType, source: str) -> Node:
+    """Each depth of the gradient gives a plane for each depth of the filters, and a fold adds those up."""
+    (images, channels, size, height, width), (count, depth) = result.shape, grad.type.shape[1:3]
+    planes, stacked = _by_depth(cast(grad, torch.float32)), how.kernel_size[0] * channels
+    matrix = reshaped(
+        permuted(cast(filters, torch.float32), [0, 2, 1, 3, 4]), (count, stacked, *how.kernel_size[1:])
+    )
+    shape = planes.type.shape[0], stacked, height, width
+    kind = result.new(shape, channels_last_strides(shape), torch.float32)
+    parts: Any = _input_gradient(planes, matrix, _planar(how), kind, source)
+    # The fold sees each plane as one row of pixels.
+    pixels = canonical(height * width)
+    rows = permuted(reshaped(permuted(parts, [0, 2, 3, 1]), (images, depth, pixels, stacked)), [0, 3, 1, 2])
+    along_depth = _Geometry(
+        [how.stride[0], 1], [how.padding[0], 0], [how.dilation[0], 1], [how.kernel_size[0], 1], 1
+    )
+    shape = images, channels, size, pixels
+    return _as_volumes(
+        _folded(rows, None, along_depth, result.new(shape, channels_last_strides(shape)), source), result
     )
 
 
@@ -139,28 +194,24 @@ def _planar(how: _Geometry) -> _Geometry:
 
 
 def _in_three_dimensions(node: Node, how: _Geometry) -> Node:
-    (x, filters, bias), (images, count, depth, height, width) = node.args[:3], node.type.shape
+    (x, filters, bias), (_, count, depth, height, width) = node.args[:3], node.type.shape
     planes = _over_depths(x, how, depth)
     matrix = reshaped(permuted(filters, [0, 2, 1, 3, 4]), (count, planes.type.shape[1], *how.kernel_size[1:]))
     shape = planes.type.shape[0], count, height, width
     made = _convolved(
         planes, matrix, bias, _planar(how), node.type.new(shape, channels_last_strides(shape)), node.source
     )
-    volumes = reshaped(permuted(made, [0, 2, 3, 1]), (images, depth, height, width, count))
-    return _copy_as(permuted(volumes, [0, 4, 1, 2, 3]), node.type)
+    return _as_volumes(made, node.type)
 
 
 def _filter_gradient(grad: Node, x: Node, how: _Geometry, result: TensorType, source: str) -> Node | None:
     if len(how.stride) == 3:
         if how.groups > 1:
             return None
-        images, count, depth, height, width = grad.type.shape
-        rows = reshaped(
-            copied(permuted(grad, [0, 2, 3, 4, 1])), (canonical(images * depth), height, width, count)
-        )
+        count, depth = grad.type.shape[1:3]
         planes = _over_depths(x, how, depth)
         flat = result.new((count, planes.type.shape[1], *how.kernel_size[1:]))
-        made: Any = _filter_gradient(permuted(rows, [0, 3, 1, 2]), planes, _planar(how), flat, source)
+        made: Any = _filter_gradient(_by_depth(grad), planes, _planar(how), flat, source)
         shape = count, how.kernel_size[0], result.shape[1], *how.kernel_size[1:]
         return _copy_as(permuted(reshaped(made, shape), [0, 2, 1, 3, 4]), result)
     window: Any = window_of(len(how.stride), *how[:4])
@@ -209,7 +260,8 @@ def _rewritten(node: Node, graph: Graph, options: Options) -> Any:
 
 
 def rewrite_convolutions(graph: Graph, options: Options) -> Graph:
-    # The backward comes first, since the gradient of a 3-D convolution's input is a 3-D convolution.
+    # The backward comes first, since the gradient of a transposed convolution's input may be a 3-D
+    # convolution.
     for op in () if graph.updates_in_place else (aten.convolution_backward.default, aten.convolution.default):
         if found := {node: made for node in graph.find(op) if (made := _rewritten(node, graph, options))}:
             symbols = Symbols(graph)

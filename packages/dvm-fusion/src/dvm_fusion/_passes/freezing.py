@@ -141,7 +141,7 @@ def _packing_order(node: Node, row: Microkernel) -> tuple[int, ...] | None:
     x, weights = node.args[0].type, node.args[1].type
     if isinstance(node.operation, ir.Convolution):
         suits = node.operation.groups == 1 and x.strides[1] == 1 and weights.shape[1] >= _FEWEST_CHANNELS
-        return ir.filter_order(weights.rank) if suits else None
+        return ir.filter_order(weights.rank) if suits and not node.operation.is_gradient else None
     # A GEMV streams the weights in place, which is faster and rounds less.
     most = _vm.QUANTIZED_GEMV_COLUMNS if row.name == "int8" else _vm.GEMV_COLUMNS
     has_zero_points = row.dtype == torch.int8 and bool(node.args[2] or node.operation.zero_point)

@@ -52,6 +52,36 @@ void Request::expect_packable(DType dtype) const {
     refuse_request(std::string("the micro-kernel '") + microkernel.name + "' cannot take " + dtype_name(dtype));
 }
 
+namespace {
+
+// All the bits of the exponent are set in NaN and in the infinities, and in no other number.
+template <class Bits>
+bool has_full_exponent(const void* data, int64_t begin, int64_t end, Bits exponent) {
+  Bits found = 0;
+  for (int64_t at = begin; at < end; ++at) found |= (static_cast<const Bits*>(data)[at] & exponent) == exponent;
+  return found;
+}
+
+}  // namespace
+
+bool is_finite(const Request& request, size_t position) {
+  constexpr int64_t kPiece = 32 << 10;
+  const Tensor& tensor = request.operands[position];
+  const int64_t count = tensor.is_given ? span_of({tensor.rank, tensor.sizes, tensor.strides}) : 0;
+  const uint16_t half_exponent = tensor.dtype == DType::kFloat16 ? 0x7c00 : 0x7f80;
+  std::atomic<bool> is_clean = true;
+  share_out(request.execution, request.threads_for(4.0 * count), ceil_div(count, kPiece), [&](Shares::Queue& queue) {
+    for (int64_t number; queue.take(number);) {
+      const int64_t begin = number * kPiece, end = std::min(begin + kPiece, count);
+      if (dtype_bytes(tensor.dtype) == 4
+              ? has_full_exponent<uint32_t>(tensor.data, begin, end, 0x7f800000)
+              : dtype_bytes(tensor.dtype) == 2 && has_full_exponent(tensor.data, begin, end, half_exponent))
+        is_clean = false;
+    }
+  });
+  return is_clean;
+}
+
 std::vector<const Microkernel*> microkernels_of(const InstructionSet& set) {
   std::vector<const Microkernel*> found;
   for (int64_t n = 0; n < set.gemm_kernels->microkernel_count; ++n) {

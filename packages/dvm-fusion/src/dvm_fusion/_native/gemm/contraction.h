@@ -65,6 +65,9 @@ class Contraction {
   virtual void run() = 0;
 };
 
+// Whether an operand holds no NaN and no infinity. Any gaps between its elements are read too.
+bool is_finite(const Request& request, size_t position);
+
 // The rows of the table that this processor can run.
 std::vector<const Microkernel*> microkernels_of(const InstructionSet& set);
 const Microkernel& microkernel_named(const InstructionSet& set, const std::string& name);

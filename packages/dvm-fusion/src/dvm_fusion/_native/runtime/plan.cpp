@@ -85,6 +85,11 @@ struct Decoder {
       made.set = &instruction_set_named(in["instruction_set"].text());
       made.microkernel = &microkernel_named(*made.set, in["microkernel"].text());
     }
+    made.unless_finite = -1;
+    if (const Description& fallback = in["fallback"]; !fallback.is_none()) {
+      made.unless_finite = int(fallback["unless_finite"].integer(0, made.operands.size()));
+      made.library = fallback["call"].object<Callback>();
+    }
     const char* const names[Contract::kParts] = {"prologue", "score_mod", "mask_mod", "epilogue"};
     for (int part = 0; part < Contract::kParts; ++part) {
       const bool is_mod = part == Contract::kScoreMod || part == Contract::kMaskMod;

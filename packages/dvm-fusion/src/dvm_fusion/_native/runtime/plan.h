@@ -69,7 +69,8 @@ struct Contract {
   Positions dtypes;             // of both
   const InstructionSet* set;    // null: the library always runs it
   const Microkernel* microkernel;
-  Callback library;    // the host's matmul, where there is no `set`
+  Callback library;    // runs it where there is no `set`, or where the check below fails
+  int unless_finite;   // the position of an operand that our kernel needs to be finite, or -1
   Callback may_round;  // gives the request's field of that name for this call; may be empty
   // A mod's operands follow the tensors that the attention supplies.
   std::optional<LaunchKernel> parts[kParts];

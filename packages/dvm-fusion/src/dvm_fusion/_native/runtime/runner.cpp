@@ -242,6 +242,7 @@ struct Visitor {
   void operator()(const Contract& step) {
     PreparedContraction* prepared = nullptr;
     if (step.set) in_the_name_of(step.name, [&] { prepared = prepare(step); });
+    if (prepared && step.unless_finite >= 0 && !is_finite(prepared->request, step.unless_finite)) prepared = nullptr;
     if (!prepared && !can_call_host()) return;
     const auto is_split = [&](int part) {
       return prepared && prepared->parts[part] && prepared->parts[part]->is_split();

@@ -114,7 +114,8 @@ def _slides(node: Node) -> bool:
     """Whether it is a pooling or a depthwise convolution, which compute in float32 on a copy of each tile."""
     if not isinstance(node.operation, ir.Convolution):
         return isinstance(node.operation, ir.Pooling)
-    return bool(node.operation.groups == node.args[0].type.shape[1] == node.type.shape[1])
+    is_depthwise = node.operation.groups == node.args[0].type.shape[1] == node.type.shape[1]
+    return bool(is_depthwise and not node.operation.is_gradient)
 
 
 def _dequantizing(node: Node) -> Node:

@@ -1,5 +1,8 @@
 """Which contractions the host's kernels run, and which are faster in torch's library."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from ..._ir import contractions as ir
@@ -20,6 +23,34 @@ def has_larger_tiles(operation: ir.Operation) -> bool:
 def may_round() -> int:
     """Whether `torch.set_float32_matmul_precision` allows those tiles. As in eager, each call asks anew."""
     return int(torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"))  # type: ignore[attr-defined]
+
+
+def filters_to_check(operation: ir.Operation) -> int | None:
+    """The position of the filters, if our kernel is right only where they are finite.
+
+    It gathers an input's gradient from a padded copy of the result's, and so multiplies filters by zeros that
+    eager never meets.
+    """
+    if isinstance(operation, ir.DepthwiseBackward):
+        return 2
+    return 1 if isinstance(operation, ir.Convolution) and operation.is_gradient else None
+
+
+def run_in_library(
+    operation: Any, results: Sequence[torch.Tensor | None], grad: torch.Tensor, *rest: Any
+) -> None:
+    """Fills the results of a step whose filters have failed that check."""
+    stride, padding, dilation = (field[2 - grad.dim() :] for field in operation.window[:3])
+    if isinstance(operation, ir.Convolution):
+        made = [ir.input_gradient(grad, rest[0], padding, dilation, operation.groups)]
+    else:
+        channels, wanted = grad.size(1), [result is not None for result in results]
+        made = torch.ops.aten.convolution_backward(
+            grad, *rest, [channels], stride, padding, dilation, False, [0], channels, wanted
+        )
+    for result, values in zip(results, made, strict=True):
+        if result is not None:
+            result.copy_(values)
 
 
 def _needs_our_kernel(matmul: Node) -> bool:
