@@ -12,7 +12,7 @@ from ._entry.model import planning as model_planning
 from ._entry.model import program as model_program
 from ._entry.pipeline import make_plan
 from ._entry.tracing.operators import operators_as_in_eager
-from ._ir import evaluate, loop, plan, primitives, reference, serialize
+from ._ir import contractions, evaluate, loop, plan, primitives, reference, serialize, sizes
 from ._ir.graph import TensorType
 from ._loader import LoadedPlan
 from ._lowering import registry
@@ -21,4 +21,5 @@ from ._native import flags
 from ._stored import stored
 from ._targets.ascend.program import AscendProgram
 from ._targets.host import bytecode, sweeps
+from ._targets.host.contractions import has_larger_tiles, may_round
 from ._targets.host.launcher import Launcher

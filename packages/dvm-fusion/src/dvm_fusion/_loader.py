@@ -211,6 +211,7 @@ class Loader:
             "name": step.origin.name,
             "operation": contractions.name_of(step.operation),
             "settings": _fields(step.operation),
+            "tuning": _fields(step.tuning),
             "operands": tuple(-1 if value is None else value for value in step.arguments),
             "results": tuple(-1 if value is None else value for value in step.results),
             "dtypes": tuple(_DTYPES[dtype] for dtype in step.dtypes),

@@ -8,9 +8,10 @@ from dvm_fusion._extension import Launcher, evaluate
 
 from ._checks import Launch, launch_and_check
 from ._native.compiler import CannotCompile
-from ._native.kernels import NpuInductorAutoTuneKernel, race
+from ._native.kernels import NpuInductorAutoTuneKernel
 from ._native.library import load_library
 from ._spec import KernelSpec
+from ._tuning.search import race
 
 
 def _example(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> torch.Tensor:

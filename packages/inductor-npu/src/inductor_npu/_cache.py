@@ -1,18 +1,23 @@
 """The disk cache of compiled libraries and tuning results.
 
     <folder>/v1/<key>/   kernel.cpp, kernel.so, kernel.sha256, tuning-<setting>.json
+    <folder>/v1/<key>/   or only tuning-<step>.json, for the contractions on one kind of processor
     <folder>/v1/<key>.staging/
     <folder>/locks/<the key's first two digits>
 
 An entry is built under its lock, in the staging folder, and appears by one rename.
 """
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import shutil
 import stat
+import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -126,6 +131,7 @@ class Cache:
     def write_tuning(self, key: str, setting: str, result: Any) -> None:
         # A result that cannot be stored, or is cut short, only costs another tuning.
         with contextlib.suppress(OSError), self._locked(key):
+            (self._entries / key).mkdir(mode=0o700, exist_ok=True)
             _write_private(self._entries / key / f"tuning-{setting}.json", json.dumps(result))
 
     def _survey(self) -> list[tuple[float, int, Path]]:
@@ -150,3 +156,23 @@ class Cache:
                 with contextlib.suppress(filelock.Timeout), self._locked(entry.name, wait=False):
                     _remove(entry)
                     total -= size
+
+
+@functools.cache
+def _private_cache(problem: str) -> Cache:
+    warnings.warn(
+        f"inductor_npu keeps no kernels after this process: {problem}", RuntimeWarning, stacklevel=1
+    )
+    cache, owner = Cache(Path(tempfile.mkdtemp(prefix="inductor-npu-"))), os.getpid()
+    atexit.register(lambda: shutil.rmtree(cache.folder, ignore_errors=True) if os.getpid() == owner else None)
+    cache.prepare()
+    return cache
+
+
+def usable_cache() -> Cache:
+    cache = Cache()
+    try:
+        cache.prepare()
+    except OSError as problem:
+        return _private_cache(str(problem))
+    return cache

@@ -34,6 +34,9 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, required=True, metavar="DIR", help="the folder for the files"
     )
     builder.add_argument("--name", help="of the library and its functions (default: the model file's)")
+    builder.add_argument(
+        "--no-tuning", action="store_true", help="do not time the contractions on this machine"
+    )
     return parser
 
 
@@ -54,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(argv)
     try:
         if given.command == "build":
-            print(*build(given.model.expanduser(), given.output.expanduser(), given.name), sep="\n")
+            model, folder = given.model.expanduser(), given.output.expanduser()
+            print(*build(model, folder, given.name, tunes=not given.no_tuning), sep="\n")
         else:
             _manage_cache(given.action)
     except (OSError, ValueError, CannotCompile) as error:

@@ -30,5 +30,9 @@ class Options(options.Options):
         return self.tier == "native" or (self.tier == "auto" and self.mode.startswith("max-autotune"))
 
     @property
+    def tunes_contractions(self) -> bool:
+        return self.autotune and self.mode.startswith("max-autotune")
+
+    @property
     def watches(self) -> bool:
         return bool(self.check_accuracy or self.check_layout or self.debug_log)

@@ -96,6 +96,23 @@ class Launch:
     joins_previous: bool = False  # it is launched as one with the step before it, and in any order
 
 
+class Tuning(NamedTuple):
+    """Choices for a contraction that overrule the runtime's cost models. Only `algorithm` changes any bit.
+
+    They hold for a result of half to twice the measured size, and all but `algorithm` only for as many
+    threads.
+    """
+
+    measured_elements: int  # of the first result
+    measured_threads: int
+    algorithm: str = ""  # of a 3 x 3 convolution: "direct", "winograd 2", or "winograd 4" if that is allowed
+    layout: str = ""  # "as given", or "transposed", which swaps the operand that is packed
+    cut: str = ""  # whether the threads share the result out by "rows" or by "columns"
+    blocks: float = 1  # scales the blocks that are kept in cache
+    tasks: float = 1  # scales the number of tasks for each thread
+    threads: str = ""  # "one" or "all"
+
+
 @dataclass(frozen=True)
 class Contraction:
     """A matmul, convolution, pooling or attention on the host.
@@ -110,12 +127,17 @@ class Contraction:
     dtypes: tuple[torch.dtype, ...]  # of the arguments, and then of the results
     origin: Origin
     library: str = ""  # the function of torch that runs this matmul; empty if our kernel does
-    reason: str = ""  # why that is so
     prologue: Launch | None = None
     epilogue: Launch | None = None
     # Flex attention's score_mod and mask_mod. Before its operands, each kernel takes some scores, which it
     # changes in place, and their batch, head, queries and keys.
     mods: tuple[Launch | None, ...] = (None, None)
+    tuning: Tuning | None = None
+
+    @property
+    def reason(self) -> str:
+        """Why it is left to ATen, if it is."""
+        return "; ".join(filter(None, ("a library kernel is used", self.origin.note))) if self.library else ""
 
     @functools.cached_property
     def operands(self) -> tuple[int, ...]:
@@ -318,5 +340,11 @@ def _step_text(step: Step) -> str:
         name = " + ".join(kernel.name for kernel in step.kernels) or "views"
     else:
         name = " with ".join(each.origin.name for each in (step, *getattr(step, "mods", ())) if each)
+    if tuning := getattr(step, "tuning", None):
+        arguments += [
+            f"{key}={x!r}"
+            for key, usual in Tuning._field_defaults.items()
+            if (x := getattr(tuning, key)) != usual
+        ]
     results = ", ".join(f"%{value}" for value in results_of(step))
     return f"{results}{' = ' * bool(results)}{name}({', '.join(arguments)})"

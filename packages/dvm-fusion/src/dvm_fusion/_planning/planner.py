@@ -138,13 +138,11 @@ class Planner:
         b = self.call(as_matrices, Ref(operands[1]), node.swapped[1], batch)
         shape = (product(batch), *node.shape[-2:]) if batch else node.shape
         result = self.add(Buffer(Layout(node.dtype, shape, contiguous_strides(shape))))
-        library = "bmm" if batch else "mm"
-        reason = "" if node.dtype in self._matmul_dtypes else "a library kernel is used"
-        origin = Origin(f"aten::{library}" if reason else "dvm::matmul", (library,))
+        name = "bmm" if batch else "mm"
+        library = "" if node.dtype in self._matmul_dtypes else name
+        origin = Origin(f"aten::{name}" if library else "dvm::matmul", (name,))
         self.steps.append(
-            plan.Contraction(
-                Matmul(), (a, b, None), (result,), (node.dtype,) * 4, origin, reason and library, reason
-            )
+            plan.Contraction(Matmul(), (a, b, None), (result,), (node.dtype,) * 4, origin, library)
         )
         return self.view(result, Layout(node.dtype, node.shape, contiguous_strides(node.shape)))
 

@@ -220,7 +220,6 @@ class GraphPlanner:
             tuple(x.type.dtype if x else torch.float32 for x in (*node.args[: op.arity], *results)),
             origin_of(name, [node], moved, moved)._replace(note=op.note),
             library,
-            ("a library kernel is used" + f"; {op.note}" * bool(op.note)) * is_theirs,
             mods=tuple(mod and self.launch_of(mod, arguments) for mod in op.mods),
         )
         self.planner.steps.append(step)

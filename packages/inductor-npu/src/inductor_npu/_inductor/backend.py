@@ -11,11 +11,13 @@ from torch._functorch import config as autograd_config
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from dvm_fusion._extension import Handover, decompositions, make_plan, operators_as_in_eager, serialize
 
 from .._options import CAPTURE_OPTION, Options
 from .._runtime import load, load_saved
+from .._tuning.contractions import tuned
 from .planning import PlanningPass
 
 # Settings that a user's options do not override.
@@ -77,6 +79,9 @@ def _compile_graph(
         plan = planning.plan_in(compiled, len(args[0]))
     except serialize.MissingObject:
         plan = planning.plan_in(compile_with(fx_graph_cache=False, fx_graph_remote_cache=False), len(args[0]))
+    if options.tunes_contractions:
+        with _disable_current_modes():
+            plan = tuned(plan, options)
     return function_of(load(plan, options))
 
 

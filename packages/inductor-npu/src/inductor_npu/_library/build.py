@@ -21,6 +21,7 @@ from dvm_fusion._extension import (
 )
 
 from .._native.compiler import find_compiler
+from .._tuning.contractions import tuned
 from . import wrapper
 
 _LINE = 64  # bytes; each weight starts on a cache line
@@ -68,7 +69,7 @@ def _write_weights(path: Path, state: list[torch.Tensor], weights: list[torch.Te
         return {"tensors": tuple(records), "bytes": file.tell(), "digest": digest.hexdigest()}
 
 
-def build(model: Path, folder: Path, name: str | None = None) -> list[Path]:
+def build(model: Path, folder: Path, name: str | None = None, *, tunes: bool = True) -> list[Path]:
     """Returns the files that it has written. They are for processors with this one's instruction set."""
     name = name or re.sub(r"\W", "_", model.stem, flags=re.ASCII)
     if not _NAME.fullmatch(name) or name.lower() in ("dlpack", "c", "m"):
@@ -84,6 +85,7 @@ def build(model: Path, folder: Path, name: str | None = None) -> list[Path]:
     _refuse_calls(planned.plan)
     for _, kind in outputs:
         wrapper.dtype_number(kind.dtype)
+    made = tuned(planned.plan, options) if tunes else planned.plan
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".building") as temporary:
@@ -91,7 +93,7 @@ def build(model: Path, folder: Path, name: str | None = None) -> list[Path]:
         fields = _write_weights(
             work / f"{name}.weights", [*program.state.values()], [*planned.weights.values()]
         )
-        text = wrapper.source(name, program.signature, stored(planned.plan, options, options.isa, fields))
+        text = wrapper.source(name, program.signature, stored(made, options, options.isa, fields))
         (work / f"{name}.cpp").write_text(text)
         (work / f"{name}.h").write_text(wrapper.header(name, program.signature, outputs))
         shutil.copyfile(flags.HEADERS / "third_party" / "dlpack.h", work / "dlpack.h")

@@ -1,8 +1,6 @@
 """Launching a loaded library, and tuning how."""
 
-import math
 import os
-import time
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,13 +9,11 @@ from dvm_fusion._extension import vm
 
 from .._checks import Launch, with_copied_outputs
 from .._spec import KernelSpec
+from .._tuning.search import race, search
 from .compiler import CannotCompile
 from .library import INTERFACE, Library
 
 TUNING_FORMAT = 1
-_ROUNDS = 5
-_SAMPLE_SECONDS = 2e-4  # a short kernel is launched repeatedly for one timing
-_WORTH_A_CHANGE = 0.97  # anything less is noise
 
 
 class Tiling(NamedTuple):
@@ -62,33 +58,16 @@ class NpuInductorKernel:
             self._exports.set_debug_log_path(None)
 
 
-def race(launches: Sequence[Launch], args: Sequence[Any]) -> list[float]:
-    """Each one's best time. They take turns, so that a slow moment does not decide."""
-    best = [math.inf] * len(launches)
-    for _ in range(_ROUNDS):
-        for number, launch in enumerate(launches):
-            calls, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < _SAMPLE_SECONDS or not calls:
-                launch(*args)
-                calls += 1
-            best[number] = min(best[number], elapsed / calls)
-    return best
-
-
 class NpuInductorAutoTuneKernel(NpuInductorKernel):
     """One that picks its tiling, threads and vector layout by timing them."""
 
     def _search(self, args: Sequence[Any], rival: Launch) -> tuple[Tiling, bool]:
-        best = Tiling()
-        for field, choices in _CHOICES.items():
-            # A reduction's tiles fix its order, and the right number of threads depends on the sizes.
-            reduces = any(axis.reduced for axis in self._spec.kernel.axes)
-            if (field == "tile" and reduces) or (field == "threads" and self._spec.symbols):
-                continue
-            candidates = [best._replace(**{field: choice}) for choice in choices]
-            times = race([self._with(candidate) for candidate in candidates], args)
-            if min(times) < _WORTH_A_CHANGE * times[0]:
-                best = candidates[times.index(min(times))]
+        choices = dict(_CHOICES)
+        if any(axis.reduced for axis in self._spec.kernel.axes):  # a reduction's tiles fix its order
+            del choices["tile"]
+        if self._spec.symbols:  # the right number of threads depends on the sizes
+            del choices["threads"]
+        best = search(Tiling(), choices, self._with, args)
         ours, theirs = race([self._with(best), rival], args)
         return best, ours <= theirs
 

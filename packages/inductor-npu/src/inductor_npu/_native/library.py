@@ -1,17 +1,11 @@
 """A kernel's library, loaded."""
 
-import atexit
 import ctypes
-import functools
 import hashlib
-import os
-import shutil
-import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._cache import Cache
+from .._cache import Cache, usable_cache
 from .._spec import KernelSpec
 from .codegen import Generated, generate
 from .compiler import CannotCompile, find_compiler
@@ -44,32 +38,12 @@ class Library:
 _loaded: dict[Path, Exports] = {}
 
 
-@functools.cache
-def _private_cache(problem: str) -> Cache:
-    warnings.warn(
-        f"inductor_npu keeps no kernels after this process: {problem}", RuntimeWarning, stacklevel=1
-    )
-    cache, owner = Cache(Path(tempfile.mkdtemp(prefix="inductor-npu-"))), os.getpid()
-    atexit.register(lambda: shutil.rmtree(cache.folder, ignore_errors=True) if os.getpid() == owner else None)
-    cache.prepare()
-    return cache
-
-
-def _usable_cache() -> Cache:
-    cache = Cache()
-    try:
-        cache.prepare()
-    except OSError as problem:
-        return _private_cache(str(problem))
-    return cache
-
-
 def load_library(spec: KernelSpec) -> Library:
     """From the cache, or else by compiling it."""
     compiler, generated = find_compiler(spec.options.isa), generate(spec)
     key = hashlib.sha256(f"{compiler.fingerprint}\n{generated.source}".encode()).hexdigest()[:40]
     try:
-        cache = _usable_cache()
+        cache = usable_cache()
         with cache.library(key, generated.source, compiler.build) as path:
             exports = _loaded.get(path) or _loaded.setdefault(path, Exports(path))
     except OSError as error:

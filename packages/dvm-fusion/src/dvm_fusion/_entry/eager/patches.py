@@ -1,5 +1,4 @@
-"""What is changed in torch and Python while any thread records. Each change acts only on those threads.
-"""
+"""What is changed in torch and Python while any thread records. Each change acts only on those threads."""
 
 import contextlib
 import functools

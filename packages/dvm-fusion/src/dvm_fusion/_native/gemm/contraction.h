@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gemm/fused.h"
-#include "vm/description.h"
+#include "gemm/tuning.h"
 #include "vm/shares.h"
 
 namespace dvm {
@@ -21,6 +21,7 @@ struct Tensor {
   int64_t size(int from_end) const { return from_end <= rank ? sizes[rank - from_end] : 1; }
   // It is 0 for a dimension of size 1, which makes that broadcast.
   int64_t stride(int from_end) const { return size(from_end) == 1 ? 0 : strides[rank - from_end]; }
+  double elements() const { return double(size(1)) * size(2) * size(3) * size(4); }
   // Its last two dimensions.
   Matrix matrix() const { return {data, dtype, stride(2), stride(1)}; }
 
@@ -46,6 +47,7 @@ struct Request {
   Fused* mods[2] = {};  // flex attention's score_mod and mask_mod
   Execution execution{};
   bool may_round = false;  // the user has asked for speed at the cost of some of float32's precision
+  Tuning tuning{};
 
   // Throws unless the counts are right, and each dtype is one that we multiply. `is_special` excuses an operand.
   void expect(size_t operand_count, size_t result_count, bool (*is_special)(size_t position, DType) = nullptr) const;
@@ -56,7 +58,12 @@ struct Request {
   void expect_integers() const;
 
   // How many threads are worth waking. A cost counts the multiply-adds that the micro-kernel would do in that time.
-  int64_t threads_for(double cost) const { return std::clamp<double>(cost / 2e5, 1, threads); }
+  int64_t threads_for(double cost) const {
+    if (tuning.threads) return tuning.threads == Tuning::kOneThread ? 1 : threads;
+    return std::clamp<double>(cost / 2e5, 1, threads);
+  }
+  // The floats in a block that is meant to stay in L2, of which it takes half.
+  int64_t block_floats() const { return tuning.blocks * processor().l2_bytes / 8; }
 };
 
 class Contraction {

@@ -31,7 +31,10 @@ int64_t start_of(int64_t length, int64_t pieces, int64_t unit, int64_t n) {
 
 }  // namespace
 
-Grid::Grid(const GemmProblem& problem, const Request& request) : problem_(problem) {
+Grid::Grid(const GemmProblem& problem, const Request& request)
+    : problem_(problem),
+      tuning_(request.tuning),
+      packed_words_(std::clamp(request.block_floats(), kPackedWords / 4, kPackedWords)) {
   for (const GemmProduct& product : problem.products) {
     all_columns_ += product.n;
     if (product.n > widest_->n) widest_ = &product;
@@ -147,11 +150,14 @@ Grid::Cut Grid::choose_cut(int64_t threads) const {
   }
   const double weight = double(all_columns_) / widest_->n;
   Cut best{false, false, 1, 1, INFINITY};
+  const bool is_free = problem_.orientation == GemmProblem::kEither;
   for (const bool is_transposed : {false, true}) {
     if (problem_.orientation == (is_transposed ? GemmProblem::kAsGiven : GemmProblem::kTransposed)) continue;
+    if (is_free && tuning_.layout == (is_transposed ? Tuning::kAsGiven : Tuning::kTransposed)) continue;
     const GemmTask task = whole(*widest_, 0, is_transposed);
     const int64_t nc = std::clamp(packing_room(task) / nr_ / (k_chunk_ / kr_) * nr_, nr_, kMostNC);
     for (int64_t bands = 1; bands <= threads; ++bands) {
+      if (tuning_.cut && bands != (tuning_.cut == Tuning::kByRows ? threads : 1)) continue;
       const int64_t side_by_side = threads / bands, across = round_up(ceil_div(task.columns, nc), side_by_side);
       const int64_t rows = std::min(task.rows, piece_of(task.rows, bands, row_unit(task, bands)));
       const int64_t columns = std::min(task.columns, piece_of(task.columns, across, column_unit(task)));
@@ -170,7 +176,7 @@ void Grid::refine_cut() {
   const GemmTask task = whole(*widest_, 0, cut.is_transposed);
   const auto factor_wanted = [&] {
     const int64_t wanted =
-        threads > 1 ? std::min<double>(kTasksPerThread, cut.cost * batch_ / kCostPerTask) * threads : 1;
+        threads > 1 ? std::min<double>(kTasksPerThread, cut.cost * batch_ / kCostPerTask) * threads * tuning_.tasks : 1;
     return std::max<int64_t>(wanted / tasks(), 1);
   };
   // Narrower tasks cost nothing where A is read in place, from L2. With a short K, though, the time goes into writing

@@ -41,10 +41,10 @@ class Grid {
   int64_t k_words() const { return std::max<int64_t>(ceil_div(problem_.k, kr_), 1); }
 
   const GemmProblem& problem_;
+  const Tuning& tuning_;
   const int64_t nr_ = problem_.microkernel->nr, kr_ = problem_.microkernel->kr;
   const int64_t batch_ = problem_.outer * problem_.inner;
-  // A packed block of B takes half of L2.
-  const int64_t packed_words_ = std::clamp<int64_t>(processor().l2_bytes / 8, kPackedWords / 4, kPackedWords);
+  const int64_t packed_words_;  // in a block of B
   const GemmProduct* widest_ = &problem_.products[0];
   int64_t all_columns_ = 0, bands_ = 1, k_chunk_ = 0, kc_ = 0;
 };

@@ -65,14 +65,15 @@ void SlidingWindows::cut_into_bands() {
   const int64_t blocks = std::max(ceil_div(windows_.channels, kMostBandChannels), is_small ? threads_ : 1);
   channels_ = std::min(round_up(ceil_div(windows_.channels, blocks), 32), windows_.channels),
   width_ = windows_.x.outputs;
-  height_ = std::clamp<int64_t>(kBandFloats / (width_ * channels_), 1, windows_.y.outputs);
+  height_ = std::clamp<int64_t>(request_.tuning.blocks * kBandFloats / (width_ * channels_), 1, windows_.y.outputs);
 }
 
 void SlidingWindows::cut_into_patches() {
   const WindowAxis &y = windows_.y, &x = windows_.x;
   channels_ = std::min(round_up(ceil_div(windows_.channels, ceil_div(windows_.channels, kSlidingWindowChannels)), 16),
                        windows_.channels);
-  const int64_t pixels = kPatchFloats / round_up(channels_, 16), blocks = ceil_div(windows_.channels, channels_);
+  const int64_t pixels = request_.tuning.blocks * kPatchFloats / round_up(channels_, 16);
+  const int64_t blocks = ceil_div(windows_.channels, channels_);
   const auto fitting = [](const WindowAxis& axis, int64_t room) {
     return std::clamp<int64_t>((room - axis.reach(1)) / axis.stride + 1, 1, axis.outputs);
   };

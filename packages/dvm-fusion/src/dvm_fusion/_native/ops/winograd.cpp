@@ -64,6 +64,8 @@ int64_t WinogradTiles::best_side(const Request& request, const Windows& windows,
   const int64_t inputs = windows.channels, outputs = out.sizes[1];
   if (!suits_winograd(request, windows) || std::min(inputs, outputs) < kFewestChannels) return 0;
   const int64_t largest = request.may_round ? 4 : 2;  // the larger tile rounds several times as much
+  if (const Tuning::Algorithm chosen = request.tuning.algorithm)
+    return chosen == Tuning::kDirect ? 0 : chosen == Tuning::kSmallTiles ? 2 : largest;
   int64_t best = 0;
   double lowest = 9.0 * out.sizes[0] * out.pixels() * inputs * outputs;
   for (int64_t side = 2; side <= largest; side += 2) {
@@ -93,7 +95,7 @@ WinogradTiles::WinogradTiles(const Request& request, const Windows& windows, int
 // Where all the transformed filters fit into L2, each thread keeps them, and a few tiles at a time go past. Otherwise
 // it keeps many transformed tiles, and transforms the filters as it needs them.
 void WinogradTiles::cut() {
-  const int64_t per_tile = tile_windows_.kernel_area() * tile_windows_.channels, room = processor().l2_bytes / 8;
+  const int64_t per_tile = tile_windows_.kernel_area() * tile_windows_.channels, room = request_.block_floats();
   const int64_t mr = request_.microkernel.mr, nr = request_.microkernel.nr, panels = ceil_div(whole_.all_columns, nr);
   whole_.keeps_filters = per_tile * panels * nr <= room;
   const int64_t tiles =
@@ -105,7 +107,7 @@ void WinogradTiles::cut() {
     // Rounding down gives longer blocks. A thread that is done can still help with another's columns.
     tile_blocks_ =
         std::max<int64_t>(whole_.tiles / tiles, ceil_div(whole_.tiles, std::max(kMostTileFloats / per_tile, mr)));
-    column_blocks_ = std::clamp<int64_t>(ceil_div(4 * threads_, tile_blocks_), 1,
+    column_blocks_ = std::clamp<int64_t>(ceil_div(int64_t(4 * threads_ * request_.tuning.tasks), tile_blocks_), 1,
                                          threads_ > 1 ? ceil_div(panels * nr, std::max<int64_t>(nr, 32)) : 1);
   }
   whole_.most_tiles = ceil_div(ceil_div(whole_.tiles, mr), tile_blocks_) * mr;

@@ -74,6 +74,7 @@ struct Decoder {
     Contract made{};
     made.name = in["name"].text(), made.prepare = contraction_named(in["operation"].text());
     made.settings = in["settings"];
+    if (!in["tuning"].is_none()) made.tuning = Tuning(in["tuning"]);
     made.operands = positions(in["operands"], -1, values), made.results = positions(in["results"], -1, values);
     made.dtypes = positions(in["dtypes"], 0, kDTypes);
     require_of_plan(made.dtypes.size() == made.operands.size() + made.results.size(), "a contraction lacks dtypes");

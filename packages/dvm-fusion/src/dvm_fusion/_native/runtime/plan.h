@@ -65,6 +65,7 @@ struct Contract {
   std::string name;  // in the profiler
   Prepare prepare;
   Description settings;
+  Tuning tuning;
   Positions operands, results;  // -1 for one that is absent
   Positions dtypes;             // of both
   const InstructionSet* set;    // null: the library always runs it

@@ -231,6 +231,7 @@ struct Visitor {
         own->parts[part].reset();
         *offers[part] = ready[part] ? &own->parts[part].emplace(*ready[part], step.parts[part]->links) : nullptr;
       }
+      if (!request.results.empty()) request.tuning = step.tuning.suiting(request.results[0].elements(), threads);
       contraction = step.prepare(request);
     }
     for (int part = 0; part < Contract::kParts; ++part)
