@@ -68,7 +68,7 @@ def race(case, contenders, dtype, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--ours", nargs="+", choices=(*OURS, "fuse"), default=OURS)
+    parser.add_argument("--ours", nargs="+", choices=(*OURS, "fuse", "inductor_npu:tuned"), default=OURS)
     parser.add_argument("--peers", nargs="+", choices=(*PEERS, "dvm"), default=PEERS)
     parser.add_argument("--only", nargs="+", metavar="TEXT", default=[""], help="a part of a row's name")
     parser.add_argument("--convnets", action="store_true", help="take the nets of convnets.py instead")

@@ -31,6 +31,7 @@ RUNS = {
         "onnxruntime",
         "openvino",
     ],
+    "tuning": ["peers.py", "--ours", "inductor_npu:tuned", "--peers", "dvm", "--rounds", "15"],
     "saved": ["saved.py"],
     "short-jobs": ["short_jobs.py"],
     "fuse": ["peers.py", "--ours", "fuse", "--peers", "eager", "dvm"],

@@ -241,6 +241,10 @@ def fuse_table(rows):
     )
 
 
+def tuning_table(rows):
+    return ratio_table([("Against `dvm`", rows, "inductor_npu:tuned", "dvm")])
+
+
 def recording_table(rows):
     return table(
         ["Microseconds", "Run in eager", "Recorded"],
@@ -301,6 +305,7 @@ PLACES = {
     "ascend-host": (ascend_host_table, ["ascend-host"]),
     "decode": (decode_table, ["decode"]),
     "convnets": (convnets_table, ["convnets"]),
+    "tuning": (tuning_table, ["tuning"]),
     "saved": (saved_tables, ["saved"]),
     "quantized-decode": (quantized_decode_table, ["quantized-decode"]),
     "quantized": (quantized_table, ["quantized"]),

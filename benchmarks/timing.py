@@ -54,7 +54,10 @@ def check_kernel(name, got, fn, args):
 
 
 def compiled(forward, contender, dynamic=None):
-    """A contender is "fuse", a backend, "BACKEND:frozen", "BACKEND:drawing" or "inductor_npu:TIER"."""
+    """A contender is "fuse", a backend, "BACKEND:frozen", "BACKEND:drawing" or "inductor_npu:TIER".
+
+    "inductor_npu:tuned" has mode="max-autotune".
+    """
     backend, _, variant = contender.partition(":")
     if backend == "fuse":
         import dvm_fusion
@@ -66,6 +69,8 @@ def compiled(forward, contender, dynamic=None):
 
     # A code object of its own, so that no contender pays for another's guards.
     call.__code__ = call.__code__.replace(co_name=f"call_{backend}_{variant}")
+    if variant == "tuned":
+        return torch.compile(call, backend=backend, dynamic=dynamic, mode="max-autotune")
     variants = {"": None, "frozen": {"freezing": True}, "drawing": {"fallback_random": False}}
     options = variants.get(variant, {"tier": variant})
     return torch.compile(call, backend=backend, dynamic=dynamic, options=options)
