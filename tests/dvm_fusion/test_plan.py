@@ -18,7 +18,7 @@ from dvm_fusion import _loader, _vm
 from dvm_fusion._entry.pipeline import make_plan
 from dvm_fusion._ir.evaluate import evaluated
 from dvm_fusion._ir.plan import Binding, Buffer, Call, Contraction, External, Launch, Plan, Ref, View
-from dvm_fusion._ir.serialize import MissingObject, from_json, to_json
+from dvm_fusion._ir.serialize import VERSION, MissingObject, from_json, to_json
 from dvm_fusion._loader import LoadedPlan
 from dvm_fusion._options import Options
 from tests.harness.compilers import assert_same_bits
@@ -106,11 +106,11 @@ def test_json_refuses_what_it_cannot_read():
     assert from_json(text, objects) == [module]
     with pytest.raises(MissingObject):
         from_json(text)
-    with pytest.raises(ValueError, match="has format 1, not 7"):
+    with pytest.raises(ValueError, match=f"has format 1, not {VERSION}"):
         from_json("[1,0,[],[]]")
     for item in ('{"function":["os:getpid"]}', '{"Symbol":["1+1"]}', '{"torch":["load"]}'):
         with pytest.raises(ValueError, match="holds the unknown item"):
-            from_json(f"[7,[],{item}]")
+            from_json(f"[{VERSION},[],{item}]")
 
 
 def with_step(plan, position, **changes):

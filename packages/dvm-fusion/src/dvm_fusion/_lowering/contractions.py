@@ -139,32 +139,37 @@ def _convolution_backward(node: Node, graph: Graph) -> Any:
     return contraction(node, ir.DepthwiseBackward(window), grad, x, filters)
 
 
+def _pooled(node: Node, graph: Graph) -> TensorType | None:
+    """The type of a pooling's values, if ours can give them. It gives no indices."""
+    picks = (graph.picks(node) or {}) if isinstance(node.type, tuple) else {0: node}
+    fits = picks.keys() == {0} and picks[0].type.rank == 4 and has_rows_end_to_end(picks[0].type)
+    return picks[0].type if fits else None
+
+
+def _as_pooling(node: Node, operation: ir.Pooling) -> Node:
+    made = contraction(node, operation, node.args[0])
+    return made if operation.averages else made.but(type=made.type[:1])
+
+
 def _pooling(node: Node, graph: Graph) -> Any:
     given, averages = node.named_arguments(), node.op is aten.avg_pool2d.default
-    picks = {0: node} if averages else graph.picks(node) or {}
     kernel_size, divisor = given["kernel_size"], given.get("divisor_override") or 0
     fields = given["stride"] or kernel_size, given["padding"], given.get("dilation", [1]), kernel_size
     window = window_of(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
-    if picks.keys() != {0} or not window or not are_numbers(divisor):  # ours gives no indices
+    if not _pooled(node, graph) or not window or not are_numbers(divisor):
         return None
-    if picks[0].type.rank != 4 or not has_rows_end_to_end(picks[0].type):
-        return None
-    operation = ir.Pooling(window, averages, given.get("count_include_pad", False), divisor)
-    made = contraction(node, operation, given["self"])
-    return made if averages else made.but(type=made.type[:1])
+    return _as_pooling(node, ir.Pooling(window, averages, given.get("count_include_pad", False), divisor))
 
 
 def _adaptive_pooling(node: Node, graph: Graph) -> Any:
     """Only where the windows are all alike, because the result's sizes divide the image's."""
-    x, averages = node.args[0], node.op is aten._adaptive_avg_pool2d.default
-    picks = {0: node} if averages else graph.picks(node) or {}
-    if picks.keys() != {0} or x.type.rank != 4 or not has_rows_end_to_end(picks[0].type):
+    if not (result := _pooled(node, graph)):
         return None
-    size: Any = tuple(map(exact_quotient, x.type.shape[2:], picks[0].type.shape[2:]))
+    size: Any = tuple(map(exact_quotient, node.args[0].type.shape[2:], result.shape[2:]))
     if not are_numbers(*size) or 0 in size:
         return None
-    made = contraction(node, ir.Pooling(ir.Window(size, (0, 0), (1, 1), size), averages), x)
-    return made if averages else made.but(type=made.type[:1])
+    averages = node.op is aten._adaptive_avg_pool2d.default
+    return _as_pooling(node, ir.Pooling(ir.Window(size, (0, 0), (1, 1), size), averages))
 
 
 def _flash_attention(node: Node, graph: Graph) -> Any:

@@ -53,3 +53,8 @@ def unfused_plan(
         refs[node] = Ref(planner.call(function, *args, kwargs=kwargs))
     bindings = (Binding(symbol, len(inputs) + number) for number, symbol in enumerate(symbols))
     return planner.finish(tuple(refs[node] for node in outputs), bindings)
+
+
+def unfused_plan_of(graph: Graph) -> Plan:
+    """For a graph without symbols."""
+    return unfused_plan(graph.inputs, (), graph.nodes[len(graph.inputs) : -1], graph.output.args[0])

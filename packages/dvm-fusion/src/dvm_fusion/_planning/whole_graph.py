@@ -45,7 +45,7 @@ from .._options import Options
 from .._targets.ascend.capturing import why_not_captured
 from .._targets.host.contractions import is_left_to_library
 from .groups import Contents, Group
-from .origins import bytes_of, origin_of, sources_of, unfused_plan
+from .origins import bytes_of, origin_of, sources_of, unfused_plan, unfused_plan_of
 from .partial_updates import PartialUpdate, lower_update
 from .partition import partition
 from .planner import Planner, Scheduled
@@ -261,7 +261,7 @@ class GraphPlanner:
     def with_planned_bodies(self, node: Node) -> tuple[Any, ...]:
         def planned(body: Graph) -> Plan:
             if node.op is constants_of:
-                return unfused_plan(body.inputs, (), body.nodes[len(body.inputs) : -1], body.output.args[0])
+                return unfused_plan_of(body)
             return self.bodies.get(body) or self.bodies.setdefault(body, self.plan_body(body))
 
         return tuple(planned(arg) if isinstance(arg, Graph) else arg for arg in node.args)

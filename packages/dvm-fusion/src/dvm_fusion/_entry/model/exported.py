@@ -12,6 +12,7 @@ from ..._ir.evaluate import symbols_in
 from ..._ir.graph import COPY_INTO, INPUT, Graph, Node, TensorType, is_strided, without_unused
 from ..._lowering.decompositions import decompositions
 from ..._lowering.from_fx import Reader
+from ..._lowering.views import copied
 from ..._torch import composite_decompositions, guards_of
 from ..tracing.operators import operators_as_in_eager
 from . import constraints
@@ -71,12 +72,7 @@ def _guards(program: ExportedProgram, decomposed: ExportedProgram) -> list[str]:
 def _unshared(outputs: Sequence[Any], tensors: Sequence[Node]) -> list[Any]:
     """The caller may change a result, so none may be a view of the model's own tensors."""
     storages = {node.storage for node in tensors}
-    return [
-        Node(aten.clone.default, (x,), x.type.new(x.type.shape))
-        if isinstance(x, Node) and x.storage in storages
-        else x
-        for x in outputs
-    ]
+    return [copied(x) if isinstance(x, Node) and x.storage in storages else x for x in outputs]
 
 
 def from_exported(exported: ExportedProgram) -> Program:

@@ -12,7 +12,7 @@ from ..._loader import LoadedPlan
 from ..._lowering.registry import is_view, registry_fingerprint
 from ..._lowering.views import copied
 from ..._options import MICROKERNELS, Options
-from ..._planning.origins import unfused_plan
+from ..._planning.origins import unfused_plan_of
 from ..pipeline import optimize, plan_optimized
 from .program import Program
 
@@ -57,9 +57,8 @@ def plan_program(program: Program, options: Options) -> Planned:
     replacements: dict[Node, Node] = {}
     for call in graph.find(constants_of):
         body, *operands = call.args
-        compute = unfused_plan(body.inputs, (), body.nodes[len(body.inputs) : -1], body.output.args[0])
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = LoadedPlan(compute, options)(*(tensors[node][1] for node in operands))
+            results = LoadedPlan(unfused_plan_of(body), options)(*(tensors[node][1] for node in operands))
         for at, picked in (graph.picks(call) or {}).items():
             replacements[picked] = Node(INPUT, (), picked.type, storage=picked.storage)
             tensors[replacements[picked]] = f"cache/{at}", results[at]
