@@ -44,6 +44,7 @@ RUNS = {
     "finetune": ["finetune.py"],
     "dropout": ["finetune.py", "--dropout"],
     "peak": ["peak.py"],
+    "scaling": ["scaling.py"],
     "cold": ["speed.py", "cold", *BACKENDS],
     "small": ["speed.py", "kernels", *OURS, "--size", "small"],
     "medium": ["speed.py", "kernels", *OURS],

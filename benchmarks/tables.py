@@ -296,6 +296,17 @@ def models_table(inference, training):
 
 
 # For each place in the page, what writes it, and from which runs.
+def scaling_table(models):
+    counts, rows, lines = list(next(iter(models.values()))["predicted"]), [], []
+    for name, model in models.items():
+        predicted = (f"{gain:.1f} ({gain / int(n):.0%})" for n, gain in model["predicted"].items())
+        rows.append([name, *(f"{gain:.2f}" for gain in model["measured"].values()), *predicted])
+        lines.append(f"- {name}: " + "; ".join(f"`{step}` {share:.0%}" for step, share in model["losses"]))
+    header = ["", *(f"Measured on {n}" for n in model["measured"]), *(f"Predicted for {n}" for n in counts)]
+    title = "The steps that lose most on 32 cores, each with the share of the whole time that it loses:"
+    return "\n\n".join([table(header, rows), title, "\n".join(lines)])
+
+
 PLACES = {
     **{name: (peer_tables, [name]) for name in ("peers", "peers-bfloat16")},
     **{name: (finetune_table, [name]) for name in ("finetune", "finetune-bfloat16")},
@@ -311,6 +322,7 @@ PLACES = {
     "quantized": (quantized_table, ["quantized"]),
     "restart": (restart_table, ["restart"]),
     "dropout": (dropout_table, ["dropout"]),
+    "scaling": (scaling_table, ["scaling"]),
     "peak": (peak_table, ["peak"]),
     "cold": (cold_table, ["cold"]),
     "dvm": (lambda *runs: kernel_table("dvm", *runs), KERNEL_RUNS),

@@ -58,7 +58,7 @@ def assert_writes_only(result):
 
 def assert_threads_change_no_bit(fn, *args):
     results = []
-    for count in (1, 2, 3, 6):
+    for count in (1, 2, 3, 96):
         with threads(count):
             results.append(fn(*args))
     assert_same_bits(results[1:], results[:1] * 3)

@@ -57,6 +57,21 @@ def test_random_attention_backward(instruction_set, dtype):
         )
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys", "group"), [(300, 300, 1), (140, 390, 3), (390, 140, 2)])
+def test_attention_backward_has_the_same_bits_when_threads_share_a_head(
+    instruction_set, queries, keys, group, is_causal
+):
+    (q, grad), (k, v) = torch.randn(2, 1, 2 * group, queries, 40), torch.randn(2, 1, 2, keys, 40)
+    operation = AttentionBackward(0.125, is_causal)
+    operands = with_forward(operation, q, k, v, None, grad)
+    assert_threads_change_no_bit(
+        lambda: contract(
+            instruction_set, operation, operands, [torch.full_like(x, math.nan) for x in (q, k, v)]
+        )
+    )
+
+
 def test_attention_backward_of_hidden_rows_is_atens(instruction_set):
     q, k, v, grad = torch.randn(4, 1, 2, 40, 8)
     bias = torch.zeros(40, 40).index_fill(0, torch.tensor([3, 39]), -math.inf)

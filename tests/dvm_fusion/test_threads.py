@@ -1,8 +1,15 @@
 """How many threads the kernels take, and what those do while they wait."""
 
 import pytest
+import torch
+from torch.nn import functional as F
 
+import dvm_fusion
+from dvm_fusion import _vm
 from dvm_fusion._targets.host.cores import NO_QUOTA, cpu_quota
+from tests.harness.compilers import assert_same_bits, threads
+from tests.harness.contractions import small_cnn
+from tests.harness.models import build_model
 from tests.harness.processes import run_python
 
 COUNTING = """
@@ -81,6 +88,40 @@ print(used < 0.2)
 
 def test_thread_that_waits_for_the_next_step_goes_to_sleep():
     assert run_python("-c", WAITING, env={"OMP_WAIT_POLICY": "ACTIVE"}).stdout == "True\n"
+
+
+@pytest.mark.parametrize("name", ["cnn", "bert"])
+@torch.no_grad()
+def test_a_team_of_96_threads_gives_the_bits_of_one(name):
+    is_text = name == "bert"
+    net = (build_model(name) if is_text else small_cnn()).eval()
+    x = torch.randint(200, (48, 60)) if is_text else torch.randn(48, 3, 30, 31)
+    fused, results = dvm_fusion.fuse(lambda: net(x)[0] if is_text else net(x), {"cpu_matmul": True}), []
+    for count in (1, 96, 96, 96):  # a plan keeps its threads together from its second call on
+        with threads(count):
+            results.append(fused())
+    assert_same_bits(results[1:], results[:1] * 3)
+    torch.testing.assert_close(results[0], net(x)[0] if is_text else net(x), rtol=1e-4, atol=1e-4)
+
+
+def attention_gradients(x):
+    x = x.view(1, 2, -1, 64)[:, :, :4096].detach().requires_grad_()
+    return torch.autograd.grad(F.scaled_dot_product_attention(x, x, x, is_causal=True).sum(), x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda x: (x + 1).sum(), "sum"),
+        (lambda x: F.layer_norm(x, x.shape[1:]), "norm"),
+        (attention_gradients, "attention_backward"),
+    ],
+)
+def test_few_long_rows_or_heads_give_work_to_96_threads(fn, name):
+    fused, x = dvm_fusion.fuse(fn, {"cpu_matmul": True}), torch.ones(4, 1 << 21)
+    steps = _vm.time_shares(96, lambda: fused(x))
+    ((seconds, launches),) = [step[1:] for step in steps if name in step[0]]
+    assert max(map(len, launches)) > 64 and 0 < sum(map(sum, launches)) < seconds
 
 
 V1 = "3:cpuset:/\n2:cpu,cpuacct:/pod/job\n"

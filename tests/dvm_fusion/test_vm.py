@@ -237,13 +237,16 @@ def normalising_kernel(shape, reduced):
 
 
 @pytest.mark.parametrize("reduced", [[0], [1], [0, 1]])
-def test_same_bits_for_any_number_of_threads(reduced):
-    x, results = torch.randn(700, 900), []
-    for count in (1, 2, 5):
+@pytest.mark.parametrize("shape", [(700, 900), (5, 140_001), (70_001, 200)])
+def test_same_bits_for_any_number_of_threads(shape, reduced):
+    """Long rows are cut into chunks, which few threads sum row by row, and many threads side by side."""
+    x, kernel, results = torch.randn(shape), normalising_kernel(shape, reduced), []
+    for count in (1, 2, 5, 96):
         results.append(torch.empty_like(x))
         with threads(count):
-            launch(normalising_kernel((700, 900), reduced), x, results[-1])
+            launch(kernel, x, results[-1])
     assert_same_bits(results, results[:1] * len(results))
+    assert_like_reference(kernel, [x], results[:1])
 
 
 def test_thread_count_is_torchs_and_a_fork_survives():

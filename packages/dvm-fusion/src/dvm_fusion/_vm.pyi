@@ -30,6 +30,14 @@ def assume_cores(cores: int, /) -> None:
 def pool_threads() -> int:
     """How many threads a large kernel gets. 0 in a forked child, where OpenMP's threads are gone."""
 
+def time_shares(
+    threads: int, fn: Callable[[], Any], /
+) -> tuple[tuple[str, float, tuple[tuple[float, ...], ...]], ...]:
+    """Calls `fn`, whose plans are cut for so many threads, and runs their shares one after the other.
+
+    For each step, returns its name, its seconds, and those of each share of each of its parallel launches.
+    """
+
 def overlaps(inputs: tuple[Any, ...], is_written: bytes, /) -> tuple[tuple[int, int, int], ...]:
     """The pairs of tensors whose memory overlaps, and of which one is written.
 

@@ -54,10 +54,11 @@ constexpr int64_t kModPoints = kKeyBlock * kMostNR, kLongestFlex = 1 << 28;
 // One head of queries in the backward of attention. `grad` is the gradient of `out`.
 struct AttentionBackwardTask {
   Matrix q, k, v, bias, out, log_sums, grad;
-  Matrix grad_q, grad_k, grad_v;  // each may be absent
-  int64_t queries, keys, head_size, value_size;
+  Matrix grad_q, grad_k, grad_v;                 // each may be absent
+  int64_t queries, keys, head_size, value_size;  // the first two are the ends of this task's ranges
   float scale;
   bool is_causal;
+  int64_t first_query = 0, first_key = 0;  // multiples of kKeyBlock
 };
 
 // A tile of a pooling, or of a convolution with narrow groups, for some channels of one image.

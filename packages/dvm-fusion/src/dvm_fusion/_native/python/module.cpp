@@ -6,6 +6,7 @@
 #include "python/recording.h"
 #include "python/tapes.h"
 #include "runtime/runner.h"
+#include "runtime/timeline.h"
 #include "vm/chain.h"
 
 namespace dvm {
@@ -229,6 +230,23 @@ PyObject* overlaps(PyObject*, PyObject* args) {
   });
 }
 
+PyObject* time_shares(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return translating_errors("dvm", [&] {
+    expect(count == 2 && !Timeline::current, "a number of threads and a function, and no timing under way");
+    Timeline timeline(std::max<int64_t>(to_integer(args[0]), 1));
+    own(PyObject_CallNoArgs(args[1]));
+    const auto describe_step = [&](size_t s) {
+      const Timeline::Step& step = timeline.steps[s];
+      const Owned launches = tuple_of(step.launches.size(), [&](size_t l) {
+        return tuple_of(step.launches[l].size(),
+                        [&](size_t m) { return own(PyFloat_FromDouble(step.launches[l][m])); });
+      });
+      return own(Py_BuildValue("(sdO)", step.name.c_str(), step.seconds, launches.get()));
+    };
+    return tuple_of(timeline.steps.size(), describe_step).release();
+  });
+}
+
 template <void (*Set)(int64_t)>
 PyObject* setter(PyObject*, PyObject* number) {
   return translating_errors("dvm", [&] { return Set(to_integer(number)), Py_NewRef(Py_None); });
@@ -237,6 +255,7 @@ PyObject* setter(PyObject*, PyObject* number) {
 PyMethodDef functions[] = {
     fast("launch_library", launch_library),
     fast("play_tape", play_tape),
+    fast("time_shares", time_shares),
     {"overlaps", overlaps, METH_VARARGS, nullptr},
     {"set_cpu_quota", setter<set_cpu_quota>, METH_O, nullptr},
     {"assume_cores", setter<assume_cores>, METH_O, nullptr},

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include "runtime/timeline.h"
 #include "vm/team.h"
 
 namespace dvm {
@@ -98,6 +99,7 @@ void connect_to_threads(void* library) {
 
 // As many of torch's threads as the process has cores for. A forked child gets one, since its parent's pool is gone.
 Execution host::threads() {
+  if (Timeline::current) return Timeline::execution();
   if (!gomp_parallel) return {nullptr};
   return Team::or_else({in_parallel, [] { return Callers::share_of(pool_size()); }});
 }

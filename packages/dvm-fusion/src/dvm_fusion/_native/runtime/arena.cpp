@@ -9,7 +9,6 @@
 namespace dvm {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20;
 constexpr int64_t kSmallestArena = 1 << 20;
 
 std::vector<std::shared_ptr<Arena>> idle;  // the one used last, and so likeliest in cache, is last
@@ -59,7 +58,7 @@ void empty_idle_arenas() {
 }
 
 int64_t Placement::place(int64_t bytes) {
-  bytes = round_up(std::max<int64_t>(bytes, 1), kCacheLine);
+  bytes = round_up(std::max<int64_t>(bytes, 1), cache_line);
   // The smallest gap that holds it, or else the end.
   size_t best = live_.size();
   const auto start = [&](size_t gap) { return gap ? live_[gap - 1].end : 0; };
@@ -75,15 +74,6 @@ int64_t Placement::place(int64_t bytes) {
 void Placement::remove(int64_t offset) {
   const auto starts_there = [&](const Block& block) { return block.start == offset; };
   live_.erase(std::remove_if(live_.begin(), live_.end(), starts_there), live_.end());
-}
-
-void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] uintptr_t bytes) {
-#ifdef MADV_HUGEPAGE
-  if (bytes < 4 * kHugePage) return;
-  const auto start = reinterpret_cast<uintptr_t>(memory);
-  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1), end = (start + bytes) & ~(kHugePage - 1);
-  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace dvm

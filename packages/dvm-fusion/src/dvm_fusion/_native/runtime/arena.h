@@ -8,6 +8,8 @@
 #include <memory>
 #include <vector>
 
+#include "vm/memory.h"
+
 namespace dvm {
 
 class Arena {
@@ -47,8 +49,5 @@ class Placement {
   std::vector<Block> live_;  // in order
   int64_t highest_ = 0;
 };
-
-// Writing large new memory is bound by page faults, and a huge page takes one for 512.
-void ask_for_huge_pages(void* memory, uintptr_t bytes);
 
 }  // namespace dvm

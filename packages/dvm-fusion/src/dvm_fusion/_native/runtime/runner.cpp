@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/timeline.h"
 #include "vm/team.h"
 
 namespace dvm {
@@ -33,6 +34,7 @@ bool holds(const Context& context, const Evaluate& step, const std::vector<Numbe
 struct Visitor {
   Context& context;
   const bool profiled = host::profiler_is_running();
+  Timeline* const timeline = Timeline::current;
   size_t position = 0;
   bool is_in_team = false, needs_host = false;
   // These keep the operands and the code of deferred launches alive until their step ends.
@@ -46,8 +48,22 @@ struct Visitor {
   void run_stretch(const std::vector<Step>& steps) {
     for (needs_host = false; !needs_host && position < steps.size(); position += !(needs_host && is_in_team)) {
       host::check_signals();
-      std::visit(*this, steps[position]);
+      const auto run = [&] { std::visit(*this, steps[position]); };
+      timeline ? timeline->time_step(run, [&] { return name_of(steps[position]); }) : run();
     }
+  }
+
+  // A contraction's name has the sizes of its first operand and its first result, once it has run.
+  std::string name_of(const Step& step) const {
+    if (const auto* launch = std::get_if<LaunchKernel>(&step)) return launch->kernel->name;
+    if (const auto* fusion = std::get_if<HorizontalFusion>(&step)) return fusion->launches.at(0).kernel->name;
+    const auto& prepared = context.steps[position].prepared;
+    if (!prepared)
+      return std::holds_alternative<Call>(step) || std::holds_alternative<Contract>(step) ? "ATen" : "runtime";
+    std::string name = std::get<Contract>(step).name;
+    for (const Tensor* tensor : {&prepared->request.operands[0], &prepared->request.results[0]})
+      for (int d = 0; d < tensor->rank; ++d) name += (d ? "x" : " ") + std::to_string(tensor->sizes[d]);
+    return name;
   }
 
   // Keeps one OpenMP region open across a stretch of steps if four or more of them ran in parallel last time.
@@ -55,7 +71,7 @@ struct Visitor {
     for (position = 1; position < steps.size();) {
       bool& wants_team = context.steps[position].wants_team;
       const int64_t before = parallel_launches;
-      if ((is_in_team = wants_team)) {
+      if ((is_in_team = wants_team && !timeline)) {
         std::exception_ptr error;
         Team::run(host::threads(), [&] {
           try {

@@ -30,21 +30,17 @@ void merge_chunks(const Launch& launch, const Section& sweep) {
   for (int64_t band = 0; band < tiling.bands; ++band) {
     const int64_t points =
         std::min(tiling.band, tiling.sizes[tiling.band_axis] - band % tiling.bands_per_line * tiling.band);
-    for (const int i : sweep.reductions) {
-      const Instruction& in = sweep.instructions[i];
-      const int64_t offset = in.operand * launch.accumulator_pitch;
-      for (int64_t chunk = 1; chunk < tiling.chunks; ++chunk)
-        in.opcode->reducer.merge(launch.partial(band, 0) + offset, launch.partial(band, chunk) + offset, points);
-    }
+    for (int64_t chunk = 1; chunk < tiling.chunks; ++chunk)
+      launch.merge(sweep, launch.partial(band, 0), launch.partial(band, chunk), points);
   }
 }
 
 void run_in_stages(Launch& launch) {
   const Tiling& tiling = launch.tiling;
   const auto& sweeps = launch.program.sweeps;
-  const int64_t tasks = tiling.bands * tiling.chunks;
+  const int64_t tasks = launch.tasks;
   launch.accumulators =
-      launch_scratch.reserve(kCacheLine + tasks * launch.accumulator_bytes + tiling.bands * launch.kept_bytes);
+      launch_scratch.reserve(cache_line + tasks * launch.accumulator_bytes + tiling.bands * launch.kept_bytes);
   if (!launch.accumulators) return launch.fail({Fault::kOutOfMemory});
   launch.kept = launch.accumulators + tasks * launch.accumulator_bytes;
   for (; launch.stage < sweeps.size() && !launch.failed; ++launch.stage) {
@@ -63,7 +59,7 @@ Failure execute(const Program& program, const Tiling& tiling, void* const* tenso
   if (launch.staged) {
     run_in_stages(launch);
   } else {
-    run_tasks(launch, tiling.bands * tiling.chunks, tiling.work);
+    run_tasks(launch, launch.tasks, tiling.work);
   }
   return finish(launch);
 }
@@ -83,9 +79,9 @@ std::vector<Failure> execute(const std::vector<Ready>& all, const Execution& exe
     if (launch.staged) {
       run_in_stages(launch);
     } else if (program->is_serial()) {
-      run_tasks(launch, tiling->bands * tiling->chunks, 0);
+      run_tasks(launch, launch.tasks, 0);
     } else {
-      tasks += tiling->bands * tiling->chunks;
+      tasks += launch.tasks;
     }
     ends.push_back(tasks);
   }

@@ -16,6 +16,7 @@ struct Execution {
   int64_t (*threads)() = nullptr;
   bool always_parallel = false;
   const CompiledSweep* sweeps = nullptr;
+  bool helps = true;  // whether a thread that is done takes tasks from the shares of others
 };
 
 Failure execute(const Program& program, const Tiling& tiling, void* const* tensors, const Scalar* scalars,

@@ -1,7 +1,8 @@
 // Sharing numbered tasks out among threads.
 //
 // Each thread starts on a share of its own, which is the same from launch to launch and so stays in
-// its cache. One that is done helps the others, since cores are seldom equally fast.
+// its cache. One that is done helps with the next few shares, since cores are seldom equally fast. Only the first
+// thread goes through them all, so that a launch's cost grows no faster than its threads.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +22,7 @@ class Shares {
  public:
   static constexpr int64_t kMost = 256;
 
-  Shares(int64_t tasks, int64_t count) : tasks_(tasks), count_(count) {
+  Shares(int64_t tasks, int64_t count, bool helps) : tasks_(tasks), count_(count), helps_(helps) {
     for (int64_t s = 0; s < count; ++s) shares_[s].next.store(start(s), std::memory_order_relaxed);
   }
 
@@ -29,11 +30,15 @@ class Shares {
   class Queue {
    public:
     Queue(Shares& all, int64_t own)
-        : all_(all), share_(own), end_(all.start(own + 1)), left_(all.count_), polls_(!own && is_interrupted) {}
+        : all_(all),
+          share_(own),
+          end_(all.start(own + 1)),
+          left_(all.visited_by(own)),
+          polls_(!own && is_interrupted) {}
 
     bool take(int64_t& task) {
       if (polls_ && std::exchange(has_begun_, true) && is_interrupted()) all_.cancel();
-      while (left_ && (task = all_.shares_[share_].next.fetch_add(1, std::memory_order_relaxed)) >= end_)
+      while (left_ && !take_from(all_.shares_[share_].next, task))
         --left_, share_ = (share_ + 1) % all_.count_, end_ = all_.start(share_ + 1);
       return left_;
     }
@@ -41,6 +46,12 @@ class Shares {
     bool has_more_after(int64_t task) const { return task + 1 < end_; }
 
    private:
+    // Reading first lets many threads look at a finished share without taking its cache line from each other.
+    bool take_from(std::atomic<int64_t>& next, int64_t& task) const {
+      return next.load(std::memory_order_relaxed) < end_ &&
+             (task = next.fetch_add(1, std::memory_order_relaxed)) < end_;
+    }
+
     Shares& all_;
     int64_t share_, end_, left_;
     const bool polls_;
@@ -50,6 +61,10 @@ class Shares {
   bool is_cancelled() const { return is_cancelled_; }
 
  private:
+  static constexpr int64_t kVisited = 4;  // by a thread other than the first, its own share included
+
+  int64_t visited_by(int64_t thread) const { return !helps_ ? 1 : thread ? std::min(kVisited, count_) : count_; }
+
   void cancel() {
     is_cancelled_ = true;
     for (int64_t s = 0; s < count_; ++s) shares_[s].next.store(tasks_, std::memory_order_relaxed);
@@ -58,8 +73,9 @@ class Shares {
   int64_t start(int64_t share) const { return tasks_ / count_ * share + std::min(share, tasks_ % count_); }
 
   const int64_t tasks_, count_;
+  const bool helps_;
   bool is_cancelled_ = false;
-  struct alignas(kCacheLine) {
+  struct alignas(kLargestCacheLine) {
     std::atomic<int64_t> next;
   } shares_[kMost];
 };
@@ -82,7 +98,7 @@ void share_out(const Execution& execution, int64_t threads, int64_t tasks, Work 
     Work& work;
     std::atomic<bool> has_failed{false};
     std::exception_ptr error{};
-  } context{{tasks, threads}, work};
+  } context{{tasks, threads, execution.helps}, work};
   const auto start = [](int64_t own, void* erased) {
     Context& all = *static_cast<Context*>(erased);
     try {

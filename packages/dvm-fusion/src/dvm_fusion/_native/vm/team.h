@@ -1,18 +1,15 @@
 // Threads that stay together for many launches, inside one parallel region.
 //
-// The calling thread leads: it prepares each launch, and offers the others their shares. It never waits for one
-// that has not begun, since each thread's queue goes through all the shares anyway.
+// The calling thread leads: it prepares each launch, opens it, and calls a few members, each of which calls a few more.
+// So no thread visits all the others, and those that a launch has no use for sleep on. The leader never waits for a
+// member that has not begun, since its own queue goes through all the shares anyway.
 #pragma once
 
-#include <strings.h>
-
-#include <chrono>
-#include <condition_variable>
-#include <cstdlib>
-#include <mutex>
+#include <memory>
 
 #include "vm/callers.h"
 #include "vm/shares.h"
+#include "vm/waiter.h"
 
 namespace dvm {
 
@@ -40,98 +37,60 @@ class Team {
   }
 
  private:
-  enum State { kIdle, kOffered, kBusy };
+  static constexpr int64_t kCalled = 8;             // by each member
+  static constexpr int64_t kOpen = 1, kInside = 2;  // the parts of `door_`
 
-  explicit Team(int64_t size) : size_(size) {
-    for (int64_t member = 0; member < size; ++member) members_[member].state.store(kIdle, std::memory_order_relaxed);
-  }
+  struct alignas(kLargestCacheLine) Member {
+    std::atomic<int64_t> calls{0};
+    Waiter waiter;
+  };
+
+  explicit Team(int64_t size) : size_(size), members_(new Member[size]) {}
 
   template <class Lead>
   void led_by(Lead& lead) {
     led_ = this;
     lead();
     led_ = nullptr, is_over_ = true;
-    wake_sleepers();
+    for (int64_t member = 1; member < size_; ++member) members_[member].waiter.wake();
   }
 
-  // Long enough to bridge the gap between two launches. Any longer would only use up a core that others may need.
-  static std::chrono::microseconds longest_spin() {
-    const char* policy = std::getenv("OMP_WAIT_POLICY");
-    return std::chrono::microseconds(policy && !strcasecmp(policy, "passive") ? 0 : 300);
-  }
-
-  // Spins for a while, and then sleeps. Whoever makes `ready` true calls `wake_sleepers`.
-  template <class Ready>
-  void wait_until(Ready ready) {
-    if (ready()) return;
-    static const auto spin = longest_spin();
-    for (const auto end = std::chrono::steady_clock::now() + spin; std::chrono::steady_clock::now() < end;) {
-      for (int turn = 0; turn < 32; ++turn) {
-        if (ready()) return;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        asm volatile("yield");
-#endif
-      }
-    }
-    std::unique_lock lock(mutex_);
-    ++sleepers_;
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    changed_.wait(lock, ready);
-    --sleepers_;
-  }
-
-  // The two fences ensure that either the sleeper sees the change, or this thread sees the sleeper.
-  void wake_sleepers() {
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (!sleepers_.load(std::memory_order_relaxed)) return;
-    mutex_.lock(), mutex_.unlock();  // a sleeper holds it from its last check until it is asleep
-    changed_.notify_all();
-  }
-
-  static bool change(std::atomic<State>& state, State from, State to) {
-    return state.load(std::memory_order_acquire) == from && state.compare_exchange_strong(from, to);
+  void take_part(int64_t member) {
+    for (int64_t next = member * kCalled + 1; next < std::min((member + 1) * kCalled + 1, shares_); ++next)
+      ++members_[next].calls, members_[next].waiter.wake();
+    body_(member, context_);
   }
 
   static void launch(int64_t shares, ParallelBody body, void* context) {
     Team& team = *led_;
-    team.body_ = body, team.context_ = context;
-    for (int64_t member = 1; member < shares; ++member)
-      team.members_[member].state.store(kOffered, std::memory_order_release);
-    team.wake_sleepers();
-    body(0, context);
-    for (int64_t member = 1; member < shares; ++member) {
-      std::atomic<State>& state = team.members_[member].state;
-      if (!change(state, kOffered, kIdle))
-        team.wait_until([&] { return state.load(std::memory_order_acquire) == kIdle; });
-    }
+    team.shares_ = shares, team.body_ = body, team.context_ = context;
+    team.door_ += kOpen;
+    team.take_part(0);
+    if (team.door_ -= kOpen) team.members_[0].waiter.wait_until([&] { return !team.door_; });
   }
 
-  // A follower leaves early if another caller needs its core.
+  // A follower leaves early if another caller needs its core. One that comes late finds the door shut, or else joins
+  // the next launch, and may then be called to that again and find no task left.
   void follow(int64_t member) {
-    std::atomic<State>& state = members_[member].state;
-    for (bool leaves = false;;) {
-      wait_until(
-          [&] { return change(state, kOffered, kBusy) || (leaves = is_over_ || member >= Callers::share_of(size_)); });
-      if (leaves) return;
-      body_(member, context_);
-      state.store(kIdle, std::memory_order_release);
-      wake_sleepers();
+    Member& own = members_[member];
+    for (int64_t answered = 0;;) {
+      own.waiter.wait_until([&] { return own.calls != answered || is_over_ || member >= Callers::share_of(size_); });
+      if (own.calls == answered) return;
+      answered = own.calls;
+      if ((door_ += kInside) & kOpen && member < shares_) take_part(member);
+      if (!(door_ -= kInside)) members_[0].waiter.wake();
     }
   }
 
   static inline thread_local Team* led_ = nullptr;
   const int64_t size_;
+  const std::unique_ptr<Member[]> members_;
   std::atomic<bool> is_over_{false};
-  std::atomic<int> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  // Whether a launch is open, and how many followers are inside. The rest changes only while it is shut.
+  alignas(kLargestCacheLine) std::atomic<int64_t> door_{0};
+  int64_t shares_ = 0;
   ParallelBody body_ = nullptr;
   void* context_ = nullptr;
-  struct alignas(kCacheLine) {
-    std::atomic<State> state;
-  } members_[Shares::kMost];
 };
 
 }  // namespace dvm

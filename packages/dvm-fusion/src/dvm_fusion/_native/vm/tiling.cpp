@@ -11,8 +11,10 @@ constexpr int64_t kTaskElements = 8192;         // enough to hide the cost of st
 constexpr int64_t kCachedElements = 8192;       // of a band that is swept again, to stay near L1
 constexpr int64_t kCachedAcross = 1 << 16;      // the same across rows, to stay in L2
 constexpr int64_t kChunkElements = 1 << 15;     // enough to hide the cost of merging a chunk
-constexpr int64_t kEnoughTasks = 64;
-constexpr int64_t kEnoughRepeatedTasks = 4;  // cutting a repeated sweep gives up the cache
+constexpr int64_t kEnoughTasks = 64;            // unless they can be long
+constexpr int64_t kEnoughLongTasks = 512;
+constexpr int64_t kLongSweep = 256;  // elements for each point of a band, whose partial results have to be merged
+constexpr int64_t kEnoughOrderedTasks = 4;
 constexpr int64_t kShortReduction = 8;
 constexpr int64_t kMostInterleaved = 4;  // so many rows are stored side by side with shuffles
 constexpr int64_t kTransposedRows = 32;
@@ -230,7 +232,7 @@ class Tiler {
       p.band = std::min(line, widest);
       // An ordered sweep is never cut, so only narrower bands make more tasks.
       while (program_.is_ordered() && p.band >= 2 * kAcrossColumns &&
-             product(0, p.band_axis) * ceil_div(line, p.band) < kEnoughRepeatedTasks)
+             product(0, p.band_axis) * ceil_div(line, p.band) < kEnoughOrderedTasks)
         p.band = round_up(ceil_div(p.band, 2), kBlock);
       p.band_step = std::min(p.band, std::max(kAcrossColumns, kTile / inner / kBlock * kBlock));
       p.inner_step = std::min(inner, kTile / p.band_step);
@@ -251,13 +253,14 @@ class Tiler {
   void choose_tasks() {
     Tiling& p = tiling_;
     int64_t chunks = 1;
-    if (p.bands && !program_.is_ordered() &&
-        p.bands < (program_.sweeps.size() > 1 ? kEnoughRepeatedTasks : kEnoughTasks)) {
-      const int64_t elements = p.band * product(p.band_axis + 1, p.inner_axis + 1);
-      const int64_t most = elements / (program_.has_reduced_axes ? kChunkElements : kTaskElements / 4);
-      // A power of two divides evenly among the usual numbers of threads.
-      while (2 * chunks <= most && chunks * p.bands < kEnoughTasks) chunks *= 2;
-    }
+    const int64_t elements = p.band * product(p.band_axis + 1, p.inner_axis + 1);
+    const auto is_worth_halving = [&] {
+      const int64_t tasks = chunks * p.bands, half = elements / chunks / 2;
+      if (tasks < kEnoughTasks) return half >= (program_.has_reduced_axes ? kChunkElements : kTaskElements / 4);
+      return tasks < kEnoughLongTasks && half >= std::max(kChunkElements, kLongSweep * p.band);
+    };
+    // A power of two divides evenly among the usual numbers of threads.
+    while (p.bands && !program_.is_ordered() && is_worth_halving()) chunks *= 2;
     p.chunk_steps = std::max<int64_t>(ceil_div(p.steps, chunks), 1);
     p.chunks = std::max<int64_t>(ceil_div(p.steps, p.chunk_steps), 1);
     p.work = 0;

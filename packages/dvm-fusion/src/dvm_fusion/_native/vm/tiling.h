@@ -3,7 +3,7 @@
 //
 // A task takes a *band* of points along one parallel axis and *sweeps* it over the reduced axes, a
 // tile at a time. A kernel without reduced axes sweeps its innermost axis instead. When bands are
-// few, the sweep is cut into *chunks*, which are tasks of their own.
+// few and long, the sweep is cut into *chunks*, which can be tasks of their own.
 #pragma once
 
 #include "vm/program.h"

@@ -21,14 +21,19 @@ struct Launch {
   const Scalar* scalars;
   const Execution& execution;
 
-  // When a reduction is cut into chunks, each sweep is a stage of its own, and what one stage
-  // leaves for the next lives here rather than with a thread.
-  bool staged = tiling.chunks > 1 && program.has_reduced_axes;
+  // When the chunks of a reduction are tasks, each sweep is a stage of its own, and what one stage leaves for the next
+  // lives here rather than with a thread. Stages give up the cache between sweeps, so where there are bands enough, a
+  // task takes all the chunks of one. It merges them in the same order, and so gives the same bits.
+  bool is_chunked_reduction = tiling.chunks > 1 && program.has_reduced_axes;
+  bool staged = is_chunked_reduction &&
+                (program.sweeps.size() == 1 || (execution.parallel && tiling.bands < 2 * execution.threads()));
+  int64_t tasks_per_band = is_chunked_reduction && !staged ? 1 : tiling.chunks;
+  int64_t tasks = tiling.bands * tasks_per_band;
   size_t stage = 0;
   char* accumulators = nullptr;
   char* kept = nullptr;
 
-  int64_t accumulator_pitch = round_up(tiling.band * kAccumulatorBytes, kCacheLine);
+  int64_t accumulator_pitch = round_up(tiling.band * kAccumulatorBytes, cache_line);
   int64_t accumulator_bytes = accumulator_pitch * program.accumulators;
   int64_t kept_tile_bytes = round_up(make_tile(0, 0, tiling.across ? tiling.inner_step : tiling.band_step,
                                                tiling.across ? tiling.band_step : tiling.inner_step)
@@ -46,6 +51,15 @@ struct Launch {
     return accumulators + (band * tiling.chunks + chunk) * accumulator_bytes;
   }
 
+  // Adds one chunk's partial results to those of the chunks before it.
+  void merge(const Section& sweep, char* total, const char* partial, int64_t points) const {
+    for (const int i : sweep.reductions) {
+      const Instruction& in = sweep.instructions[i];
+      const int64_t offset = in.operand * accumulator_pitch;
+      in.opcode->reducer.merge(total + offset, partial + offset, points);
+    }
+  }
+
   void fail(Failure cause) {
     if (!failed.exchange(true)) failure = cause;
   }
@@ -57,10 +71,11 @@ class Worker {
       : launch_(launch), program_(launch.program), tiling_(launch.tiling), scratch_(scratch) {
     const size_t registers = program_.registers.size(), accesses = program_.accesses.size();
     const int64_t table_bytes =
-        round_up(registers * sizeof(Register) + accesses * (sizeof(Cursor) + sizeof(int64_t)), kCacheLine);
+        round_up(registers * sizeof(Register) + accesses * (sizeof(Cursor) + sizeof(int64_t)), cache_line);
     int64_t buffer_bytes = (tiling_.tile + kBlock) * 8;
     for (const RegisterInfo& info : program_.registers) buffer_bytes += bytes_of(info);
-    const double own_bytes = launch.staged ? 0 : launch.accumulator_bytes + launch.kept_bytes;
+    const int64_t accumulator_bytes = launch.accumulator_bytes * (launch.is_chunked_reduction ? 2 : 1);
+    const double own_bytes = launch.staged ? 0 : accumulator_bytes + launch.kept_bytes;
     char* memory = scratch.reserve(table_bytes + buffer_bytes + own_bytes);
     if (!memory) {
       frame_.failure.fault = Fault::kOutOfMemory;
@@ -82,7 +97,7 @@ class Worker {
       if (const int lender = program_.registers[r].lender; lender >= 0)
         frame_.registers[r].home = frame_.registers[lender].home;
     frame_.accumulators = memory;
-    kept_ = launch.staged ? nullptr : memory + launch.accumulator_bytes;
+    kept_ = launch.staged ? nullptr : memory + accumulator_bytes;
     for (size_t a = 0; a < accesses; ++a) frame_.cursors[a] = cursor_for(program_.accesses[a], tiling_.accesses[a]);
     run_once(program_.prologue);
   }
@@ -103,8 +118,8 @@ class Worker {
     const size_t sweeps = program_.sweeps.size(), stage = launch_.stage;
     if (launch_.staged && stage == sweeps) return run_stage(task, 0, stage);
     // Neighbouring tasks take neighbouring memory.
-    const int64_t band = tiling_.across ? task % tiling_.bands : task / tiling_.chunks;
-    const int64_t chunk = tiling_.across ? task / tiling_.bands : task % tiling_.chunks;
+    const int64_t band = tiling_.across ? task % tiling_.bands : task / launch_.tasks_per_band;
+    const int64_t chunk = tiling_.across ? task / tiling_.bands : task % launch_.tasks_per_band;
     if (launch_.staged) return run_stage(band, chunk, stage);
     enter_band(band);
     run_band(chunk);
@@ -152,9 +167,18 @@ class Worker {
     for (size_t s = 0; s < sweeps; ++s) {
       run_rows(program_.rows[s]);
       sweep(s, chunk);
+      if (launch_.is_chunked_reduction) add_later_chunks(s);
       finish_reductions(program_.sweeps[s]);
     }
     run_rows(program_.rows[sweeps]);
+  }
+
+  void add_later_chunks(size_t which) {
+    char* const total = frame_.accumulators;
+    frame_.accumulators += launch_.accumulator_bytes;
+    for (int64_t chunk = 1; chunk < tiling_.chunks; ++chunk)
+      sweep(which, chunk), launch_.merge(program_.sweeps[which], total, frame_.accumulators, band_size_);
+    frame_.accumulators = total;
   }
 
   int64_t bytes_of(const RegisterInfo& info) const {

@@ -14,7 +14,8 @@ class HeadGradients {
  public:
   HeadGradients(const AttentionBackwardTask* group, Allocator& scratch) : task_(group) {
     const int64_t head = task_->head_size, value_size = task_->value_size;
-    grad_keys_ = scratch.take(task_->keys, padded(head)), grad_values_ = scratch.take(task_->keys, padded(value_size));
+    grad_keys_ = scratch.take(summed_keys_, padded(head)),
+    grad_values_ = scratch.take(summed_keys_, padded(value_size));
     keys_ = scratch.take(kKeyBlock, padded(head)), values_ = scratch.take(kKeyBlock, padded(value_size));
     transposed_keys_ = scratch.take(head, kKeyBlock + 16);
     queries_ = scratch.take(kBlockPanels * head, kNR), grad_queries_ = scratch.take(kBlockPanels * head, kNR);
@@ -29,20 +30,20 @@ class HeadGradients {
 
   void run(int64_t heads) {
     const AttentionBackwardTask& first = *task_;
-    zero_bytes(grad_keys_.data, 4 * first.keys * grad_keys_.pitch);
-    zero_bytes(grad_values_.data, 4 * first.keys * grad_values_.pitch);
+    zero_bytes(grad_keys_.data, 4 * summed_keys_ * grad_keys_.pitch);
+    zero_bytes(grad_values_.data, 4 * summed_keys_ * grad_values_.pitch);
     for (; heads--; ++task_) {
-      for (query_ = 0; query_ < first.queries; query_ += kQueryBlock) {
+      for (query_ = first.first_query; query_ < first.queries; query_ += kQueryBlock) {
         queries_here_ = least(kQueryBlock, first.queries - query_);
         read_queries();
-        for (key_ = 0; key_ < visible(query_ + queries_here_); key_ += kKeyBlock) add_block();
+        for (key_ = first.first_key; key_ < visible(query_ + queries_here_); key_ += kKeyBlock) add_block();
         for (int64_t q = 0; q < queries_here_ && first.grad_q.data; q += kNR)
           write(task_->grad_q.from(query_ + q, 0).transposed(), panel_of(grad_queries_, q, first.head_size),
                 first.head_size, lanes(q));
       }
     }
-    if (first.grad_k.data) write(first.grad_k, grad_keys_, first.keys, first.head_size);
-    if (first.grad_v.data) write(first.grad_v, grad_values_, first.keys, first.value_size);
+    if (first.grad_k.data) write(first.grad_k.from(first.first_key, 0), grad_keys_, summed_keys_, first.head_size);
+    if (first.grad_v.data) write(first.grad_v.from(first.first_key, 0), grad_values_, summed_keys_, first.value_size);
   }
 
  private:
@@ -64,8 +65,8 @@ class HeadGradients {
 
   void read_queries() {
     const AttentionBackwardTask& task = *task_;
-    read_transposed(transposed_queries_, task.q, task.head_size),
-        read_transposed(transposed_grads_, task.grad, task.value_size);
+    if (task.grad_k.data) read_transposed(transposed_queries_, task.q, task.head_size);
+    if (task.grad_v.data) read_transposed(transposed_grads_, task.grad, task.value_size);
     zero_bytes(grad_queries_.data, 4 * pieces(queries_here_, kNR) * task.head_size * kNR);
     for (int64_t q = 0; q < queries_here_; q += kNR) {
       const Rows grads = panel_of(grads_, q, task.value_size);
@@ -111,7 +112,7 @@ class HeadGradients {
     const AttentionBackwardTask& task = *task_;
     const int64_t keys = least(kKeyBlock, visible(query_ + queries_here_) - key_);
     read(keys_, task.k.from(key_, 0), keys, task.head_size), read(values_, task.v.from(key_, 0), keys, task.value_size);
-    read(transposed_keys_, matrix_of(keys_).transposed(), task.head_size, keys);
+    if (task.grad_q.data) read(transposed_keys_, matrix_of(keys_).transposed(), task.head_size, keys);
     for (int64_t q = 0; q < queries_here_; q += kNR) {
       const int64_t count = least(keys, visible(query_ + q + lanes(q)) - key_);
       const Rows grad_queries = panel_of(grad_queries_, q, task.head_size);
@@ -126,7 +127,7 @@ class HeadGradients {
     const int64_t step = task.is_causal && key_ == query_ ? kNR : kKeyBlock;
     for (int64_t k = 0; k < keys; k += step) {
       const auto add = [&](Rows sums, Rows factors, Rows transposed, int64_t columns) {
-        sums = sums.from(key_ + k, 0);
+        sums = sums.from(key_ - task.first_key + k, 0);
         multiply(factors.from(k, k), {transposed.from(k, 0), kQueryBlock * kNR}, sums, sums, least(step, keys - k),
                  columns, queries_here_ - k);
       };
@@ -137,7 +138,8 @@ class HeadGradients {
   static_assert(kQueryBlock == kKeyBlock, "a causal mask must cut only the blocks on the diagonal");
 
   const AttentionBackwardTask* task_;
-  Rows grad_keys_, grad_values_;                           // the sums for all keys
+  const int64_t summed_keys_ = task_->grad_k.data || task_->grad_v.data ? task_->keys - task_->first_key : 0;
+  Rows grad_keys_, grad_values_;                           // the sums for the task's keys
   Rows keys_, values_, transposed_keys_;                   // of the block, packed as A
   Rows queries_, grads_, grad_queries_, log_sums_, dots_;  // of the block, by panel
   Rows transposed_queries_, transposed_grads_;
