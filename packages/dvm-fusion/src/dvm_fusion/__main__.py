@@ -1,5 +1,5 @@
 import sys
 
-from ._entry.doctor import main
+from ._entry.command import main
 
 sys.exit(main())

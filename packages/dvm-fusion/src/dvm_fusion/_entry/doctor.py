@@ -1,29 +1,23 @@
 """`python -m dvm_fusion doctor`: runs each supported op once against the CPU's eager, and writes a report."""
 
-import argparse
 import contextlib
 import faulthandler
 import functools
-import importlib.metadata
 import os
-import platform
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .. import _vm
 from .._checking.judge import copies, first_difference
 from .._ir.primitives import dtype_name
 from .._loader import LoadedPlan
 from .._options import Options
-from .._targets.ascend import runtime
 from .._torch import tree_leaves
-from .._version import __version__
 from .pipeline import make_plan
 from .timing import timings
 
@@ -103,29 +97,6 @@ def _run(case: Case, device: str) -> str:
     return f"FAILED: {problem}" if problem else "ok"
 
 
-def _facts(device: str) -> Iterator[str]:
-    yield f"dvm-fusion {__version__}"
-    for name in ("inductor-npu", "torch", "torch-npu"):
-        found = next(iter(importlib.metadata.distributions(name=name)), None)
-        yield f"{name} {found.version if found else 'is not installed'}"
-    yield f"Python {platform.python_version()} on {platform.platform()}"
-    yield f"processor: {torch.cpu.get_capabilities().get('cpu_name', platform.machine())}"
-    yield f"instruction set: {Options.read().isa}, of {', '.join(_vm.INSTRUCTION_SETS)}"
-    if device != "cpu":
-        yield f"device: {runtime.npu().get_device_name(device)}, {runtime.vector_cores(device)} vector cores"
-        yield f"chip: {runtime.current_chip().name}"
-    for name, value in sorted(os.environ.items()):
-        if name.startswith(("DVM_", "INDUCTOR_NPU_", "TASK_QUEUE_", "ASCEND_LAUNCH_")):
-            yield f"{name}={value}"
-
-
-def _device(parser: argparse.ArgumentParser, wanted: str | None) -> str:
-    has_npu = hasattr(torch, "npu") and torch.npu.is_available()
-    if wanted == "npu" and not has_npu:
-        parser.error("torch finds no NPU. Install torch_npu, and source CANN's set_env.sh")
-    return f"npu:{runtime.npu().current_device()}" if has_npu and wanted != "cpu" else "cpu"
-
-
 @contextlib.contextmanager
 def _working_in(folder: str) -> Iterator[None]:
     before = Path.cwd()
@@ -136,47 +107,30 @@ def _working_in(folder: str) -> Iterator[None]:
         os.chdir(before)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m dvm_fusion")
-    commands = parser.add_subparsers(dest="command", required=True)
-    doctor = commands.add_parser("doctor", help="check each supported op on this machine, and time a few")
-    doctor.add_argument("--device", choices=("cpu", "npu"), help="default: the NPU, if there is one")
-    doctor.add_argument(
-        "--report", type=Path, default=Path("dvm-fusion-doctor.txt"), help="default: %(default)s"
-    )
-    doctor.add_argument("--no-timing", action="store_true", help="check the results alone")
-    options = parser.parse_args()
-    device = _device(doctor, options.device)
-    try:
-        report = options.report.open("w", encoding="utf-8")
-    except OSError as error:
-        doctor.error(f"the report cannot be written: {error}")
+def examine(device: str, report: TextIO, *, is_timed: bool) -> int:
+    """Returns the exit status."""
     # Each line is written before its op runs, so that a crash leaves its culprit's name.
     write, verdicts = functools.partial(print, file=report, flush=True), []
-    with report:
-        faulthandler.enable(report)
-        for fact in _facts(device):
-            print(fact)
-            write(fact)
-        for case in _cases():
-            write(f"{case.name}:", end=" ")
-            try:
-                verdicts.append(_run(case, device))
-            except Exception:
-                verdicts.append(f"FAILED: {traceback.format_exc()}")
-            write(verdicts[-1])
-            if verdicts[-1].startswith("FAILED"):
-                print(f"{case.name}: {verdicts[-1].splitlines()[-1]}")
-        if not options.no_timing:
-            print("Timing a few kernels and a small model. Each figure is the time of one call.")
-            # torch_npu's backend leaves files in the working directory.
-            with tempfile.TemporaryDirectory() as folder, _working_in(folder):
-                for text in timings(device):
-                    print(text, end="", flush=True)
-                    write(text, end="")
-        faulthandler.disable()
-        right, failed = verdicts.count("ok"), sum(verdict.startswith("FAILED") for verdict in verdicts)
-        summary = f"On {device}: {right} ok, {failed} failed, {len(verdicts) - right - failed} left to ATen."
-        write(summary)
-    print(f"{summary} The report is {options.report}" + ": please attach it to a bug" * bool(failed))
+    faulthandler.enable(report)
+    for case in _cases():
+        write(f"{case.name}:", end=" ")
+        try:
+            verdicts.append(_run(case, device))
+        except Exception:
+            verdicts.append(f"FAILED: {traceback.format_exc()}")
+        write(verdicts[-1])
+        if verdicts[-1].startswith("FAILED"):
+            print(f"{case.name}: {verdicts[-1].splitlines()[-1]}")
+    if is_timed:
+        print("Timing a few kernels and a small model. Each figure is the time of one call.")
+        # torch_npu's backend leaves files in the working directory.
+        with tempfile.TemporaryDirectory() as folder, _working_in(folder):
+            for text in timings(device):
+                print(text, end="", flush=True)
+                write(text, end="")
+    faulthandler.disable()
+    right, failed = verdicts.count("ok"), sum(verdict.startswith("FAILED") for verdict in verdicts)
+    summary = f"On {device}: {right} ok, {failed} failed, {len(verdicts) - right - failed} left to ATen."
+    write(summary)
+    print(f"{summary} The report is {report.name}" + ": please attach it to a bug" * bool(failed))
     return int(failed > 0 or not right)
