@@ -11,7 +11,7 @@ RUN := HATCH_ENV_TYPE_VIRTUAL_PATH=$(VENV) $(HATCH) run
 
 .PHONY: demo bench dist lint lint-workflows native
 .PHONY: test test-slow test-tools test-programs test-ascend test-builds test-together test-alone test-dist
-.PHONY: test-models test-torchao test-recipes test-audit test-sanitizers
+.PHONY: test-models test-torchao test-recipes test-audit test-sanitizers test-loops
 
 # `make demo MODEL=distilbert/distilgpt2` uses a pretrained model.
 demo: native
@@ -57,7 +57,7 @@ test-ascend: $(HATCH)
 test-audit: $(HATCH)
 	HATCH_ENV_TYPE_VIRTUAL_PATH=.envs/ascend$(TORCH) $(HATCH) run ascend:test --chip A2 --chip A5 --script tests.harness.ascend.audit
 
-# Needs a Linux in /boot, and Debian's g++-aarch64-linux-gnu, qemu-user, bochs, bochs-term, bochsbios, vgabios,
+# Needs a Linux in /boot, and Debian's g++-aarch64-linux-gnu, clang-14, qemu-user, bochs, bochs-term, bochsbios, vgabios,
 # isolinux, syslinux-common, genisoimage and cpio.
 test-builds: native
 	$(RUN) test-builds
@@ -65,6 +65,10 @@ test-builds: native
 # The part of test-builds that needs only the C++ compiler.
 test-sanitizers: native
 	$(RUN) test-builds -k sanitizers
+
+# Needs Debian's g++-aarch64-linux-gnu and llvm-19.
+test-loops:
+	$(PYTHON) packages/dvm-fusion/tools/inner_loops.py
 
 test-torchao: native
 	$(RUN) pip install --quiet --no-deps --upgrade --target .envs/torchao torchao==0.18.0

@@ -41,6 +41,17 @@ jobs:
           python-version: "3.11"
       - run: make lint test-together test-tools
 
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      # The other tests read /proc.
+      - run: make test-alone PACKAGE=dvm-fusion ONLY="test_docs or test_matmul or test_convolution or test_attention or test_quantized_kernels or test_doctor"
+
   wheels:
     name: wheels (${{ matrix.machine }})
     runs-on: ${{ matrix.runner }}

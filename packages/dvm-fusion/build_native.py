@@ -19,8 +19,6 @@ EXTENSION = SOURCES.parent / "_vm.abi3.so"
 
 # By path, because the package cannot be imported before it is built.
 _flags = runpy.run_path(str(SOURCES / "flags.py"))
-# GCC only: interleave the vectors of a block, and leave short copies inline. Matmul would spill its sums.
-HANDLER_TUNING = ["-fschedule-insns", "-fsched-pressure", "-fno-tree-loop-distribute-patterns"]
 PYTHON_FLAGS = ["-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include")]
 _LAYERS = "jit", "vm", "gemm", "ops", "runtime"
 
@@ -51,7 +49,7 @@ def link(
         units[f"host_{path.stem}"] = path, PYTHON_FLAGS * (not program)
     sets = {"baseline": [], **(_flags["INSTRUCTION_SET_FLAGS"] if machine == "x86_64" else {})}
     for path in kernel_sources():
-        tuning = HANDLER_TUNING * (path.parent.name == "handlers" and not is_clang)
+        tuning = [] if is_clang else _flags["GCC_TUNING"][path.parent.name]
         for isa, flags in sets.items():
             units[f"{isa}_{path.stem}"] = path, [f"-DDVM_ISA={isa}", *flags, *tuning]
 

@@ -1,12 +1,15 @@
 // The runtime with a host that has neither Python nor torch. standalone.py writes its input.
-// First come the processor's features. Then each job is a plan's description, and the dtype, shape, strides and memory
-// of each input. The answer to a job is the memory of the inputs afterwards.
+// First come the number of threads and the processor's features. If nothing follows, it lists its micro-kernels. Else
+// each job is a plan's description, and the dtype, shape, strides and memory of each input. The answer to a job is the
+// memory of the inputs afterwards.
 #include "runtime/runner.h"
 
 #include <cstdio>
 #include <iostream>
+#include <thread>
 
 #include "runtime/stored.h"
+#include "vm/team.h"
 
 using namespace dvm;
 using Words = std::vector<int64_t>;
@@ -19,6 +22,15 @@ struct host::Opaque {
 };
 
 [[noreturn]] static void unsupported(const char* what) { throw Error{Error::kValueError, what}; }
+
+static int64_t thread_count;
+
+static void in_parallel(int64_t members, ParallelBody body, void* context) {
+  std::vector<std::thread> others;
+  for (int64_t member = 1; member < members; ++member) others.emplace_back(body, member, context);
+  body(0, context);
+  for (std::thread& thread : others) thread.join();
+}
 
 namespace dvm::host {
 
@@ -52,7 +64,9 @@ bool profiler_is_running() { return false; }
 ProfilerRange::ProfilerRange(const std::string&, const std::vector<Object>&, const char*) {}
 ProfilerRange::~ProfilerRange() {}
 
-Execution threads() { return {nullptr}; }
+Execution threads() {
+  return Team::or_else({in_parallel, [] { return thread_count; }});
+}
 void check_signals() {}
 Unlocked::Unlocked(bool) : state_(nullptr) {}
 Unlocked::~Unlocked() noexcept(false) {}
@@ -62,17 +76,24 @@ Unlocked::~Unlocked() noexcept(false) {}
 int main() try {
   const std::string input(std::istreambuf_iterator<char>(std::cin), {});
   StoredReader reader(input, [](std::vector<host::Object>) { return host::Object(); });
+  thread_count = reader.word();
   const std::vector<std::string> features = reader.list([&] { return reader.text(); });
   describe_processor({features.begin(), features.end()}, 0);
+  if (reader.is_at_end())
+    for (const Microkernel* row : microkernels_of(processor().instruction_sets.front()))
+      std::printf("%s %s %d %d\n", row->name, dtype_name(row->operands), int(row->nr), int(row->kr));
   while (!reader.is_at_end()) {
     Runner runner(reader.description());
     const std::vector<host::Object> tensors = reader.list([&] {
       return host::Object(new host::Opaque{reader.word(), reader.words(), reader.words(),
                                            reader.list([&] { return reader.word<char>(); })});
     });
-    std::vector<host::Object> inputs;
-    for (const host::Object& tensor : tensors) inputs.push_back(host::share(tensor.get()));
-    runner.run(std::move(inputs));
+    // A plan keeps its threads together only from its second call on.
+    for (int64_t calls = thread_count > 1 ? 2 : 1; calls--;) {
+      std::vector<host::Object> inputs;
+      for (const host::Object& tensor : tensors) inputs.push_back(host::share(tensor.get()));
+      runner.run(std::move(inputs));
+    }
     for (const host::Object& tensor : tensors) std::fwrite(tensor->memory.data(), 1, tensor->memory.size(), stdout);
   }
 } catch (const Error& error) {

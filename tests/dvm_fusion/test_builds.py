@@ -1,110 +1,19 @@
 """Other builds of the VM must give this one's answers. `make test-builds` runs these."""
 
 import re
-import runpy
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn import functional as F
 
 from dvm_fusion import _vm
-from dvm_fusion._entry.pipeline import make_plan
-from dvm_fusion._ir.plan import External, Launch, Origin, Plan
-from dvm_fusion._ir.primitives import COMPUTE_DTYPE, ELEMENTWISE
-from dvm_fusion._ir.reference import memory_of
-from dvm_fusion._options import Options
-from tests.harness.compilers import assert_same_bits, assert_same_zeros
 from tests.harness.processes import REPOSITORY, run_python
 
-from . import test_attention, test_convolution, test_gradient_steps, test_matmul, test_quantized_kernels
-from .contractions import DTYPES, contraction_plan
-from .standalone import FEATURES, Standalone
-from .test_jit import random_chain
-from .test_vm import launch, random_kernel, random_scatter, special_values, vector_kernel
+from .standalone import BUILD, FEATURES, RUNNER, UNCHECKED
 
 pytestmark = pytest.mark.builds
-BUILD = runpy.run_path(str(REPOSITORY / "packages" / "dvm-fusion" / "build_native.py"))
 CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels winograd"
-RUNNER = Path(__file__).with_name("runner.cpp")
-
-
-@pytest.fixture(scope="module")
-def neon(tmp_path_factory):
-    folder, compiler = tmp_path_factory.mktemp("neon"), ["aarch64-linux-gnu-g++", "-static"]
-    return Standalone(
-        ["qemu-aarch64", BUILD["link"](folder / "runner", folder, compiler, "aarch64", RUNNER)], "neon"
-    )
-
-
-@pytest.fixture(scope="module")
-def x86_runner(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("x86")
-    return BUILD["link"](folder / "runner", folder, ["c++", "-static"], "x86_64", RUNNER)
-
-
-@pytest.fixture
-def avx2(x86_runner):
-    return Standalone([x86_runner], "avx2")
-
-
-def kernels():
-    """Each with whether libm, which differs between systems, computes some of it."""
-    for seed in range(60):
-        kernel, inputs, outputs = random_kernel(seed)
-        yield kernel, [*inputs, *outputs], False
-    for seed in range(20):
-        kernel, inputs, outputs = random_scatter(seed)
-        yield kernel, [*inputs, *outputs], False
-    for seed in range(300):
-        yield *random_chain(seed), False
-    for op, primitive in ELEMENTWISE.items():
-        for dtype in primitive.dtypes:
-            dtypes = [torch.bool, dtype, dtype] if op == "where" else [dtype] * primitive.arity
-            pools = [torch.cat([special_values(d).repeat(20), (torch.randn(700) * 9).to(d)]) for d in dtypes]
-            inputs = [pool[torch.randint(len(pool), (3000,))] for pool in pools]
-            kernel, output = vector_kernel(lambda builder, *args, op=op: builder.apply(op, *args), inputs)
-            yield kernel, [*inputs, output], primitive.cost >= 10 and dtype == torch.float64
-    for source in COMPUTE_DTYPE:
-        for target in COMPUTE_DTYPE:
-            x = (torch.rand(999) * 120).to(source)
-            kernel, output = vector_kernel(lambda b, v, t=target: b.rounded(b.convert(v, t), t), [x], target)
-            yield kernel, [x, output], False
-
-
-def launch_elsewhere(standalone, cases):
-    def plan_for(kernel, count):
-        return Plan(count, (External(),) * count, (), (Launch(kernel, tuple(range(count)), Origin()),), ())
-
-    return standalone.run([(plan_for(kernel, len(tensors)), tensors) for kernel, tensors, _ in cases])
-
-
-@pytest.mark.parametrize("processor", ["avx2", "neon"])
-def test_whole_plan_with_symbolic_sizes_runs_without_python(processor, request):
-    def block(x, weight, image, out):
-        hidden = F.gelu(x @ weight.t()) @ weight
-        pooled = F.max_pool2d(F.conv2d(image, weight.view(48, 10, 2, 2)).relu(), 2)
-        out.copy_(torch.cat([hidden.softmax(-1), hidden]) + pooled.mean())
-
-    def arguments(rows, side):
-        return (
-            torch.randn(rows, 40),
-            torch.randn(48, 40) / 6,
-            torch.randn(2, 10, side, side),
-            torch.zeros(2 * rows, 40),
-        )
-
-    traced = make_fx(torch.func.functionalize(block), tracing_mode="symbolic")(*arguments(7, 9))
-    plan = make_plan(traced, Options(cpu_matmul=True), is_training=False)
-    assert any(getattr(step, "epilogue", None) for step in plan.steps)
-    jobs = [(plan, arguments(*sizes)) for sizes in [(7, 9), (3, 13), (50, 21)]]
-    for (_, args), (*_, out) in zip(jobs, request.getfixturevalue(processor).run(jobs), strict=True):
-        block(*args)
-        torch.testing.assert_close(out, args[-1].flatten(), rtol=1e-4, atol=1e-4)
 
 
 def test_kernels_export_no_code_that_the_linker_could_share(tmp_path):
@@ -119,57 +28,10 @@ def test_kernels_export_no_code_that_the_linker_could_share(tmp_path):
         assert not re.findall(" W .*", symbols), source
 
 
-def test_neon_gives_the_same_bits(neon):
-    cases = list(kernels())
-    for (kernel, tensors, uses_libm), theirs in zip(cases, launch_elsewhere(neon, cases), strict=True):
-        launch(kernel, *tensors)
-        ours = [memory_of(tensor) for tensor in tensors]
-        torch.testing.assert_close(
-            theirs, ours, rtol=1e-15 * uses_libm, atol=0, equal_nan=True, msg=str(kernel)
-        )
-        for pair in zip(theirs, ours, strict=True):
-            assert_same_zeros(*pair)
-
-
-def test_avx512_gives_the_bits_of_avx2_on_an_emulated_pc(x86_runner):
-    """Both run there, because Bochs 2.7 rounds float16's ties away from zero."""
-    small = [case for case in kernels() if sum(memory_of(tensor).nbytes for tensor in case[1]) < 200_000]
-    assert len(small) > 500
-    command = [sys.executable, RUNNER.with_name("bochs.py"), x86_runner]
-    assert_same_bits(
-        *(launch_elsewhere(Standalone([*command, isa], isa), small) for isa in ("avx512", "avx2"))
-    )
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "check",
-    [
-        test_matmul.test_random_shapes_and_strides,
-        test_matmul.test_random_batches_of_small_matrices,
-        test_matmul.test_several_products_scaled_or_packed,
-        test_matmul.test_long_k_is_split,
-        test_quantized_kernels.test_random_quantized_weights,
-        test_convolution.test_random_convolutions,
-        test_convolution.test_random_filter_gradients,
-        test_convolution.test_random_folds,
-        test_convolution.test_random_poolings,
-        test_attention.test_random_attention,
-        test_gradient_steps.test_random_attention_backward,
-        test_gradient_steps.test_random_depthwise_backward,
-        test_gradient_steps.test_random_grouped_matmul,
-    ],
-)
-def test_neon_contractions(neon, check, dtype, monkeypatch):
-    def contract(_, operation, operands, results):
-        (memories,) = neon.run([(contraction_plan(operation, operands, results), operands + results)])
-        for result, memory in zip(results, memories[len(operands) :], strict=True):
-            if memory is not None:
-                memory_of(result).copy_(memory)
-        return results
-
-    monkeypatch.setitem(check.__globals__, "contract", contract)
-    check("avx2", dtype)  # whose panels are as wide
+def test_old_compiler_is_told_what_is_needed():
+    source = BUILD["SOURCES"] / "simd" / "inline.h"
+    done = subprocess.run(["g++", "-U__GNUC__", "-D__GNUC__=7", "-E", source], capture_output=True, text=True)
+    assert done.returncode and "needs GCC 10, Clang 14 or a later one" in done.stderr
 
 
 def build_anew(folder, flags, **environment):
@@ -238,7 +100,7 @@ def test_avx512_vnni_and_bfloat16_products_on_emulated_instructions(tmp_path, mo
 def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path, monkeypatch):
     monkeypatch.setitem(BUILD["_flags"], "FLAGS", [*BUILD["_flags"]["FLAGS"], "-O1"])  # builds much faster
     if "avx512" not in _vm.INSTRUCTION_SETS:  # that code cannot run here, so it only has to link
-        unchecked = [*BUILD["_flags"]["AVX512"], "-O0", "-w", "-fno-sanitize=all"]
+        unchecked = [*BUILD["_flags"]["AVX512"], *UNCHECKED]
         monkeypatch.setitem(BUILD["_flags"]["INSTRUCTION_SET_FLAGS"], "avx512", unchecked)
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.

@@ -101,13 +101,13 @@ def test_quantized_weights_give_the_same_bits_for_any_number_of_threads(instruct
     )
 
 
-@pytest.fixture(params=["int8", "int8_vnni"])
+@pytest.fixture(params=["int8", "int8_dot" if "neon" in MICROKERNELS else "int8_vnni"])
 def integer_row(request, instruction_set, monkeypatch):
     """Makes that row the only one for integers, and returns its packing."""
     rows = MICROKERNELS[instruction_set]
     kept = tuple(row for row in rows if row.dtype != torch.int8 or row.name == request.param)
     if not (own := [row for row in kept if row.dtype == torch.int8]):
-        pytest.skip("this processor has no VNNI")
+        pytest.skip("this processor has no dot product of bytes")
     monkeypatch.setitem(MICROKERNELS, instruction_set, kept)
     return Packing(own[0].nr, own[0].kr)
 

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -110,14 +111,14 @@ class Options:
             return (torch.float32, torch.bfloat16, torch.float16) * self.cpu_matmul
         has = torch.cpu.get_capabilities().get
         may_round = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+        has_bfloat16 = has("avx512_bf16") or has("bf16")
         is_theirs = {
-            torch.float32: may_round and has("avx512_bf16"),
-            torch.bfloat16: has("amx_bf16") or (has("avx512_bf16") and not self.multiplies_bfloat16),
+            # Apple's library runs on a matrix unit.
+            torch.float32: (may_round and has_bfloat16) or (sys.platform == "darwin" and self.isa == "neon"),
+            torch.bfloat16: has("amx_bf16") or (has_bfloat16 and not self.multiplies_bfloat16),
             torch.float16: has("amx_fp16"),
         }
-        return tuple(
-            dtype for dtype, theirs in is_theirs.items() if not theirs and self.isa in ("avx2", "avx512")
-        )
+        return tuple(dtype for dtype, theirs in is_theirs.items() if not theirs and self.isa != "baseline")
 
     @classmethod
     def names(cls) -> list[str]:

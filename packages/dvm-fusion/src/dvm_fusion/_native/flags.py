@@ -18,6 +18,12 @@ FLAGS = [
     "-Wextra",
     "-Wno-psabi",
 ]
+# By folder. Handlers gain if the vectors of a block are interleaved and short copies stay inline.
+# A contraction would then spill its sums, and on Arm GCC interleaves unless it is told not to.
+GCC_TUNING = {
+    "handlers": ["-fschedule-insns", "-fsched-pressure", "-fno-tree-loop-distribute-patterns"],
+    "kernels": ["-fno-schedule-insns"],
+}
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # The last flag quiets a false alarm inside GCC 12's own header.
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-Wno-uninitialized"]

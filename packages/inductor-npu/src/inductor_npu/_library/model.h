@@ -4,6 +4,10 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "_library/host.h"
 #include "runtime/runner.h"
@@ -89,6 +93,10 @@ inline void describe_this_processor() {
 #if __GNUC__ >= 11 || __clang_major__ >= 19
   DVM_FEATURE("avxvnni", "avx_vnni");
 #endif
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kDotProduct = 1 << 20, kBFloat16 = 1 << 14;  // older C libraries have no names for them
+  if (getauxval(AT_HWCAP) & kDotProduct) features.insert("dot");
+  if (getauxval(AT_HWCAP2) & kBFloat16) features.insert("bf16");
 #endif
 #ifdef _SC_LEVEL2_CACHE_SIZE
   describe_processor(std::move(features), sysconf(_SC_LEVEL2_CACHE_SIZE));

@@ -3,4 +3,8 @@
 // that kernels use is therefore in an unnamed namespace, or is always inlined with this macro.
 #pragma once
 
+#if defined(__clang__) ? __clang_major__ < 14 : __GNUC__ < 10
+#error "dvm-fusion needs GCC 10, Clang 14 or a later one. Install one, and name it in the variable CXX."
+#endif
+
 #define DVM_INLINE inline __attribute__((always_inline))

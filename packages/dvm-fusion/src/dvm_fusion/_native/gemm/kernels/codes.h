@@ -10,13 +10,28 @@ namespace {
 
 constexpr int kBlockVectors = kCodeBlock / kWidth;
 
+#if defined(__aarch64__)
+// Converts the nth four of sixteen bytes in two instructions. A table lookup puts each at the top of its lane, and
+// the conversion takes the bits below it as a fraction. Widening takes an instruction for each doubling.
+template <class Stored>
+DVM_INLINE Floats convert_quarter(Vec<Stored> bytes, int n) {
+  const Words places = (lane_numbers<Words>() + 4 * n) << 24 | 0xffffff;  // a place past the table gives 0
+  const uint8x16_t spread = vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)places);
+  return std::is_signed_v<Stored> ? vcvtq_n_f32_s32((int32x4_t)spread, 24) : vcvtq_n_f32_u32((uint32x4_t)spread, 24);
+}
+#endif
+
 template <class Stored>
 struct ByteCodes {
   static constexpr int64_t kBlockBytes = kCodeBlock;
   static constexpr float kUnit = 1;  // what `load` leaves for the scale to multiply by
 
   static DVM_INLINE Floats load(const uint8_t* block, int n) {
+#if defined(__aarch64__)
+    return convert_quarter<Stored>(dvm::load<Vec<Stored>>(block + n / 4 * kVectorBytes), n % 4);
+#else
     return convert<float>(load_integers(reinterpret_cast<const Stored*>(block) + n * kWidth));
+#endif
   }
 };
 
@@ -28,9 +43,15 @@ struct NibbleCodes {
 
   static DVM_INLINE Floats load(const uint8_t* block, int n) {
     constexpr int kHalf = kBlockVectors / 2;
+#if defined(__aarch64__)
+    const auto bytes = dvm::load<Vec<Stored>>(block);
+    const auto low = std::is_signed_v<Stored> ? (Vec<Stored>)((Vec<uint8_t>)bytes << 4) >> 4 : bytes & 15;
+    return convert_quarter<Stored>(n >= kHalf ? bytes >> 4 : low, n % kHalf);
+#else
     const Integers bytes = load_integers(reinterpret_cast<const Stored*>(block) + n % kHalf * kWidth);
     if (n >= kHalf) return convert<float>(bytes >> 4);
     return convert<float>(std::is_signed_v<Stored> ? (Integers)((Words)bytes << 28) >> 28 : bytes & 15);
+#endif
   }
 };
 
@@ -50,8 +71,12 @@ struct Float8Codes {
       bits &= 0xbf80;
       bits |= (bits + 0x80) & 0x4000;
     }
+#if defined(__aarch64__)
+    return n % 2 ? vcvt_high_f32_f16((float16x8_t)bits) : vcvt_f32_f16(vget_low_f16((float16x8_t)bits));
+#else
     const auto own = half(bits, n % 2);
     return load_widened<format::float16>(reinterpret_cast<const uint16_t*>(&own));
+#endif
   }
 };
 

@@ -37,6 +37,23 @@ struct PackedB {
 template <class Row>
 constexpr int64_t kStepOfA = 1;
 
+// Whether the row can multiply by one lane of a vector of A, whose words then have to lie side by side.
+template <class Row>
+constexpr bool kByLane = kIsNeon && kStepOfA<Row> == 1 && !std::is_same_v<Row, Int16>;
+
+// Adds the products of the words from that lane on, with one row of the panel for each.
+template <class Row, int Lane, int MR, int Vectors>
+DVM_INLINE void add_by_lane(Floats (&sums)[MR][Vectors], const Floats (&words)[MR], Rows& panel) {
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v) {
+    const Floats b = load<Floats>(panel.data + v * kWidth);
+#pragma GCC unroll 12
+    for (int r = 0; r < MR; ++r) sums[r][v] = Row::template multiply_add_by_lane<Lane>(sums[r][v], words[r], b);
+  }
+  panel.data += panel.pitch;
+  if constexpr (Lane + 1 < kWidth) add_by_lane<Row, Lane + 1>(sums, words, panel);
+}
+
 // Computes one register tile: out = A panel + addend, where the addend may be absent.
 template <class Row, int MR, int Vectors>
 DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
@@ -54,7 +71,16 @@ DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const 
     for (int r = 0; r < MR; ++r) rows[r] = run ? run->rows[a.first_row + r] : a.rows[r];
     for (int64_t k = 0; k < length;) {
       prefetchers.soon.take_turn(), prefetchers.later.take_turn();
-      for (const int64_t end = least(k + turn, length); k < end; ++k, panel.data += panel.pitch) {
+      const int64_t end = least(k + turn, length);
+      if constexpr (kByLane<Row>) {
+        for (; k + kWidth <= end; k += kWidth) {
+          Floats words[MR];
+#pragma GCC unroll 12
+          for (int r = 0; r < MR; ++r) words[r] = load<Floats>(rows[r] + k);
+          add_by_lane<Row, 0>(sums, words, panel);
+        }
+      }
+      for (; k < end; ++k, panel.data += panel.pitch) {
         Floats b[Vectors];
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);

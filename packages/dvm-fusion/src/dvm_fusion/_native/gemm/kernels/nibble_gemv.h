@@ -52,6 +52,8 @@ DVM_INLINE void add_lanes(Rows sums, const Floats (&partial)[Count][Columns]) {
 DVM_INLINE Floats keep_in_order(Floats sum) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm volatile("" : "+x"(sum));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(sum));
 #endif
   return sum;
 }
@@ -190,6 +192,7 @@ class NibbleGemv {
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
           codes[r] = (Words)fetch(band.codes + rows[r] * band.pitch + at) ^ (IsPlain ? 0 : flip_);
+          if constexpr (kIsNeon) asm volatile("" : "+r"(vectors));  // another load needs no vector pipe, unlike a copy
 #pragma GCC unroll 2
           for (int c = 0; c < Columns; ++c)
             partial[r][c] = IsPlain ? vector(c, 8) : vector(c, 8) * spread(factors.zero_points[rows[r]] + place);
@@ -200,11 +203,20 @@ class NibbleGemv {
           asm volatile("" : "+r"(masks));  // or the compiler would keep them all, and spill the sums
 #pragma GCC unroll 8
         for (int n = 0; n < 8; ++n) {
+          const auto masked = [&](int r) { return (Floats)(n < 7 ? codes[r] & masks[n] : codes[r] >> 28); };
+          Floats weights[kRows];
+          // Some Arm cores look only a few instructions ahead, so there each stage is done for all the rows.
+#pragma GCC unroll 8
+          for (int r = 0; r < 2 * kRows * kIsNeon; ++r)
+            weights[r % kRows] = keep_in_order(r < kRows ? masked(r) : convert<float>((Integers)weights[r % kRows]));
 #pragma GCC unroll 4
           for (int r = 0; r < kRows; ++r) {
-            const Floats weights = convert<float>((Integers)(n < 7 ? codes[r] & masks[n] : codes[r] >> 28));
+            if constexpr (!kIsNeon) weights[r] = convert<float>((Integers)masked(r));
 #pragma GCC unroll 2
-            for (int c = 0; c < Columns; ++c) partial[r][c] = keep_in_order(mad(weights, vector(c, n), partial[r][c]));
+            for (int c = 0; c < Columns; ++c) {
+              partial[r][c] = Float32::multiply_add(partial[r][c], weights[r], vector(c, n));
+              if constexpr (!kIsNeon) partial[r][c] = keep_in_order(partial[r][c]);
+            }
           }
         }
 #pragma GCC unroll 4

@@ -133,6 +133,10 @@ DVM_INLINE Integers load_integers(const Byte* from) {
 #elif defined(__AVX2__)
   const auto bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
   return (Integers)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif defined(__aarch64__)
+  const uint32x2_t bytes = vdup_n_u32(load<uint32_t>(from));
+  return vmovl_s16(
+      vget_low_s16(std::is_signed_v<Byte> ? vmovl_s8((int8x8_t)bytes) : (int16x8_t)vmovl_u8((uint8x8_t)bytes)));
 #else
   return convert<int32_t>(load<Vec<Byte, kWidth>>(from));
 #endif
@@ -146,6 +150,8 @@ DVM_INLINE Shorts load_shorts(const Byte* from) {
 #elif defined(__AVX2__)
   const auto bytes = load<__m128i>(from);
   return (Shorts)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
+#elif defined(__aarch64__)
+  return std::is_signed_v<Byte> ? (Shorts)vmovl_s8(load<int8x8_t>(from)) : (Shorts)vmovl_u8(load<uint8x8_t>(from));
 #else
   return convert<int16_t>(load<Vec<Byte, 2 * kWidth>>(from));
 #endif
@@ -156,6 +162,10 @@ DVM_INLINE Floats load_widened(const typename Format::Stored* from) {
   if constexpr (Format::kAsIs) return load<Floats>(from);
   if constexpr (std::is_same_v<Format, format::Plain<typename Format::Stored, float>> && sizeof *from == 1)
     return convert<float>(load_integers(from));
+#if defined(__aarch64__)
+  if constexpr (std::is_same_v<Format, format::float16>) return vcvt_f32_f16(load<float16x4_t>(from));
+  if constexpr (std::is_same_v<Format, format::bfloat16>) return (Floats)vshll_n_u16(load<uint16x4_t>(from), 16);
+#endif
   float widened[kWidth];
   format::read_run<Format>(widened, from, kWidth);
   return load<Floats>(widened);

@@ -19,14 +19,14 @@ DVM_INLINE void for_each_block(const Band& band, const int64_t (&rows)[Count], i
   for (; k < end; k += kCodeBlock) {
     if (k >= next_group) ++group, next_group += size;
     if (Codes::kBlockBytes == kCodeBlock && __builtin_expect(end - k < kCodeBlock, 0)) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < Count; ++r) {
         for (int64_t i = 0; i < kCodeBlock; ++i) last[r][i] = i < end - k ? blocks[r][i] : 0;
         blocks[r] = last[r];
       }
     }
     visit(blocks, group, k);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < Count; ++r) blocks[r] += Codes::kBlockBytes;
   }
 }
@@ -74,7 +74,12 @@ template <class Weights, int Columns>
 uintptr_t add_band(Rows sums, const Band& given, const float* b, int64_t first, int64_t end, uintptr_t ahead) {
   using Row = typename Weights::Row;
   using Codes = typename Weights::Codes;
-  constexpr int kRows = Columns * 4 <= kRegisters / 2 ? 4 : kRegisters / 2 / Columns;
+  // With little to decode, four sums would keep NEON's four pipes waiting for each other.
+  constexpr int kMostRows = kIsNeon && std::is_same_v<typename Weights::Scaling, Unscaled> ? 8 : 4;
+  constexpr int kRows = Columns * kMostRows <= kRegisters / 2 ? kMostRows : kRegisters / 2 / Columns;
+  // x86 multiplies by a vector in memory. NEON has to load it, and so uses it for all the rows at once.
+  constexpr int kTogether = kIsNeon ? kRows : 1;
+  constexpr bool kHasNibbles = Codes::kBlockBytes < kCodeBlock;
   constexpr int kVectors = kBlockVectors / Row::kKR, kHalf = (kVectors + 1) / 2;
   const Band band = given;
   for (int64_t row = 0; row < band.rows; row += kRows) {
@@ -84,17 +89,22 @@ uintptr_t add_band(Rows sums, const Band& given, const float* b, int64_t first, 
     const float* vectors = b + first / Row::kKR * Columns;
     const auto add_block = [&](const uint8_t* const* blocks, int64_t group, int64_t) __attribute__((always_inline)) {
       prefetch_run<kRows * Codes::kBlockBytes>(ahead);
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const typename Weights::Scaling scaling(band.how, band.factors, rows[r], group);
+#pragma GCC unroll 32
+      for (int turn = 0; turn < kRows / kTogether * kVectors; ++turn) {
+        const int first_row = turn / kVectors * kTogether, step = turn % kVectors;
+        const int n = kHasNibbles ? step / 2 + step % 2 * kHalf : step;  // the two of a byte follow each other
+        Floats weights[kTogether];
 #pragma GCC unroll 8
-        for (int step = 0; step < kVectors; ++step) {
-          const int n = step / 2 + step % 2 * kHalf;  // the two nibbles of a byte follow each other
-          const Floats weights = scaling(Codes::load(blocks[r], n));
-#pragma GCC unroll 8
-          for (int c = 0; c < Columns; ++c)
-            partial[r][c] =
-                Row::multiply_add(partial[r][c], weights, load<Floats>(vectors + (n * Columns + c) * kWidth));
+        for (int r = first_row; r < first_row + kTogether; ++r) {
+          const typename Weights::Scaling scaling(band.how, band.factors, rows[r], group);
+          weights[r - first_row] = scaling(Codes::load(blocks[r], n));
+          if constexpr (kIsNeon) weights[r] = keep_in_order(weights[r]);
+        }
+#pragma GCC unroll 16
+        for (int each = 0; each < Columns * kTogether; ++each) {
+          const int c = each / kTogether, r = each % kTogether;
+          const Floats vector = load<Floats>(vectors + (n * Columns + c) * kWidth);
+          partial[first_row + r][c] = Row::multiply_add(partial[first_row + r][c], weights[r], vector);
         }
       }
       vectors += kVectors * Columns * kWidth;
@@ -234,8 +244,8 @@ void apply_uneven_factors(Rows codes, const Quantization& how, int64_t row, int6
 
 void DVM_ISA::quantized_gemv(const GemmTask& task, float* scratch) {
   if (task.a.form == GemmOperand::kQuantized) {
-    // Without AVX2 our contractions run only on request, and a kernel for each format would be slow to build.
-#if defined(__AVX2__)
+    // On x86 without AVX2 our contractions run only on request, and a kernel for each format would be slow to build.
+#if defined(__AVX2__) || defined(__aarch64__)
     if (!task.a.quantization->uneven_groups)
       return with_decoder(*task.a.quantization,
                           [&](auto decoder) { multiply<FloatWeights<decltype(decoder)>>(task, scratch); });

@@ -18,8 +18,31 @@ constexpr int kNRVectors = 2, kRegisters = 16;
 constexpr int64_t kNR = kNRVectors * kWidth;
 constexpr int kMostMR = 12;
 
-// A narrower tile can be taller. The sums leave a register for each vector of B, and one for the word of A.
-constexpr int mr_for(int64_t vectors) { return vectors == 1 ? kMostMR : 9 * vectors < kRegisters ? 8 : 6; }
+#if defined(__aarch64__)
+constexpr bool kIsNeon = true;
+#else
+constexpr bool kIsNeon = false;
+#endif
+
+// A narrower tile can be taller. The sums leave a register for each vector of B and one for A. NEON has it the
+// other way round: it multiplies by one lane of a vector, so each row of A keeps four words in a register.
+constexpr int mr_for(int64_t vectors) {
+  return vectors == 1 ? kMostMR : 8 * vectors + (kIsNeon ? 8 : vectors) < kRegisters ? 8 : 6;
+}
+
+// NEON's two forms of a row's instruction. In assembly they need no compiler flag, which would let the compiler use
+// them elsewhere too. They are volatile, since in any other order a full tile would not fit into the registers.
+#define DVM_NEON_PRODUCTS(prefix, vector, word)                                                            \
+  static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {                                  \
+    asm volatile(prefix " %0.4s, %1." vector ", %2." vector : "+w"(sum) : "w"(a), "w"(b));                 \
+    return sum;                                                                                            \
+  }                                                                                                        \
+  template <int Lane>                                                                                      \
+  static DVM_INLINE Floats multiply_add_by_lane(Floats sum, Floats a, Floats b) {                          \
+    asm volatile(prefix " %0.4s, %2." vector ", %1." word "[%3]" : "+w"(sum) : "w"(a), "w"(b), "i"(Lane)); \
+    return sum;                                                                                            \
+  }
+#define DVM_ARM_EXTENSIONS ".arch armv8.6-a\n\t"  // lets the assembler take the dot products
 
 // Packs squares in the other operand's layout, which suits the source's strides, and transposes their words.
 template <int64_t KR, class Pack>
@@ -43,31 +66,47 @@ struct Float32 {
   static constexpr int64_t kKR = 1, kValueBytes = 4;  // the second counts in weights that were packed in advance
   using Sums = Floats;
 
+#if defined(__aarch64__)
+  DVM_NEON_PRODUCTS("fmla", "4s", "s")
+#else
   static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) { return mad(a, b, sum); }
+#endif
   static DVM_INLINE bool is_packed_a(Matrix from, int64_t) { return from.has_float_rows(); }
   static DVM_INLINE void pack_a(Rows to, Matrix from, int64_t rows, int64_t k) { read(to, from, rows, k); }
   static DVM_INLINE void pack_b(Rows to, Matrix from, int64_t rows, int64_t k) { read(to, from.transposed(), k, rows); }
 };
 
-#if defined(__AVX512F__)
-// Its two instructions are in assembly, so that no other code is built for AVX512-BF16.
+#if defined(__AVX512F__) || defined(__aarch64__)
+// Its instructions are in assembly, so that no other code is built for a processor that has them.
 struct BFloat16 {
-  static constexpr const char *kName = "bfloat16", *kFeature = "avx512_bf16";
+  static constexpr const char *kName = "bfloat16", *kFeature = kIsNeon ? "bf16" : "avx512_bf16";
   static constexpr DType kOperands = DType::kBFloat16, kAccumulator = DType::kFloat32;
   static constexpr int64_t kKR = 2, kValueBytes = 2;
   using Sums = Floats;
 
+#if defined(__aarch64__)
+  DVM_NEON_PRODUCTS(DVM_ARM_EXTENSIONS "bfdot", "8h", "2h")
+#else
   static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
+#endif
 
   // Rounds two rows of floats, and interleaves them into one row of words.
   static DVM_INLINE Floats words_of(const Floats (&values)[2]) {
+#if defined(__aarch64__)
+    uint16x8_t halves;
+    asm(DVM_ARM_EXTENSIONS "bfcvtn %0.4h, %1.4s\n\tbfcvtn2 %0.8h, %2.4s"
+        : "=&w"(halves)
+        : "w"(values[0]), "w"(values[1]));
+    return (Floats)vzip1q_u16(halves, vextq_u16(halves, halves, 4));
+#else
     __m512i halves;
     asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(values[1]), "v"(values[0]));
-    const auto lane = lane_numbers<Vec<uint16_t>>();
+    const auto lane = lane_numbers<Vec<uint16_t> >();
     return (Floats)_mm512_permutexvar_epi16((__m512i)(lane / 2 + lane % 2 * 16), halves);
+#endif
   }
 
   static DVM_INLINE bool is_packed_a(Matrix from, int64_t k) {
@@ -95,7 +134,11 @@ struct BFloat16 {
     for (int64_t i = 0; i < k; i += 2, data += 2 * from.column_stride) {
       write_bytes(to[i / 2], 4 * rows, [&](int64_t at, int64_t bytes) __attribute__((always_inline)) {
         const auto widened = [&](const uint16_t* values) {
+#if defined(__aarch64__)
+          return (Words)vmovl_u16(vget_low_u16((uint16x8_t)load_bytes(values + at / 4, bytes / 2)));
+#else
           return (Words)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1 << bytes / 4) - 1, values + at / 4));
+#endif
         };
         return (Floats)(i + 1 < k ? widened(data) | widened(data + from.column_stride) << 16 : widened(data));
       });
@@ -181,6 +224,8 @@ struct Int16 : IntegerRow<2> {
     Floats products;
     asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(a), "xm"(b));
     return sum;
+#elif defined(__aarch64__)
+    return (Floats)vpadalq_s16((int32x4_t)sum, (Shorts)a * (Shorts)b);  // a product of two bytes fits into int16
 #else
     const auto low = [](Floats pairs) { return (Integers)((Words)pairs << 16) >> 16; };
     return (Floats)((Integers)sum + low(a) * low(b) + ((Integers)a >> 16) * ((Integers)b >> 16));
@@ -191,11 +236,28 @@ struct Int16 : IntegerRow<2> {
   static DVM_INLINE int32_t shift_of_a(DType) { return 0; }
 };
 
-// The assemblers that come with older compilers lack AVX-VNNI.
-#if defined(__AVX512F__) || (defined(__AVX2__) && (__GNUC__ >= 11 || __clang_major__ >= 12))
+// A dot product of bytes takes signed ones from B, and one kind from A. Packing flips the top bit of the other kind,
+// which adds or subtracts 128, and the zero point makes up for that.
+template <DType BytesOfA>
+struct DotProductRow : IntegerRow<4> {
+  static DVM_INLINE bool is_packed_a(Matrix from, int64_t k) { return from.dtype == BytesOfA && has_words(from, k); }
+  static DVM_INLINE int32_t shift_of_a(DType dtype) {
+    return dtype == BytesOfA ? 0 : dtype == DType::kInt8 ? 128 : -128;
+  }
+
+  static void pack_a(Rows to, Matrix from, int64_t rows, int64_t k) {
+    IntegerRow::pack_a(to, from, rows, k);
+    for (int64_t r = 0; r < rows && shift_of_a(from.dtype); ++r) {
+      auto* const values = reinterpret_cast<uint8_t*>(to[r]);
+      for (int64_t i = 0; i < k; ++i) values[i] ^= 0x80;
+    }
+  }
+};
+
+// The assemblers that come with GCC 10 lack AVX-VNNI.
+#if defined(__AVX512F__) || (defined(__AVX2__) && (__GNUC__ >= 11 || defined(__clang__)))
 #define DVM_HAS_VNNI
-// It multiplies unsigned bytes of A by signed ones of B. So packing adds 128 to an int8 A, as a zero point.
-struct Vnni : IntegerRow<4> {
+struct Vnni : DotProductRow<DType::kUInt8> {
   static constexpr const char *kName = "int8_vnni", *kFeature = kWidth == 16 ? "avx512_vnni" : "avx_vnni";
 
   static DVM_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
@@ -206,19 +268,12 @@ struct Vnni : IntegerRow<4> {
 #endif
     return sum;
   }
+};
+#elif defined(__aarch64__)
+struct Dot : DotProductRow<DType::kInt8> {
+  static constexpr const char *kName = "int8_dot", *kFeature = "dot";
 
-  static DVM_INLINE bool is_packed_a(Matrix from, int64_t k) {
-    return from.dtype == DType::kUInt8 && has_words(from, k);
-  }
-  static DVM_INLINE int32_t shift_of_a(DType dtype) { return dtype == DType::kInt8 ? 128 : 0; }
-
-  static void pack_a(Rows to, Matrix from, int64_t rows, int64_t k) {
-    IntegerRow::pack_a(to, from, rows, k);
-    for (int64_t r = 0; r < rows && shift_of_a(from.dtype); ++r) {
-      auto* const values = reinterpret_cast<uint8_t*>(to[r]);
-      for (int64_t i = 0; i < k; ++i) values[i] ^= 0x80;
-    }
-  }
+  DVM_NEON_PRODUCTS(DVM_ARM_EXTENSIONS "sdot", "16b", "4b")
 };
 #endif
 
@@ -244,6 +299,8 @@ using Table = TableOf<std::make_integer_sequence<int, sizeof...(Row)>, Row...>;
 using Microkernels = Table<Vnni, Int16, BFloat16, Float32>;
 #elif defined(DVM_HAS_VNNI)
 using Microkernels = Table<Vnni, Int16, Float32>;
+#elif defined(__aarch64__)
+using Microkernels = Table<Dot, Int16, BFloat16, Float32>;
 #else
 using Microkernels = Table<Int16, Float32>;
 #endif
