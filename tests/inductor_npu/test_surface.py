@@ -29,5 +29,5 @@ def test_commands():
         "cache": "",
         "cache info": "",
         "cache clear": "",
-        "build": "MODEL -o/--output= --name=",
+        "build": "MODEL -o/--output= --name= --no-tuning",
     }

@@ -36,6 +36,10 @@ def compare_non_finite(
         # A square root and a general power are both right, and differ at -0.0 and -inf.
         base = flat_values(expected.evidence.tensors["self"].expand(actual.shape))
         wrong &= (base != 0) & ~np.isneginf(base)
+    if expected.op.stem == "gelu" and output.name == "output":
+        # At an infinity its limit is right, though the reference gives NaN there on some processors.
+        x = flat_values(expected.evidence.tensors["self"])
+        wrong &= ~(np.isinf(x) & (ours == np.maximum(x, 0)))
     overflowed = involved & np.isfinite(wide) & ~wrong
     if wrong.any():
         example = example_of(output, ours, best, int(wrong.argmax()))

@@ -13,8 +13,8 @@ from .verdict import Verdict, amount, verdict, worst
 MODULE_SHARE = 0.20
 # For all modules of a class together.
 CLASS_SHARE = 0.40
-# On a CPU, dropout and pooling take a good part of a healthy step.
-STOCK_SHARE = 0.60
+# On a CPU, dropout and pooling take a good part of a healthy step, and in a small net up to two thirds.
+STOCK_SHARE = 0.80
 MODULE_US = 10_000
 FEWEST_SAMPLES = 8
 
