@@ -34,6 +34,7 @@ int64_t start_of(int64_t length, int64_t pieces, int64_t unit, int64_t n) {
 Grid::Grid(const GemmProblem& problem, const Request& request)
     : problem_(problem),
       tuning_(request.tuning),
+      most_threads_(request.threads),
       packed_words_(std::clamp(request.block_floats(), kPackedWords / 4, kPackedWords)) {
   for (const GemmProduct& product : problem.products) {
     all_columns_ += product.n;
@@ -79,7 +80,8 @@ GemmTask Grid::task_at(int64_t number, const GemmProduct& product) const {
 
 int64_t Grid::row_unit(const GemmTask& task, int64_t pieces) const {
   if (cut.is_gemv) return kVector;
-  if (task.rows >= 2 * kMC * pieces && task.rows >= 16 * kMC) return kMC;
+  // The larger unit would leave short shares uneven.
+  if (task.rows >= 2 * kMC * pieces && task.rows >= 8 * kMC * std::max<int64_t>(most_threads_, 2)) return kMC;
   // Rows that have to be transposed go eight at a time.
   return task.out.column_stride == 1 && task.a.matrix.column_stride == 1 ? task.microkernel->mr : 8;
 }

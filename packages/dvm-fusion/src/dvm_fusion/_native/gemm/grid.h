@@ -42,6 +42,7 @@ class Grid {
 
   const GemmProblem& problem_;
   const Tuning& tuning_;
+  const int64_t most_threads_;
   const int64_t nr_ = problem_.microkernel->nr, kr_ = problem_.microkernel->kr;
   const int64_t batch_ = problem_.outer * problem_.inner;
   const int64_t packed_words_;  // in a block of B

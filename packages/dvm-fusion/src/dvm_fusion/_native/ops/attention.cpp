@@ -60,7 +60,9 @@ class Attention final : public Contraction {
     if (!tasks_) return;
     if (key_parts_ > 1) return run_with_split_keys();
     const auto attend = request_.set.op_kernels->attention;
-    run_tasks(request_.execution, threads_, tasks_, attend(task_at(parts_ - 1), nullptr, nullptr),
+    AttentionTask tallest = task_at(0);
+    tallest.first_query = 0, tallest.queries = std::min(height_, whole_.queries);
+    run_tasks(request_.execution, threads_, tasks_, attend(tallest, nullptr, nullptr),
               [&](Shares::Queue& queue, float* scratch) {
                 std::optional<Flex> flex;
                 if (is_flex_) flex.emplace(request_, joined_);
@@ -110,7 +112,13 @@ class Attention final : public Contraction {
       kernels.merge_attention(heads[number], &partial_results_[number * key_parts_ * floats], counts[number]);
   }
 
-  // A head's last queries come first, because under a causal mask they take longest.
+  // A head's last queries come first, because under a causal mask they take longest. Where threads share a head, long
+  // and short tasks alternate instead, which evens out their shares.
+  int64_t part_at(int64_t turn) const {
+    if (tasks_ >= parts_ * threads_) return parts_ - 1 - turn;
+    return turn % 2 ? turn / 2 : parts_ - 1 - turn / 2;
+  }
+
   AttentionTask task_at(int64_t number) const {
     const int64_t n = number / parts_ * joined_ / heads_, head = number / parts_ * joined_ % heads_;
     const auto of_head = [&](const Tensor& tensor) {
@@ -128,7 +136,7 @@ class Attention final : public Contraction {
       task.out.row_stride = request_.results[0].stride(3), task.log_sums.row_stride = log_sums.stride(2);
     }
     task.batch_number = n, task.head_number = head;
-    task.first_query = (parts_ - 1 - number % parts_) * height_;
+    task.first_query = part_at(number % parts_) * height_;
     task.queries = std::min(height_, task.queries - task.first_query);
     return task;
   }
