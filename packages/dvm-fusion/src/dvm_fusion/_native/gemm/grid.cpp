@@ -7,7 +7,8 @@ namespace {
 
 constexpr int64_t kVector = 16;  // the most floats in a vector
 constexpr int64_t kPlainChunkWords = 1024, kMostKCWords = 4096;
-constexpr int64_t kMostDecodingColumns = 12;  // for more, decoding a block once beats decoding it in each pass
+// For more, decoding a block once beats decoding it in each pass. With AVX-512's wide panels that comes later.
+constexpr int64_t kMostDecodingColumns = 12;
 constexpr int64_t kShortK = 96;
 constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
 
@@ -107,7 +108,8 @@ bool Grid::is_gemv(bool is_transposed) const {
     const GemmTask task = whole(product, 0, is_transposed);
     const Matrix& a = task.a.matrix;
     if (task.is_scaled() || task.b.form) return false;
-    if (task.a.form == GemmOperand::kQuantized) return task.columns <= kMostDecodingColumns;
+    if (task.a.form == GemmOperand::kQuantized)
+      return task.columns <= (nr_ == kMostNR ? kQuantizedGemvColumns : kMostDecodingColumns);
     if (task.a.form) return false;
     if (task.is_integer()) {
       // The GEMV widens its bytes, so it keeps up with VNNI only for as long as memory bounds both.

@@ -101,6 +101,11 @@ using HalfOf = Vec<Lane<V>, kLanes<V> / 2>;
 
 template <class V>
 DVM_INLINE HalfOf<V> half(V v, int which) {
+  // If half of a sum is read from memory, GCC keeps that sum in memory all through the loop before.
+#if defined(__AVX512F__)
+  if constexpr (sizeof v == 64)
+    return (HalfOf<V>)(which ? _mm512_extractf32x8_ps((__m512)v, 1) : _mm512_castps512_ps256((__m512)v));
+#endif
   return load<HalfOf<V>>(reinterpret_cast<const char*>(&v) + which * sizeof v / 2);
 }
 

@@ -48,10 +48,11 @@ DVM_INLINE void add_lanes(Rows sums, const Floats (&partial)[Count][Columns]) {
   }
 }
 
-// Stops GCC from putting off a sum until it is used, which would keep all of its terms in registers.
+// Has a value in a register at this point. GCC might put off a sum until it is used, and keep all of its terms till
+// then.
 DVM_INLINE Floats keep_in_order(Floats sum) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm volatile("" : "+x"(sum));
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(sum));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(sum));
 #endif
@@ -215,7 +216,7 @@ class NibbleGemv {
 #pragma GCC unroll 2
             for (int c = 0; c < Columns; ++c) {
               partial[r][c] = Float32::multiply_add(partial[r][c], weights[r], vector(c, n));
-              if constexpr (!kIsNeon) partial[r][c] = keep_in_order(partial[r][c]);
+              if constexpr (kRegisters == 16) partial[r][c] = keep_in_order(partial[r][c]);
             }
           }
         }

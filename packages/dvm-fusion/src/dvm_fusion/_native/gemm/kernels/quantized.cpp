@@ -77,8 +77,8 @@ uintptr_t add_band(Rows sums, const Band& given, const float* b, int64_t first, 
   // With little to decode, four sums would keep NEON's four pipes waiting for each other.
   constexpr int kMostRows = kIsNeon && std::is_same_v<typename Weights::Scaling, Unscaled> ? 8 : 4;
   constexpr int kRows = Columns * kMostRows <= kRegisters / 2 ? kMostRows : kRegisters / 2 / Columns;
-  // x86 multiplies by a vector in memory. NEON has to load it, and so uses it for all the rows at once.
-  constexpr int kTogether = kIsNeon ? kRows : 1;
+  // Where there are registers enough, a vector is loaded once for all the rows. One alone is better left in memory.
+  constexpr int kTogether = kIsNeon || (kRegisters == 32 && Columns > 1) ? kRows : 1;
   constexpr bool kHasNibbles = Codes::kBlockBytes < kCodeBlock;
   constexpr int kVectors = kBlockVectors / Row::kKR, kHalf = (kVectors + 1) / 2;
   const Band band = given;
@@ -93,7 +93,7 @@ uintptr_t add_band(Rows sums, const Band& given, const float* b, int64_t first, 
       for (int turn = 0; turn < kRows / kTogether * kVectors; ++turn) {
         const int first_row = turn / kVectors * kTogether, step = turn % kVectors;
         const int n = kHasNibbles ? step / 2 + step % 2 * kHalf : step;  // the two of a byte follow each other
-        Floats weights[kTogether];
+        Floats weights[kTogether], vector;
 #pragma GCC unroll 8
         for (int r = first_row; r < first_row + kTogether; ++r) {
           const typename Weights::Scaling scaling(band.how, band.factors, rows[r], group);
@@ -103,7 +103,8 @@ uintptr_t add_band(Rows sums, const Band& given, const float* b, int64_t first, 
 #pragma GCC unroll 16
         for (int each = 0; each < Columns * kTogether; ++each) {
           const int c = each / kTogether, r = each % kTogether;
-          const Floats vector = load<Floats>(vectors + (n * Columns + c) * kWidth);
+          if (!r) vector = load<Floats>(vectors + (n * Columns + c) * kWidth);
+          if (!r && kTogether > 1) vector = keep_in_order(vector);
           partial[first_row + r][c] = Row::multiply_add(partial[first_row + r][c], weights[r], vector);
         }
       }
