@@ -15,6 +15,7 @@ from timing import COPY
 
 HERE = Path(__file__).parent
 TIMES = HERE.parent / "build" / "bench"
+PAGES = {"scaling": PAGE.with_name("machines.md")}  # of the tables that stand elsewhere
 FEATURES = torch.cpu.get_capabilities()
 
 # A script and its arguments.
@@ -87,7 +88,11 @@ def main():
         runs[name] = measure(name)
         for place, (write, needed) in PLACES.items():
             if name in needed and runs.keys() >= set(needed):
-                fill(PAGE, place, f"{write(*map(runs.get, needed))}\n\nMeasured on {processor}.")
+                fill(
+                    PAGES.get(place, PAGE),
+                    place,
+                    f"{write(*map(runs.get, needed))}\n\nMeasured on {processor}.",
+                )
         fill(README, "headlines", headlines())
     if runs.keys() >= {"small", "medium", "large"}:
         draw_chart(runs, PAGE.with_suffix(".svg"))

@@ -104,6 +104,26 @@ def test_a_team_of_96_threads_gives_the_bits_of_one(name):
     torch.testing.assert_close(results[0], net(x)[0] if is_text else net(x), rtol=1e-4, atol=1e-4)
 
 
+def test_threads_take_only_the_working_memory_that_they_use():
+    """Each reserves 2.6 MB for a matmul."""
+    script = """
+import resource, torch, dvm_fusion
+from tests.harness.compilers import threads
+fused, x = dvm_fusion.fuse(lambda x: (x @ x[:64]).relu(), {"cpu_matmul": True}), torch.ones(20_000, 64)
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+fused(x)
+before = peak()
+with threads(96):
+    steps = dvm_fusion._vm.time_shares(96, lambda: fused(x))
+    print(max(len(shares) for *_, launches in steps for shares in launches))
+    for _ in range(5):
+        fused(x)
+print((peak() - before) >> 10)
+"""
+    count, megabytes = map(int, run_python("-c", script).stdout.split())
+    assert count == 96 and megabytes < 60
+
+
 def attention_gradients(x):
     x = x.view(1, 2, -1, 64)[:, :, :4096].detach().requires_grad_()
     return torch.autograd.grad(F.scaled_dot_product_attention(x, x, x, is_causal=True).sum(), x)

@@ -229,7 +229,7 @@ def test_other_weights_are_refused(built):
         library.open("missing")
 
 
-def test_what_cannot_be_built_is_refused(tmp_path, capsys, built):
+def test_what_cannot_be_built_is_refused(tmp_path, capsys, built, monkeypatch):
     class Sorting(nn.Module):
         def forward(self, x):
             return x.sort().values + 1
@@ -246,4 +246,6 @@ def test_what_cannot_be_built_is_refused(tmp_path, capsys, built):
     refused("No such file", tmp_path / "missing.dvm")
     refused("no safetensors file", __file__)
     refused("choose another with --name", shutil.copy(built[0].folder / "my model.dvm", tmp_path / "1.dvm"))
+    monkeypatch.setattr("sys.platform", "darwin")
+    refused("only on Linux", tmp_path / "1.dvm")
     assert not (tmp_path / "out").exists()

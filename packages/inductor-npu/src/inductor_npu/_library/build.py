@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,8 @@ def _write_weights(path: Path, state: list[torch.Tensor], weights: list[torch.Te
 
 def build(model: Path, folder: Path, name: str | None = None, *, tunes: bool = True) -> list[Path]:
     """Returns the files that it has written. They are for processors with this one's instruction set."""
+    if sys.platform != "linux":
+        raise ValueError(f"a library can be built only on Linux, and this is {sys.platform}")
     name = name or re.sub(r"\W", "_", model.stem, flags=re.ASCII)
     if not _NAME.fullmatch(name) or name.lower() in ("dlpack", "c", "m"):
         raise ValueError(f"{name!r} cannot name a library and its C functions: choose another with --name")
