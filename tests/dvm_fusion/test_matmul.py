@@ -194,13 +194,15 @@ def test_as_accurate_as_the_library(instruction_set):
         ("avx512", "avx512_bf16 amx_bf16 amx_fp16", "ieee", None, DTYPES[:1]),
         ("avx512", "avx512_bf16 amx_bf16", "bf16", True, DTYPES),
         ("avx512", "avx512_bf16", "ieee", False, []),
-        ("neon", "", "ieee", None, []),
-        ("neon", "", "ieee", True, DTYPES),
+        ("neon", "", "ieee", None, DTYPES),
+        ("baseline", "", "ieee", None, []),
+        ("baseline", "", "ieee", True, DTYPES),
     ],
 )
 def test_who_multiplies(isa, features, precision, setting, expected, monkeypatch):
     monkeypatch.setitem(MICROKERNELS, "avx512", (Microkernel("bfloat16", torch.bfloat16, 64, 2),))
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
+    monkeypatch.setattr("sys.platform", "linux")
     library = torch.backends.mkldnn.matmul
     before, library.fp32_precision = library.fp32_precision, precision
     try:
