@@ -195,6 +195,15 @@ def test_control_flow_and_sizes_that_depend_on_data(path):
         torch.testing.assert_close(loaded(x), model(x))
 
 
+def test_saving_and_the_programs_own_decomposing_do_not_disturb_each_other(path):
+    """Torch remembers which operators are composite, and we keep some of those whole."""
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Upsample(scale_factor=1.5, mode="bilinear"))
+    x, composites = torch.randn(2, 16, 5, 6), set(torch.export.default_decompositions())
+    assert torch.ops.aten.upsample_nearest2d.default in composites
+    torch.testing.assert_close(reloaded(path, model, (x,))(x), model(x))
+    assert set(torch.export.default_decompositions()) == composites
+
+
 def test_arguments_are_updated_in_place(path):
     loaded = reloaded(path, Of(lambda self, x, y: x.add_(y).sum()), (torch.ones(3, 4), torch.ones(3, 4)))
     for x in (torch.ones(3, 4), torch.ones(4, 3).t(), torch.ones(3, 8)[:, ::2]):

@@ -325,11 +325,21 @@ def trace_to_aten(
     return trace(module, inputs)
 
 
-def composite_decompositions() -> dict[Any, Callable[..., Any]]:
-    """For `run_decompositions`, which otherwise keeps the operators that are made of others."""
-    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+@contextlib.contextmanager
+def composite_decompositions() -> Iterator[dict[Any, Callable[..., Any]]]:
+    """For `run_decompositions`, which otherwise keeps the operators that are made of others.
 
-    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
+    Torch remembers which those are, but `replacing_python_kernels` changes that. So we must not use the
+    list from the program's own exports, nor leave ours to them.
+    """
+    from torch._export import utils
+
+    forget = utils._collect_all_valid_cia_ops_for_aten_namespace.cache_clear
+    forget()
+    try:
+        yield {op: utils._get_decomp_for_cia(op) for op in utils._collect_all_valid_cia_ops()}
+    finally:
+        forget()
 
 
 def guards_of(program: torch.export.ExportedProgram) -> list[str]:

@@ -52,9 +52,14 @@ def _arguments(program: ExportedProgram) -> tuple[Argument, ...]:
 
 def _in_aten(program: ExportedProgram) -> ExportedProgram:
     """With the operators that torch.compile would give us, and no update before its end."""
-    with operators_as_in_eager(), torch.no_grad(), warnings.catch_warnings():
+    with (
+        operators_as_in_eager(),
+        composite_decompositions() as composites,
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", FutureWarning)  # torch warns of its own use of its trees
-        made: ExportedProgram = program.run_decompositions(composite_decompositions() | decompositions())
+        made: ExportedProgram = program.run_decompositions(composites | decompositions())
     for module in made.graph_module.modules():
         for check in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             module.graph.erase_node(check)
