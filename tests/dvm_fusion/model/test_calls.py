@@ -15,6 +15,7 @@ from torch.export import Dim
 
 import dvm_fusion
 from tests.harness import quantized
+from tests.harness.architectures import build
 from tests.harness.compilers import assert_same_bits, threads, watch
 from tests.harness.contractions import small_cnn
 from tests.harness.model_checks import assert_each_close
@@ -193,6 +194,16 @@ def test_control_flow_and_sizes_that_depend_on_data(path):
     loaded = reloaded(path, model, (torch.randn(8),), dynamic=({0: Dim.DYNAMIC},))
     for x in (torch.randn(9) + 1, torch.randn(30) - 1, -torch.ones(4)):
         torch.testing.assert_close(loaded(x), model(x))
+
+
+@pytest.mark.parametrize("cpu_matmul", [True, False])
+def test_mixture_of_experts(path, cpu_matmul):
+    model, batch = build("mixtral")
+    arguments = {"input_ids": batch["input_ids"], "use_cache": False}
+    loaded = reloaded(path, model.eval(), (), arguments, options={"cpu_matmul": cpu_matmul})
+    activity = watch(lambda: loaded(**arguments))
+    assert_each_close([activity.result.logits], [model(**arguments).logits.detach()])
+    assert any("grouped" in name for name in activity.contractions) == cpu_matmul
 
 
 def test_saving_and_the_programs_own_decomposing_do_not_disturb_each_other(path):

@@ -63,6 +63,10 @@ def _in_aten(program: ExportedProgram) -> ExportedProgram:
     for module in made.graph_module.modules():
         for check in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             module.graph.erase_node(check)
+        for node in module.graph.nodes:
+            # While it is traced, transformers puts an operator of its own in place of this one.
+            if str(node.target) == "transformers.grouped_mm_fallback.default":
+                node.target = aten._grouped_mm.default
     return made
 
 
