@@ -196,6 +196,18 @@ def test_control_flow_and_sizes_that_depend_on_data(path):
         torch.testing.assert_close(loaded(x), model(x))
 
 
+def test_the_results_of_an_operator_keep_their_names(path):
+    got = reloaded(path, Of(lambda self, x: (x * 2).topk(2)), (torch.ones(3),))(torch.tensor([1.0, 3, 2]))
+    assert (got.values.tolist(), got.indices.tolist(), len(got)) == ([6, 4], [1, 2], 2)
+
+
+def test_an_operator_checks_its_values_as_in_eager(path):
+    loaded = reloaded(path, Of(lambda self, x: torch.linalg.inv(x * 2) + 1), (torch.eye(2),))
+    assert loaded(torch.eye(2)).tolist() == [[1.5, 1], [1, 1.5]]
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        loaded(torch.ones(2, 2))
+
+
 @pytest.mark.parametrize("cpu_matmul", [True, False])
 def test_mixture_of_experts(path, cpu_matmul):
     model, batch = build("mixtral")

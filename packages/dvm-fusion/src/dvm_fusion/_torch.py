@@ -342,6 +342,13 @@ def composite_decompositions() -> Iterator[dict[Any, Callable[..., Any]]]:
         forget()
 
 
+def remove_effect_tokens(program: torch.export.ExportedProgram) -> None:
+    """Makes plain calls of those that only have an effect, such as the check that a matrix has an inverse."""
+    from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+
+    _remove_effect_tokens(program)
+
+
 def guards_of(program: torch.export.ExportedProgram) -> list[str]:
     """Python expressions on its arguments, which the export has assumed."""
     return list(program._guards_code)

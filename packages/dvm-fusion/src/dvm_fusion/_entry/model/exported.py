@@ -13,7 +13,7 @@ from ..._ir.graph import COPY_INTO, INPUT, Graph, Node, TensorType, is_strided, 
 from ..._lowering.decompositions import decompositions
 from ..._lowering.from_fx import Reader
 from ..._lowering.views import copied
-from ..._torch import composite_decompositions, guards_of
+from ..._torch import composite_decompositions, guards_of, remove_effect_tokens
 from ..tracing.operators import operators_as_in_eager
 from . import constraints
 from .graph_format import Unsavable
@@ -31,6 +31,8 @@ def _tree(spec: Any) -> Tree:
         return Tree(spec.type.__name__, tuple(range(len(children))), children)
     if hasattr(context, "_fields"):
         return Tree("namedtuple", context._fields, children)
+    if spec.type.__module__ == "torch.return_types":
+        return Tree("namedtuple", spec.type.__match_args__, children)
     # A dataclass lists its fields, and then those that are None.
     keys = context[0] if context and isinstance(context[0], list) else context
     if not isinstance(keys, list) or len(keys) != len(children):
@@ -60,6 +62,7 @@ def _in_aten(program: ExportedProgram) -> ExportedProgram:
     ):
         warnings.simplefilter("ignore", FutureWarning)  # torch warns of its own use of its trees
         made: ExportedProgram = program.run_decompositions(composites | decompositions())
+    remove_effect_tokens(made)
     for module in made.graph_module.modules():
         for check in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             module.graph.erase_node(check)
