@@ -28,9 +28,10 @@ void measure(const char* name) {
   constexpr int64_t kTiles = 200;
   Prefetchers none;
   none.words_per_turn = kWords;
-  // With a pitch of 0, each tile has the same operands.
-  const double whole =
-      least_seconds([&] { full_tiles<Row>({a, 0}, {{b, kNR}, 0}, {}, {out, 0}, kTiles * kMR, kNR, kWords, none); });
+  // With a pitch of 0, each tile has the same operands. A compiler that knew this would compute one row for all.
+  const volatile int64_t pitch = 0;
+  const double whole = least_seconds(
+      [&] { full_tiles<Row>({a, pitch}, {{b, kNR}, 0}, {}, {out, pitch}, kTiles * kMR, kNR, kWords, none); });
   const double bare = least_seconds([] {
     Floats sums[kSums];
     const Floats factor = load<Floats>(b);
