@@ -229,7 +229,9 @@ def _mutate(rng, value):
     nest[key] = json.loads(json.dumps(rng.choice([None, [], other[other_key], *numbers * 3])))
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (200, 400, 600))])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(200, 4000, 200))]
+)
 def test_made_up_fields_raise_and_never_crash(path, saved, first):
     refusals = 0
     for seed in range(first, first + 200):

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from ..._ir import serialize
@@ -24,15 +23,6 @@ from .vocabulary import EXPRESSIONS, function_named, name_of
 # The other options belong to a machine, and are read from the environment of the process that loads the file.
 _SAVED_OPTIONS = "arena_mb", "cpu_matmul", "fallback_random", "freezing", "layout_optimization"
 _VOCABULARY = serialize.Vocabulary(name_of, function_named, EXPRESSIONS)
-# What a file's fields can raise where they do not fit together.
-_MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    safetensors.SafetensorError,
-)
 
 
 def _cache(planned: Planned, key: str | None) -> dict[str, Any] | None:
@@ -111,7 +101,9 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[container.Reader]:
             yield container.Reader(Path(path).expanduser())
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    except _MALFORMED as error:
+    except (OSError, MemoryError):  # these are the machine's faults, and already name their cause
+        raise
+    except Exception as error:  # fields that do not fit together can fail anywhere, and in any way
         raise ValueError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
 
 

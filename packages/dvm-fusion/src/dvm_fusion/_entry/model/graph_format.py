@@ -181,7 +181,7 @@ def write_signature(signature: Signature) -> dict[str, Any]:
 
 
 def read_signature(data: dict[str, Any]) -> Signature:
-    return Signature(
+    signature = Signature(
         tuple(
             Argument(each["name"], _read_tree(each["tree"]), each["is_keyword_only"])
             for each in data["arguments"]
@@ -192,3 +192,9 @@ def read_signature(data: dict[str, Any]) -> Signature:
         tuple(Constraint(_read(each["condition"]), each["text"]) for each in data["constraints"]),
         _read_tree(data["results"]),
     )
+    # Nothing else looks at these before the first call, which would blame its arguments.
+    tensors = [leaf for leaf in signature.leaves if isinstance(leaf, TensorType)]
+    sizes = [size for tensor in tensors for size in (*tensor.shape, *tensor.strides)]
+    if not all(type(size) is int or isinstance(size, sympy.Expr) for size in sizes):
+        raise ValueError("a size or a stride of an argument is not a number")
+    return signature

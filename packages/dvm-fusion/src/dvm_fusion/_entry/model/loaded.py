@@ -41,6 +41,8 @@ class Model:
             weights
         ):
             raise ValueError("its graph does not fit its arguments and tensors")
+        if len(plan.plan.outputs) < len(list(signature.results.paths(""))):
+            raise ValueError("its graph has fewer results than its signature")
 
     def new_state(self) -> "State":
         """Makes a copy of the buffers that the program updates, as they were when it was saved."""
