@@ -62,9 +62,9 @@ test-audit: $(HATCH)
 test-builds: native
 	$(RUN) test-builds
 
-# The part of test-builds that needs only the C++ compiler.
+# The part of test-builds that needs only the C++ compiler. `ONLY=widest` leaves out the narrower instruction sets.
 test-sanitizers: native
-	$(RUN) test-builds -k sanitizers
+	$(RUN) test-builds -k 'sanitizers$(if $(ONLY), and $(ONLY))'
 
 # Needs Debian's g++-aarch64-linux-gnu and llvm-19.
 test-loops:

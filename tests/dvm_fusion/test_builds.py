@@ -97,11 +97,17 @@ def test_avx512_vnni_and_bfloat16_products_on_emulated_instructions(tmp_path, mo
     run_tests(environment, "quantized_kernels", "avx2 and vnni")
 
 
-def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tmp_path, monkeypatch):
+@pytest.mark.parametrize("part", ["widest", "narrower"])
+def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(part, tmp_path, monkeypatch):
+    """The widest instruction set is apart from the others, so that CI has the time for it."""
+    widest, *narrower = _vm.INSTRUCTION_SETS
+    if part == "narrower" and not narrower:
+        pytest.skip("this processor has one instruction set")
+    checked = [widest] if part == "widest" else narrower
     monkeypatch.setitem(BUILD["_flags"], "FLAGS", [*BUILD["_flags"]["FLAGS"], "-O1"])  # builds much faster
-    if "avx512" not in _vm.INSTRUCTION_SETS:  # that code cannot run here, so it only has to link
-        unchecked = [*BUILD["_flags"]["AVX512"], *UNCHECKED]
-        monkeypatch.setitem(BUILD["_flags"]["INSTRUCTION_SET_FLAGS"], "avx512", unchecked)
+    sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
+    for name in sets.keys() - checked:  # that code only has to link
+        monkeypatch.setitem(sets, name, [*sets[name], *UNCHECKED])
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.
     runtimes = (
@@ -116,6 +122,6 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(tm
         "vm jit ordered random plan arena file matmul convolution attention gradient_steps flex "
         + CONTRACTIONS
     )
-    run_tests(
-        build_anew(tmp_path, flags, **environment), names, "not (own_samples or slow or memory_is_refused)"
-    )
+    on_checked = [f"not {name}" for name in narrower] if part == "widest" else [f"({' or '.join(narrower)})"]
+    selection = " and ".join([*on_checked, "not (own_samples or slow or memory_is_refused)"])
+    run_tests(build_anew(tmp_path, flags, **environment), names, selection)
