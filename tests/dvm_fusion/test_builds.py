@@ -106,8 +106,8 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(pa
     checked = [widest] if part == "widest" else narrower
     monkeypatch.setitem(BUILD["_flags"], "FLAGS", [*BUILD["_flags"]["FLAGS"], "-O1"])  # builds much faster
     sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
-    for name in sets.keys() - checked:  # that code only has to link
-        monkeypatch.setitem(sets, name, [*sets[name], *UNCHECKED])
+    for name in {"baseline", *sets}.difference(checked):  # that code only has to link
+        monkeypatch.setitem(sets, name, [*sets.get(name, []), *UNCHECKED])
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # The sanitizer must come before all else, and must find the C++ runtime's exceptions then.
     runtimes = (
