@@ -61,6 +61,8 @@ inline __m512 cvtph_ps(__m256i a) { return LANES(__m512, float, _cvtsh_ss(at<Wor
 inline __m256i cvtps_ph(__m512 a, int) { return LANES(__m256i, Word, _cvtss_sh(a[i], _MM_FROUND_TO_NEAREST_INT)); }
 inline __m512 castps256_ps512(__m256 a) { return LANES(__m512, float, i < 8 ? a[i] : NAN); }
 inline __m256i castsi512_si256(__m512i a) { return at<__m256i>(a, 0); }
+inline __m256 castps512_ps256(__m512 a) { return at<__m256>(a, 0); }
+inline __m256 extractf32x8_ps(__m512 a, size_t half) { return at<__m256>(a, half); }
 
 inline __m512 insertf32x8(__m512 a, __m256 b, size_t half) {
   return LANES(__m512, float, i / 8 == half ? b[i % 8] : a[i]);

@@ -75,6 +75,9 @@ def test_avx512_vnni_and_bfloat16_products_on_emulated_instructions(tmp_path, mo
     (shadow / table).write_text(
         f'#include "{RUNNER.with_name("vnni.h")}"\n' + re.sub(assembly, r"emulated::\1(\2, \3, \4)", rows)
     )
+    # With AVX2, no register is wide enough to pin such a vector to.
+    nibbles = "gemm/kernels/nibble_gemv.h"
+    (shadow / nibbles).write_text((BUILD["SOURCES"] / nibbles).read_text().replace('"+v"(sum)', '"+m"(sum)'))
     sets = BUILD["_flags"]["INSTRUCTION_SET_FLAGS"]
     monkeypatch.setitem(sets, "avx512", [*sets["avx2"], "-O1", "-include", str(shadow / "avx512.h")])
     # Bochs runs the JIT's real code for AVX-512.
