@@ -42,7 +42,8 @@ constexpr int mr_for(int64_t vectors) {
     asm volatile(prefix " %0.4s, %2." vector ", %1." word "[%3]" : "+w"(sum) : "w"(a), "w"(b), "i"(Lane)); \
     return sum;                                                                                            \
   }
-#define DVM_ARM_EXTENSIONS ".arch armv8.6-a\n\t"  // lets the assembler take the dot products
+// Lets the assembler take the dot products. Clang 14 heeds the directive only if it also names an extension.
+#define DVM_ARM_EXTENSIONS ".arch armv8.6-a+simd\n\t"
 
 // Packs squares in the other operand's layout, which suits the source's strides, and transposes their words.
 template <int64_t KR, class Pack>
