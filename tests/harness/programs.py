@@ -261,7 +261,7 @@ def _compiled(program, fn, backend):
         return fused(fn)
     # The backends correct the strides of these in Dynamo's graph, which the direct route does not make.
     needs_dynamo = re.search(
-        r"scatter|index_fill|(masked_fill|cumsum|index_add)_|//|logical_|pad", program.source
+        r"scatter|index_fill|(masked_fill|cumsum|index_add)_|//|logical_|pad|unfold", program.source
     )
     if program.route == "direct" and not needs_dynamo:
         return without_dynamo(fn, backend)
