@@ -87,6 +87,24 @@ def test_gradient_through_a_returned_view_whose_elements_overlap(backend, name, 
     assert activity.kernels
 
 
+def test_infinite_gradient_of_a_whole_reduction_reaches_the_elements_that_it_does_in_eager(backend):
+    def fn(x):
+        inner = torch.func.grad(lambda row: row.min().sqrt())(x[0].detach())
+        reduced = x[0].max(), x[1].min(), x[2].median(), x[3].nanmedian(), x[4].prod()
+        return torch.stack(reduced) + x[:, 0], inner
+
+    def gradient(fn, values, incoming):
+        result, inner = fn(x := torch.tensor([values] * 5, requires_grad=True))
+        return *torch.autograd.grad(result, x, torch.full((5,), incoming)), inner
+
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    for values in ([1.0, 0, 3, 0, 3], [1.0, 0, 3, 2, 4], [1.0, 5, 3, 2, 4], [1.0, math.nan, 3, 0, 0, 7]):
+        for incoming in (2.0, math.inf, math.nan):
+            activity = watch(gradient, compiled, values, incoming)
+            torch.testing.assert_close(activity.result, gradient(fn, values, incoming), equal_nan=True)
+            assert activity.kernels
+
+
 def test_gradient_of_a_region_without_autocast(backend):
     def fn(x, w):
         with torch.autocast("cpu", enabled=False):

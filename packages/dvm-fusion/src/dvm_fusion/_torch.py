@@ -141,15 +141,22 @@ def autograd_settings() -> Any:
 
 @contextlib.contextmanager
 def replacing_python_kernels(
-    formulas: Mapping[OpOverload, Callable[..., Any] | None], shapes: Mapping[OpOverload, Callable[..., Any]]
+    formulas: Mapping[OpOverload, Callable[..., Any] | None],
+    shapes: Mapping[OpOverload, Callable[..., Any]],
+    around_autograd: Mapping[OpOverload, Callable[..., Any]],
 ) -> Iterator[None]:
     """Replaces what tracing calls in place of some operators, and the shape functions of others.
 
-    A formula of None leaves its operator whole.
+    A formula of None leaves its operator whole. A function of `around_autograd` gets the operator's own
+    autograd kernel as its first argument.
     """
     keys = torch._C.DispatchKey
     changes = {op: {keys.Autograd: f, keys.CompositeImplicitAutograd: f} for op, f in formulas.items()}
     changes |= {op: {keys.Meta: function} for op, function in shapes.items()}
+    for op, function in around_autograd.items():
+        changes[op] = {
+            keys.Autograd: functools.partial(function, functools.partial(op._op_dk, keys.Autograd))
+        }
     before = {op: op.py_kernels for op in changes}
 
     def install(op: OpOverload, table: Mapping[Any, Any]) -> None:

@@ -3,7 +3,8 @@
 While it traces, torch swaps some operators for Python functions before any backend sees them. Those for
 linear and cubic interpolation give NaN beside an infinity and round uint8 otherwise, the one for
 `multilabel_margin_loss` passes on a NaN that eager skips, and the one for dropout copies a tensor that eager
-returns as it is.
+returns as it is. A few derivatives also switch to another formula, which multiplies by a zero where eager
+writes one.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import torch
 
 from ..._lowering.upsampling import WHOLE_FACTORS
 from ..._torch import (
+    is_plain_traced_tensor,
     nearest_by_indices,
     replacing_python_kernels,
     statically_known_true,
@@ -67,6 +69,28 @@ def _gradient_of(position: int, *args: Any, **settings: Any) -> Any:
     return args[position].new_empty(args[position].shape)
 
 
+def _is_selected(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return (x == result) | (x.isnan() & result.isnan())
+
+
+def _has_at_most_one_zero(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return (x == 0).sum() < 2
+
+
+def _with_gradient_only_where(
+    condition: Callable[..., torch.Tensor], op: Any, x: torch.Tensor, **settings: Any
+) -> Any:
+    """Elsewhere the gradient is zero, even if the result's is infinite or NaN."""
+    # On a subclass, and under torch.func, eager uses tracing's formula too.
+    if not (x.requires_grad and torch.is_grad_enabled() and is_plain_traced_tensor(x)):
+        return op(x, **settings)
+    alias = x.view_as(x)  # so that the hook sees only this operator's share of the gradient
+    result = op(alias, **settings)
+    values = x.detach(), result.detach()
+    alias.register_hook(lambda grad: grad if grad is None else grad.where(condition(*values), 0))
+    return result
+
+
 def operators_as_in_eager() -> contextlib.AbstractContextManager[None]:
     """Trace inside it, and run any pass inside it that works out shapes again."""
     formulas: dict[Any, Callable[..., Any] | None] = {
@@ -90,4 +114,7 @@ def operators_as_in_eager() -> contextlib.AbstractContextManager[None]:
         op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
         formulas |= {op.vec: functools.partial(_interpolate, op.default), op.default: None}
         shapes[backward.default] = _interpolation_gradient
-    return replacing_python_kernels(formulas, shapes)
+    conditions = {getattr(aten, name).default: _is_selected for name in ("max", "min", "median", "nanmedian")}
+    conditions[aten.prod.default] = _has_at_most_one_zero
+    derivatives = {op: functools.partial(_with_gradient_only_where, each) for op, each in conditions.items()}
+    return replacing_python_kernels(formulas, shapes, derivatives)
