@@ -167,4 +167,5 @@ def test_intervals_count_each_moment_once(pairs, windows):
     expected = [len(covered & set(range(start, start + length))) for start, length in windows]
     with mock.patch.object(intervals, "BATCH", 4):
         assert packed(pairs).cover(packed(windows)).tolist() == expected
+        assert [packed(pairs).within(start, start + length) for start, length in windows] == expected
         assert set(np.flatnonzero(packed(pairs).contain(np.arange(80.0)))) == covered

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,8 @@ class Intervals:
         return covered
 
     def within(self, start: float, end: float) -> float:
-        return float(self.cover(between(start, end))[0])
+        cuts = [start, *(cut for cut in self.starts[BATCH::BATCH] if start < cut < end), end]
+        return sum(float(self.cover(between(*piece))[0]) for piece in pairwise(cuts))
 
 
 NOTHING = Intervals(np.zeros(0), np.zeros(0))

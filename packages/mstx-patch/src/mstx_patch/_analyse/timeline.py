@@ -251,9 +251,13 @@ class Timeline:
         """For each stretch, the elements of the batches that it gave in training, to these callers or all."""
         total = np.zeros(len(stretches))
         for moments, _, sizes in (self.batches[key] for key in callers or self.batches):
-            sums = np.append(0, np.cumsum(sizes * ~self.asides.contain(moments), dtype=float))
-            total += sums[np.searchsorted(moments, stretches.ends)]
-            total -= sums[np.searchsorted(moments, stretches.starts)]
+            sums = np.zeros(len(moments) + 1)
+            np.copyto(sums[1:], sizes, where=~self.asides.contain(moments))
+            sums.cumsum(out=sums)
+            for at in range(0, len(stretches), BATCH):
+                some = stretches[at : at + BATCH]
+                first, stop = np.searchsorted(moments, [some.starts, some.ends])
+                total[at : at + BATCH] += sums[stop] - sums[first]
         return total
 
     @cached_property

@@ -80,10 +80,8 @@ def _find(timeline: Timeline, times: Times, places: NDArray[np.intp] | None = No
     """`times` are those of the steady steps at `places`, or of all."""
     if len(times) < FEWEST_STEPS:
         return None
-    steps, sizes = timeline.steady_steps, timeline.step_sizes
-    if places is not None:
-        steps, sizes = steps[places], sizes[places]
-    waits = _unusual_wait(timeline, steps)
+    chosen = slice(None) if places is None else places
+    waits, sizes = _unusual_wait(timeline, timeline.steady_steps[chosen]), timeline.step_sizes[chosen]
     lost, at = np.zeros(len(times)), 0
     for block in np.array_split(times, max(len(times) // NEIGHBOURS, 1)):
         if block.max() - block.min() >= STALL_SIZES[0][0]:
@@ -122,14 +120,15 @@ def _shared_stalls(recording: Recording) -> dict[int, _Stalls]:
     if not all(any(each.each(COLLECTIVE)) for each in ranks.values()):
         return {}
     common = functools.reduce(np.intersect1d, (each.steady_numbers for each in ranks.values()))
+    if not len(common):
+        return {}
     least = np.full(len(common), np.inf)
     for timeline in ranks.values():
         places = np.searchsorted(timeline.steady_numbers, common).clip(max=len(timeline.steady_steps) - 1)
         np.minimum(least, timeline.intervals(COLLECTIVE).cover(timeline.steady_steps)[places], out=least)
     # A stall is measured against a step's length, so the waits are added to that of a usual step.
-    stalls = (
-        _find(timeline, least + np.median(timeline.step_times(waits=False)), places) if len(common) else None
-    )
+    least += np.median(timeline.step_times(waits=False), overwrite_input=True)
+    stalls = _find(timeline, least, places)
     return {timeline.process.rank: stalls} if stalls else {}
 
 
