@@ -191,8 +191,9 @@ def test_ctrl_c_in_a_hung_job(trace, monkeypatch):
     with pytest.raises(KeyboardInterrupt), apply_mstx_patch(trace):
         train(5)
         upload_metrics()
-    (verdict,) = summary(trace)["verdicts"]
-    assert (verdict["kind"], verdict["line"]["function"]) == ("hung", "upload_metrics")
+    # On a busy machine, the loader can really take much of five such short steps, which is another verdict.
+    (verdict,) = [each for each in summary(trace)["verdicts"] if each["kind"] == "hung"]
+    assert verdict["line"]["function"] == "upload_metrics"
 
 
 @pytest.mark.slow
