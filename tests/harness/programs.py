@@ -259,7 +259,7 @@ def programs(unfused=False):
 def _compiled(program, fn, backend):
     if backend == "fuse":
         return fused(fn)
-    # The backends correct the strides of these in Dynamo's graph, which the direct route does not make.
+    # The backends correct these ops' strides or gradients from Dynamo's graph, which the direct route lacks.
     needs_dynamo = re.search(
         r"scatter|index_fill|(masked_fill|cumsum|index_add)_|//|logical_|pad|unfold", program.source
     )

@@ -78,6 +78,7 @@ class Intervals:
         return covered
 
     def within(self, start: float, end: float) -> float:
+        # `cover` copies every interval that a stretch touches, so a long stretch is taken in pieces.
         cuts = [start, *(cut for cut in self.starts[BATCH::BATCH] if start < cut < end), end]
         return sum(float(self.cover(between(*piece))[0]) for piece in pairwise(cuts))
 

@@ -251,6 +251,7 @@ class Timeline:
         """For each stretch, the elements of the batches that it gave in training, to these callers or all."""
         total = np.zeros(len(stretches))
         for moments, _, sizes in (self.batches[key] for key in callers or self.batches):
+            # The sums are made in place and read in batches, as a long job has millions of them.
             sums = np.zeros(len(moments) + 1)
             np.copyto(sums[1:], sizes, where=~self.asides.contain(moments))
             sums.cumsum(out=sums)
