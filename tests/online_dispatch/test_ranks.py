@@ -7,6 +7,10 @@ from tests.harness.processes import run_python
 JOB = """
 import pathlib, sys, torch, torch.distributed as dist, online_dispatch
 
+# DDP imports this module, whose default arguments hold the process group if one exists by then. Gloo's
+# threads would outlive destroy_process_group, and one that frees a collective as Python shuts down aborts.
+import torch.distributed.nn
+
 class Root(torch.nn.Module):
     def forward(self, x):
         return (x * x * self.sign + self.shift).sqrt()
