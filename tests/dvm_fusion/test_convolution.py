@@ -80,7 +80,30 @@ def test_random_convolutions(instruction_set, dtype):
             assert torch.equal(out, eager), (operation, [(t.shape, t.stride()) for t in (*operands[:2], out)])
 
 
-def test_random_depthwise_convolutions_in_place(instruction_set):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_stems(instruction_set, dtype):
+    rng = random.Random(f"{instruction_set} {dtype}")
+    for _ in range(40):
+        rank, inputs, outputs = (
+            rng.choice([1, 2, 2]),
+            rng.choice([1, 3, 4]),
+            rng.choice([16, 32, 48, 112, 560]),
+        )
+        window = random_window(rng, rank)
+        window = window._replace(stride=(window.stride[0], rng.choice([1, 2])))
+        x = laid_out(rng, (rng.choice([1, 2]), inputs, *rng.choices([1, 9, 40], k=rank)), dtype)
+        filters = laid_out(rng, (outputs, inputs, *window.kernel_size[-rank:]), dtype)
+        bias = rng.choice([None, strided(rng, (outputs,), dtype, may_broadcast=True)])
+        operation, operands = Convolution(window), [*against_a_wall([x], at_end=True), filters, bias]
+        sizes = [rng.choice([1, 5, 11]), rng.choice([12, 13, 24, 31])][-rank:]
+        out = torch.empty(len(x), *sizes, outputs + 1, dtype=dtype)[..., 1:].movedim(-1, 1)
+        with assert_writes_only(out):
+            contract(instruction_set, operation, operands, [out])
+            assert torch.equal(out, *expected(operation, operands, [out])), (window, x.shape, out.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_random_depthwise_convolutions_in_place(instruction_set, dtype):
     rng = random.Random(instruction_set)
     for _ in range(100):
         taps = rng.choice([1, 3, 4]), rng.choice([3, 5, 7])
@@ -95,18 +118,18 @@ def test_random_depthwise_convolutions_in_place(instruction_set):
             rng.choice([16, 48, 560]),
             rng.choices([1, 7, 8, 15, 30], k=2),
         )
-        x = torch.randint(-2, 3, (images, height, width, channels)).float().movedim(-1, 1)
+        x = torch.randint(-2, 3, (images, height, width, channels)).to(dtype).movedim(-1, 1)
         filters, bias = (
-            laid_out(rng, (channels, 1, *taps), torch.float32),
-            rng.choice([None, torch.arange(channels) / 2]),
+            laid_out(rng, (channels, 1, *taps), dtype),
+            rng.choice([None, (torch.arange(channels) / 2).to(dtype)]),
         )
         operation, operands = (
             Convolution(window, channels),
             [*against_a_wall([x], at_end=rng.random() < 0.5), filters, bias],
         )
-        out = torch.empty(images, *rng.choices([1, 6, 7, 8, 14, 17], k=2), channels + 1)[..., 1:].movedim(
-            -1, 1
-        )
+        out = torch.empty(images, *rng.choices([1, 6, 7, 8, 14, 17], k=2), channels + 1, dtype=dtype)[
+            ..., 1:
+        ].movedim(-1, 1)
         with assert_writes_only(out):
             contract(instruction_set, operation, operands, [out])
             assert torch.equal(out, *expected(operation, operands, [out])), (window, x.shape, out.shape)

@@ -26,6 +26,7 @@ class Activity:
     kernels: list  # ours, by name, one for each launch
     aten: set  # the ATen ops that computed something
     contractions: list  # ours
+    bands: int  # how often several of those ran together over bands of rows
 
 
 def watch(fn, *args, **kwargs):
@@ -37,7 +38,9 @@ def watch(fn, *args, **kwargs):
     kernels, contractions = (
         [e.name for e in events if e.name.startswith(p)] for p in (KERNEL_PREFIXES, "dvm::")
     )
-    return Activity(result, kernels, aten - PLUMBING, contractions)
+    return Activity(
+        result, kernels, aten - PLUMBING, contractions, sum(e.name == "dvm.bands" for e in events)
+    )
 
 
 def tensors_in(*values):

@@ -64,15 +64,6 @@ def _multiplied_dtype(step: ir.Contraction) -> torch.dtype:
     return torch.float32 if is_quantized else step.dtypes[0]
 
 
-def _launched_together(plan: Plan) -> list[list[int]]:
-    """The positions of the steps that run as one. The first stands for the inputs."""
-    groups = [[-1]]
-    for position, step in enumerate(plan.steps):
-        groups += [[]] * (not getattr(step, "joins_previous", False))
-        groups[-1].append(position)
-    return groups
-
-
 class LoadedPlan:
     """Call it with the plan's inputs."""
 
@@ -226,6 +217,22 @@ class Loader:
             "mask_mod": mask_mod and self.launch(mask_mod, is_mod=True),
         }
 
+    def bands(self, layers: Sequence[Any]) -> Record:
+        numbers = {root: at for at, root in enumerate(root for layer in layers for root in layer.banded)}
+
+        def slab(value: int) -> int:
+            return numbers.get(self.plan.root(value), -1)
+
+        described = tuple(
+            {
+                "images": slab(layer.arguments[0]),
+                "result": slab(layer.results[0]),
+                "epilogue": tuple(map(slab, layer.epilogue.operands if layer.epilogue else ())),
+            }
+            for layer in layers
+        )
+        return {"kind": "bands", "slabs": len(numbers), "layers": described}
+
     def step(self, step: ir.Step) -> Record:
         if isinstance(step, ir.Launch):
             return self.launch(step)
@@ -299,9 +306,14 @@ class Loader:
                 copy = self.callback(_conforming, (Ref(root), value.layout.shape, value.layout.strides))
                 after[first].append({"kind": "conform", "value": root, "copy": copy})
         steps: list[Record] = []
-        for positions in _launched_together(plan):
+        # The first position stands for the inputs.
+        for positions in (range(-1, 0), *plan.launched_together):
             own = [main[at] for at in positions if at >= 0]
-            steps += [{"kind": "horizontal_fusion", "launches": tuple(own)}] if len(own) > 1 else own
+            if len(own) > 1 and own[0]["kind"] == "contract":
+                own.insert(0, self.bands([plan.steps[at] for at in positions]))
+            elif len(own) > 1:
+                own = [{"kind": "horizontal_fusion", "launches": tuple(own)}]
+            steps += own
             steps += [step for at in positions for step in after[at]]
             if dead := tuple(root for at in positions for root in dying[at]):
                 steps.append({"kind": "free", "values": dead})

@@ -31,6 +31,7 @@ from .._passes.in_place import update_inputs_in_place, update_intermediates_in_p
 from .._passes.quantized.integers import multiply_in_integers
 from .._passes.quantized.weights import has_codes, read_quantized_weights
 from .._passes.random import draw_in_kernels
+from .._planning.bands import join_in_bands
 from .._planning.flex import lower_flex_attention
 from .._planning.horizontal_fusion import fuse_horizontally
 from .._planning.memory import share_memory
@@ -84,7 +85,7 @@ def plan_optimized(graph: Graph, options: Options, *, is_training: bool) -> Plan
     plan_body = functools.partial(plan_graph, options=options, is_training=is_training)
     plan = join_neighbours(GraphPlanner(graph, options, plan_body).run(), is_training=is_training)
     plan = share_memory(with_checks(plan, options) if options.check else plan, is_training=is_training)
-    return fuse_horizontally(plan)
+    return fuse_horizontally(plan if is_training else join_in_bands(plan, graph.example))
 
 
 def make_plan(

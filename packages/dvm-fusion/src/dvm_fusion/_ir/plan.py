@@ -133,6 +133,8 @@ class Contraction:
     # changes in place, and their batch, head, queries and keys.
     mods: tuple[Launch | None, ...] = (None, None)
     tuning: Tuning | None = None
+    joins_previous: bool = False  # it takes the images of the step before it, a band of rows at a time
+    banded: tuple[int, ...] = ()  # the buffers that it writes, of which only such a band need exist
 
     @property
     def reason(self) -> str:
@@ -235,6 +237,18 @@ class Plan:
         """The value whose memory this one is."""
         return view.base if isinstance(view := self.values[value], View) else value
 
+    def written(self, step: Step) -> set[int]:
+        """The roots of a step's results, and of what its kernels store."""
+        kernels = [part for part in parts_of(step) if isinstance(part, Launch)]
+        stored = [each.operands[store.access.tensor or 0] for each in kernels for store in each.kernel.stores]
+        return set(map(self.root, (*stored, *results_of(step))))
+
+    @functools.cached_property
+    def launched_together(self) -> list[range]:
+        """The positions of the steps, in the runs that are launched as one."""
+        starts = [at for at, step in enumerate(self.steps) if not getattr(step, "joins_previous", False)]
+        return list(map(range, starts, [*starts[1:], len(self.steps)]))
+
     @functools.cached_property
     def lifetimes(self) -> dict[int, tuple[int, int]]:
         """For each root, the first and last step that needs it. Inputs begin at -1; outputs outlive all."""
@@ -242,6 +256,12 @@ class Plan:
         for position, values in enumerate([*map(values_of, self.steps), refs_in(self.outputs)]):
             for root in map(self.root, values):
                 spans[root] = spans.get(root, (position,))[0], position
+        # Layers that run over bands are all under way at once. A banded buffer is used only if they do not.
+        for run in (run for run in self.launched_together if len(run) > 1):
+            layers = [step for step in self.steps[run.start : run.stop] if isinstance(step, Contraction)]
+            roots = {self.root(value) for layer in layers for value in values_of(layer)}
+            for root in roots.difference(*(layer.banded for layer in layers)):
+                spans[root] = min(spans[root][0], run[0]), max(spans[root][1], run[-1])
         return spans
 
     def with_bodies(self) -> Iterator[Plan]:

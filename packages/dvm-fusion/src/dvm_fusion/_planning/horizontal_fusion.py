@@ -15,7 +15,7 @@ def _independent_runs(plan: Plan, launches: Sequence[Launch]) -> Iterator[list[L
     written: set[int] = set()
     for launch in launches:
         roots = [plan.root(value) for value in launch.operands]
-        stored = {roots[store.access.tensor or 0] for store in launch.kernel.stores}
+        stored = plan.written(launch)
         if stored & touched or written.intersection(roots):
             yield run
             run, touched, written = [], set(), set()
@@ -32,7 +32,7 @@ def fuse_horizontally(plan: Plan) -> Plan:
         if not isinstance(step, Launch):
             return None
         roots = [plan.root(value) for value in step.operands]
-        updates = all(roots[store.access.tensor or 0] < plan.inputs for store in step.kernel.stores)
+        updates = all(root < plan.inputs for root in plan.written(step))
         # What a call has returned may be a view of an input.
         is_known = all(root < plan.inputs or getattr(plan.values[root], "is_owned", True) for root in roots)
         return step.origin.name if updates and is_known else None

@@ -70,7 +70,7 @@ def _row_length(operation: contractions.Operation, result: Layout) -> Size:
 
 class _Joiner:
     def __init__(self, plan: Plan, *, takes_prologues: bool) -> None:
-        self.plan, self.takes_prologues = plan, takes_prologues
+        self.plan, self.takes_prologues, self.written = plan, takes_prologues, plan.written
         self.steps: list[_Joined] = []
         self.uses = Counter(
             map(plan.root, (*(v for s in plan.steps for v in values_of(s)), *refs_in(plan.outputs)))
@@ -87,12 +87,6 @@ class _Joiner:
     def touched(self, step: Step) -> set[int]:
         roots = set(map(self.plan.root, values_of(step)))
         return roots.union(*(self.viewed.get(root, ()) for root in roots))
-
-    def written(self, step: Step) -> set[int]:
-        if isinstance(step, Launch):
-            return {self.plan.root(step.operands[store.access.tensor or 0]) for store in step.kernel.stores}
-        assert isinstance(step, Contraction)
-        return {result for result in step.results if result is not None}
 
     def can_sink(self, at: int) -> bool:
         """Whether a step can move past all later ones, which are kernels."""

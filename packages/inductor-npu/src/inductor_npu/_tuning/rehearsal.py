@@ -64,6 +64,8 @@ class Rehearsal(NamedTuple):
                 origin=plan.Origin(step.origin.name),
                 prologue=alone(step.prologue),
                 epilogue=alone(step.epilogue),
+                joins_previous=False,
+                banded=(),
             ),
             tuple(numbers[root] for root in roots if isinstance(whole.values[root], plan.External)),
         )

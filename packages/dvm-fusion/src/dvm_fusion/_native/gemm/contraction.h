@@ -66,10 +66,25 @@ struct Request {
   int64_t block_floats() const { return tuning.blocks * processor().l2_bytes / 8; }
 };
 
+// Some rows of one image of a result.
+struct Band {
+  int64_t image, top, height;
+};
+
+// How a step's bands follow from the rows of its images.
+struct Banding {
+  WindowAxis y;
+  int64_t unit;  // a band begins at a multiple of so many rows, and ends at one or with the image
+};
+
 class Contraction {
  public:
   virtual ~Contraction() = default;
   virtual void run() = 0;
+
+  // A step that has a banding can compute a band by itself, with the same bits. It reads only the rows under the band.
+  virtual std::optional<Banding> banding() const { return std::nullopt; }
+  virtual void run_band(const Band&) {}
 };
 
 // Whether an operand holds no NaN and no infinity. Any gaps between its elements are read too.

@@ -57,6 +57,16 @@ class Fused {
   void begin(Ready ready);
   Failure finish() { return dvm::finish(*launch_); }
 
+  // These let each thread have a copy of it, with other memory for some tensors.
+  const Ready& ready() const { return ready_; }
+  const std::vector<int>& links() const { return links_; }
+  DType dtype_of(int tensor) const { return program_.tensors[tensor].dtype; }
+  bool walks_in_order(int tensor) const;
+  void move_tensor(int tensor, void* data) { ready_.tensors[tensor] = data; }
+  void fail_with(const Fused& copy) {
+    if (copy.launch_->failed) launch_->fail(copy.launch_->failure);
+  }
+
   void* data_of(int tensor) const { return ready_.tensors[tensor]; }
   // Runs so many points, with the calling thread's `own` memory in place of the first tensors.
   void run_on(std::initializer_list<void*> own, int64_t points);
@@ -85,6 +95,7 @@ class Fused {
 
  private:
   bool cut_rows(int64_t columns);
+  bool is_in_order(size_t access) const;
   bool walks(size_t access, const Dense& matrix) const;
   int64_t points() const;
 

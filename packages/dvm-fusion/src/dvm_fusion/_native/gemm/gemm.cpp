@@ -29,7 +29,26 @@ class TiledGemm final : public Gemm {
   }
 
   void run(const std::vector<void*>& data) override {
-    if (!grid_) return;
+    if (grid_) run_part(data, 0, grid_->tasks(), [](GemmTask task) { return task; });
+  }
+
+  bool can_run_rows() const override { return grid_.has_value(); }
+
+  void run_rows(const std::vector<void*>& data, int64_t outer, int64_t first, int64_t count) override {
+    const int64_t tasks = grid_->tasks() / problem_.outer;
+    run_part(data, outer * tasks, tasks, [&](GemmTask task) {
+      int64_t& begin = grid_->cut.is_transposed ? task.column : task.row;
+      int64_t& length = grid_->cut.is_transposed ? task.columns : task.rows;
+      const int64_t end = std::min(begin + length, first + count);
+      begin = std::max(begin, first), length = end - begin;
+      return task;
+    });
+  }
+
+ private:
+  // Runs so many tasks, each as `clipped` leaves it.
+  template <class Clipped>
+  void run_part(const std::vector<void*>& data, int64_t first, int64_t tasks, Clipped clipped) {
     std::vector<GemmProduct>& products = problem_.products;
     auto next = data.begin();
     problem_.a.matrix.data = *next++;
@@ -40,16 +59,15 @@ class TiledGemm final : public Gemm {
       for (int64_t number; queue.take(number);) {
         for (size_t p = 0; p < products.size(); ++p) {
           const bool is_last = p + 1 == products.size();
-          const GemmTask following = grid_->task_at(number + is_last, products[is_last ? 0 : p + 1]);
-          thread.run(grid_->task_at(number, products[p]), &products[p] == with_epilogue_,
+          const GemmTask following = clipped(grid_->task_at(first + number + is_last, products[is_last ? 0 : p + 1]));
+          thread.run(clipped(grid_->task_at(first + number, products[p])), &products[p] == with_epilogue_,
                      !is_last || queue.has_more_after(number) ? &following : nullptr);
         }
       }
     };
-    run_tasks(request_.execution, grid_->threads, grid_->tasks(), kGemmScratch + more_scratch_, work);
+    run_tasks(request_.execution, grid_->threads, tasks, kGemmScratch + more_scratch_, work);
   }
 
- private:
   class Thread final : public GemmThread {
    public:
     Thread(const TiledGemm& gemm, float* memory)

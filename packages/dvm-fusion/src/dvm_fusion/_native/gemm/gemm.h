@@ -40,6 +40,10 @@ class Gemm {
   virtual ~Gemm() = default;
   // `data` is that of A, and then of B, the bias and the result of each product.
   virtual void run(const std::vector<void*>& data) = 0;
+
+  // Whether it can compute some rows alone, of the matrices at one position along the batch's outer dimension.
+  virtual bool can_run_rows() const { return false; }
+  virtual void run_rows(const std::vector<void*>&, int64_t /*outer*/, int64_t /*first*/, int64_t /*count*/) {}
 };
 
 // The request must outlive the result.

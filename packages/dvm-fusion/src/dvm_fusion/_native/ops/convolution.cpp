@@ -1,6 +1,6 @@
 // A convolution is a GEMM of its windows with its filters. The windows are never all in memory. Where the groups are
 // narrower than a vector, as in a depthwise convolution, it is a sliding window with a lane for each channel instead.
-// Most 3 x 3 convolutions go to winograd.cpp.
+// So is a stem, with its few input channels. Most 3 x 3 convolutions go to winograd.cpp.
 #include "gemm/gemm.h"
 #include "ops/quantized.h"
 #include "ops/winograd.h"
@@ -9,6 +9,7 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kFewestChannels = 8, kShortestRow = 3;  // that are worth copying as a run
+constexpr int64_t kMostStemChannels = 4, kMostStemK = 256, kLargestStemPlane = 1 << 18;
 
 // The stride along K, if each filter's values are evenly spaced with the channels innermost, or else outermost.
 std::optional<int64_t> k_stride(const Images& filters, bool channels_last) {
@@ -67,29 +68,55 @@ class Convolution final : public Contraction {
     const bool channels_last = k_stride(filters, true).has_value();
     const Matrix matrix{nullptr, filters.dtype, filters.strides[0], *k_stride(filters, channels_last)};
     if (request.is_integer() && !channels_last) refuse_request("int8 filters must be channels-last");
-    if (request.is_integer() || count != channels || request.set.gemm_kernels->lanes % group ||
-        (groups == 1 && group > 1)) {
+    const bool is_stem = groups == 1 && suits_stem_kernel(in, out);
+    if (!is_stem && (request.is_integer() || count != channels || request.set.gemm_kernels->lanes % group ||
+                     (groups == 1 && group > 1))) {
       prepare_as_gemm(in, out, {GemmOperand::kStrided, matrix, &windows_}, groups, channels_last);
       return;
     }
     SlidingWindowTask whole{};
-    whole.kind = SlidingWindowTask::kWeightedSum, whole.weights = matrix.transposed(), whole.bias = bias.matrix();
+    windows_.channels = count;
+    whole.kind = is_stem ? SlidingWindowTask::kStem : SlidingWindowTask::kWeightedSum;
+    whole.weights = matrix.transposed(), whole.bias = bias.matrix();
     whole.group = group, whole.next_position = channels_last ? group : 1;
     whole.next_channel = channels_last ? 1 : windows_.kernel_area();
     sliding_.emplace(request, windows_, in, out, whole);
   }
 
-  void run() override {
+  void run() override { compute(nullptr); }
+  void run_band(const Band& band) override { compute(&band); }
+
+  std::optional<Banding> banding() const override {
+    if (scattered_filters_ || (gemm_ && !gemm_->can_run_rows())) return std::nullopt;
+    return Banding{windows_.y, winograd_ ? winograd_->side() : 1};
+  }
+
+ private:
+  // Without a band, it computes the whole result.
+  void compute(const Band* band) {
     void *filters = request_.operands[1].data, *const bias = request_.operands[2].data;
     std::vector<char> copy;
     if (zero_points_) zero_points_->bind();
     if (scattered_filters_) copy = contiguous_copy(*scattered_filters_, filters), filters = copy.data();
-    if (winograd_) return winograd_->run(filters, bias);
-    gemm_ ? gemm_->run({request_.operands[0].data, filters, zero_points_ ? nullptr : bias, request_.results[0].data})
-          : sliding_->run(filters, bias);
+    if (winograd_) return winograd_->run(filters, bias, band);
+    if (sliding_) return sliding_->run(filters, bias, band);
+    const std::vector<void*> data{request_.operands[0].data, filters, zero_points_ ? nullptr : bias,
+                                  request_.results[0].data};
+    if (!band) return gemm_->run(data);
+    const int64_t top = band->top + (joins_images_ ? band->image * windows_.y.outputs : 0), width = windows_.x.outputs;
+    gemm_->run_rows(data, joins_images_ ? 0 : band->image, top * width, band->height * width);
   }
 
- private:
+  bool suits_stem_kernel(const Images& in, const Images& out) const {
+    const WindowAxis &y = windows_.y, &x = windows_.x;
+    // A GEMM in bfloat16 multiplies twice as fast, which outweighs its copies sooner.
+    const int64_t most_k = request_.microkernel.operands == DType::kFloat32 ? kMostStemK : kMostStemK / 4;
+    return !is_byte(in.dtype) && in.sizes[1] <= kMostStemChannels && in.sizes[1] * windows_.kernel_area() <= most_k &&
+           out.strides[1] == 1 && out.sizes[1] % request_.set.gemm_kernels->lanes == 0 && x.stride <= 2 &&
+           x.outputs >= kNarrowestStem && y.reach(kNarrowestStem) * x.reach(x.outputs) <= kLargestStemPlane &&
+           !(request_.epilogue && request_.epilogue->has_reductions());
+  }
+
   // The batch is the images times the groups. `channels_last` says how K runs through the filters.
   void prepare_as_gemm(const Images& in, const Images& out, const GemmOperand& filters, int64_t groups,
                        bool channels_last) {
@@ -111,11 +138,11 @@ class Convolution final : public Contraction {
     product.out_batch = {out.strides[0], n * result.column_stride}, product.dense = out.dense();
 
     // The rows of several images are taken as one matrix where they can be, so that the filters are packed once.
-    bool joins_images = out.strides[0] == m * result.row_stride;
+    joins_images_ = out.strides[0] == m * result.row_stride;
     if (const std::optional<int64_t> stride = pointwise_stride(in, windows_)) {
       problem.a = {GemmOperand::kStrided, {nullptr, in.dtype, *stride, in.strides[1]}};
       problem.orientation = is_packed ? GemmProblem::kAsGiven : GemmProblem::kEither;
-      joins_images &= in.strides[0] == m * *stride;
+      joins_images_ &= in.strides[0] == m * *stride;
     } else {
       // A few channels will do where they lie side by side across a window's columns, as do the columns of a plane.
       const bool has_runs = in.strides[1] == 1 &&
@@ -125,10 +152,10 @@ class Convolution final : public Contraction {
       const bool windows_are_a = is_packed || request_.is_integer() || suits_result ||
                                  (has_runs && (channels_last || block_the_channels(problem)));
       problem.orientation = windows_are_a ? GemmProblem::kAsGiven : GemmProblem::kTransposed;
-      joins_images &= windows_are_a;
+      joins_images_ &= windows_are_a;
     }
     if (request_.is_integer()) zero_points_.emplace(request_, problem);
-    if (joins_images) problem.m *= std::exchange(problem.outer, 1);
+    if (joins_images_) problem.m *= std::exchange(problem.outer, 1);
     gemm_ = prepare_gemm(request_, std::move(problem));
   }
 
@@ -145,6 +172,7 @@ class Convolution final : public Contraction {
 
   const Request& request_;
   Windows windows_;
+  bool joins_images_ = false;
   std::optional<Images> scattered_filters_;
   std::optional<IntegerZeroPoints> zero_points_;
   std::unique_ptr<Gemm> gemm_;

@@ -28,29 +28,31 @@ Windows windows_of(const Request& request, const Images& in, const Images& out, 
 // it. Returns the stride of those pixels.
 std::optional<int64_t> pointwise_stride(Images in, const Windows& windows);
 
-// Pooling, or a convolution in narrow groups, cut into tasks.
+// Pooling, a stem, or a convolution in narrow groups, cut into tasks.
 class SlidingWindows {
  public:
-  // `whole` needs only what is particular to its kind.
+  // `whole` needs only what is particular to its kind. The windows have the result's channels.
   SlidingWindows(const Request& request, const Windows& windows, const Images& in, const Images& out,
                  const SlidingWindowTask& whole);
   SlidingWindows(const SlidingWindows&) = delete;
 
-  void run(void* weights, void* bias);
+  const Windows& windows() const { return windows_; }
+  // Without a band, it computes the whole result.
+  void run(void* weights, void* bias, const Band* band);
 
  private:
   bool suits_depthwise_kernel() const;
-  void cut_into_bands();
+  void cut_into_rows();
   void cut_into_patches();
-  SlidingWindowTask task_at(int64_t number) const;
+  int64_t tiles_in(const Band& band) const;
+  SlidingWindowTask task_at(int64_t number, const Band& band, int64_t images) const;
 
   const Request& request_;
   const Windows windows_;
   const Images in_, out_;
   SlidingWindowTask whole_;
   int64_t (*kernel_)(const SlidingWindowTask&, float*) = request_.set.op_kernels->sliding_window;
-  int64_t threads_ = 1, tasks_ = 0, channels_, height_, width_;
-  int64_t counts_[3];  // of tasks through the channels, along a row, and down an image
+  int64_t threads_ = 1, channels_ = 0, height_, width_;  // the last three are a task's
   std::optional<Dense> dense_;
   bool has_epilogue_ = false;
 };

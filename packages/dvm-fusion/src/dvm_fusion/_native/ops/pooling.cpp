@@ -5,8 +5,9 @@ namespace dvm {
 namespace {
 
 constexpr int64_t kPatchFloats = 32 << 10;  // of a task's part of the image
-constexpr int64_t kBandFloats = 6 << 10;    // of a task's result, which then stays in L1 for the epilogue
-constexpr int64_t kMostBandChannels = 512, kFewPixels = 128;
+constexpr int64_t kRowsFloats = 6 << 10;    // of a task's result, which then stays in L1 for the epilogue
+constexpr int64_t kMostRowsChannels = 512, kFewPixels = 128;
+constexpr int64_t kStemRows = 4;     // so many make up for copying the rows that two tasks share
 constexpr double kCostPerInput = 3;  // in each window
 
 class Pooling final : public Contraction {
@@ -23,7 +24,9 @@ class Pooling final : public Contraction {
                      whole);
   }
 
-  void run() override { sliding_->run(nullptr, nullptr); }
+  void run() override { sliding_->run(nullptr, nullptr, nullptr); }
+  std::optional<Banding> banding() const override { return Banding{sliding_->windows().y, 1}; }
+  void run_band(const Band& band) override { sliding_->run(nullptr, nullptr, &band); }
 
  private:
   std::optional<SlidingWindows> sliding_;
@@ -34,17 +37,19 @@ class Pooling final : public Contraction {
 SlidingWindows::SlidingWindows(const Request& request, const Windows& windows, const Images& in, const Images& out,
                                const SlidingWindowTask& whole)
     : request_(request), windows_(windows), in_(in), out_(out), whole_(whole) {
-  if (in.sizes[1] != out.sizes[1]) refuse_request("the result does not fit the images");
+  const bool is_stem = whole.kind == SlidingWindowTask::kStem;
+  if (in.sizes[1] != (is_stem ? whole.group : out.sizes[1])) refuse_request("the result does not fit the images");
   whole_.windows = &windows_, whole_.image.dtype = in.dtype, whole_.out = out.by_pixel();
   whole_.scale = request.settings["scale"].real(), whole_.zero_point = request.settings["zero_point"].real();
-  const WindowAxis &y = windows.y, &x = windows.x;
   if (!in.sizes[0] || !windows.channels || !windows.output_pixels()) return;
   const double elements = double(in.sizes[0]) * windows.channels * windows.output_pixels();
   threads_ = request.threads_for(elements * (windows.kernel_area() * whole.group + 6) * kCostPerInput);
-  suits_depthwise_kernel() ? cut_into_bands() : cut_into_patches();
-  counts_[0] = ceil_div(windows.channels, channels_), counts_[1] = ceil_div(x.outputs, width_),
-  counts_[2] = ceil_div(y.outputs, height_);
-  tasks_ = in.sizes[0] * counts_[0] * counts_[1] * counts_[2];
+  if (is_stem || suits_depthwise_kernel()) {
+    kernel_ = is_stem ? request.set.op_kernels->stem : request.set.op_kernels->depthwise;
+    cut_into_rows();
+  } else {
+    cut_into_patches();
+  }
   Fused* const epilogue = request.epilogue;
   dense_ = out.dense();
   has_epilogue_ = epilogue && dense_ && !epilogue->has_reductions() && epilogue->split_into_blocks(*dense_, {0});
@@ -52,20 +57,20 @@ SlidingWindows::SlidingWindows(const Request& request, const Windows& windows, c
 
 bool SlidingWindows::suits_depthwise_kernel() const {
   const WindowAxis& x = windows_.x;
-  return whole_.kind == SlidingWindowTask::kWeightedSum && whole_.group == 1 && in_.dtype == DType::kFloat32 &&
-         windows_.channel_stride == 1 && whole_.out.has_float_rows() &&
+  return whole_.kind == SlidingWindowTask::kWeightedSum && whole_.group == 1 && in_.dtype == out_.dtype &&
+         in_.dtype != DType::kFloat16 && windows_.channel_stride == 1 && whole_.out.column_stride == 1 &&
          windows_.channels % request_.set.gemm_kernels->lanes == 0 && x.dilation == 1 && x.stride <= 2 &&
          (x.kernel_size == 3 || x.kernel_size == 5 || x.kernel_size == 7);
 }
 
 // A small image is cut by its channels, so that each thread transposes only some of the weights.
-void SlidingWindows::cut_into_bands() {
-  kernel_ = request_.set.op_kernels->depthwise;
+void SlidingWindows::cut_into_rows() {
   const bool is_small = in_.sizes[0] * windows_.output_pixels() < kFewPixels;
-  const int64_t blocks = std::max(ceil_div(windows_.channels, kMostBandChannels), is_small ? threads_ : 1);
+  const int64_t blocks = std::max(ceil_div(windows_.channels, kMostRowsChannels), is_small ? threads_ : 1);
   channels_ = std::min(round_up(ceil_div(windows_.channels, blocks), 32), windows_.channels),
   width_ = windows_.x.outputs;
-  height_ = std::clamp<int64_t>(request_.tuning.blocks * kBandFloats / (width_ * channels_), 1, windows_.y.outputs);
+  height_ = std::clamp<int64_t>(request_.tuning.blocks * kRowsFloats / (width_ * channels_), 1, windows_.y.outputs);
+  if (whole_.kind == SlidingWindowTask::kStem) height_ = std::min(std::max(height_, kStemRows), windows_.y.outputs);
 }
 
 void SlidingWindows::cut_into_patches() {
@@ -84,15 +89,17 @@ void SlidingWindows::cut_into_patches() {
   height_ = ceil_div(y.outputs, bands);
 }
 
-void SlidingWindows::run(void* weights, void* bias) {
-  if (!tasks_) return;
+void SlidingWindows::run(void* weights, void* bias, const Band* band) {
+  if (!channels_) return;
+  const Band whole_image{0, 0, windows_.y.outputs}, &rows = band ? *band : whole_image;
+  const int64_t images = band ? 1 : in_.sizes[0];
   whole_.image.data = request_.operands[0].data, whole_.out.data = request_.results[0].data;
   whole_.weights.data = weights, whole_.bias.data = bias;
   const auto work = [&](Shares::Queue& queue, float* scratch) {
     Fused::Thread epilogue(request_.epilogue, worker_scratch);
     const void* last_weights = nullptr;
     for (int64_t number; queue.take(number);) {
-      SlidingWindowTask task = task_at(number);
+      SlidingWindowTask task = task_at(number, rows, images);
       task.has_weights =
           std::exchange(last_weights, task.weights.data) == task.weights.data && task.weights.column_stride;
       kernel_(task, scratch);
@@ -101,21 +108,29 @@ void SlidingWindows::run(void* weights, void* bias) {
         epilogue.run(dense_->block_at(whole_.out.data, corner, task.height * task.width, task.channels));
     }
   };
-  run_tasks(request_.execution, threads_, tasks_, kernel_(task_at(0), nullptr), work);
+  const int64_t tasks = images * tiles_in(rows) * ceil_div(windows_.channels, channels_);
+  run_tasks(request_.execution, threads_, tasks, kernel_(task_at(0, whole_image, 1), nullptr), work);
 }
 
-SlidingWindowTask SlidingWindows::task_at(int64_t number) const {
-  // Bands that follow each other share their weights, and patches share their lines of the image.
-  const bool is_by_channel = kernel_ == request_.set.op_kernels->depthwise;
-  const int64_t tiles = tasks_ / counts_[0], tile = is_by_channel ? number % tiles : number / counts_[0];
-  const int64_t channel = (is_by_channel ? number / tiles : number % counts_[0]) * channels_;
-  const int64_t image = tile / counts_[1] / counts_[2];
+int64_t SlidingWindows::tiles_in(const Band& band) const {
+  return ceil_div(windows_.x.outputs, width_) * ceil_div(band.height, height_);
+}
+
+// The tasks are numbered through the same rows of so many images.
+SlidingWindowTask SlidingWindows::task_at(int64_t number, const Band& band, int64_t images) const {
+  // Whole rows that follow each other share their weights, and patches share their lines of the image.
+  const bool is_by_channel = kernel_ != request_.set.op_kernels->sliding_window;
+  const int64_t blocks = ceil_div(windows_.channels, channels_), across = ceil_div(windows_.x.outputs, width_);
+  const int64_t per_image = tiles_in(band), tiles = images * per_image;
+  const int64_t tile = is_by_channel ? number % tiles : number / blocks, image = band.image + tile / per_image;
+  const int64_t channel = (is_by_channel ? number / tiles : number % blocks) * channels_;
   SlidingWindowTask task = whole_;
-  task.left = tile % counts_[1] * width_, task.top = tile / counts_[1] % counts_[2] * height_;
+  task.left = tile % across * width_, task.top = band.top + tile % per_image / across * height_;
   task.width = std::min(width_, windows_.x.outputs - task.left);
-  task.height = std::min(height_, windows_.y.outputs - task.top);
+  task.height = std::min(height_, band.top + band.height - task.top);
   task.channels = std::min(channels_, windows_.channels - channel);
-  task.image = task.image.moved(image * in_.strides[0] + channel * in_.strides[1]);
+  task.image =
+      task.image.moved(image * in_.strides[0] + (task.kind == SlidingWindowTask::kStem ? 0 : channel * in_.strides[1]));
   task.out = task.out.moved(image * out_.strides[0]).from(0, channel);
   task.weights = task.weights.from(0, channel), task.bias = task.bias.from(0, channel);
   return task;

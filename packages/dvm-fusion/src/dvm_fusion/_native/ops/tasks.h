@@ -61,9 +61,10 @@ struct AttentionBackwardTask {
   int64_t first_query = 0, first_key = 0;  // multiples of kKeyBlock
 };
 
-// A tile of a pooling, or of a convolution with narrow groups, for some channels of one image.
+// A tile of a pooling, or of a convolution with narrow groups, for some channels of one image. In a stem, each output
+// channel sums over all the `group` input channels, which are few.
 struct SlidingWindowTask {
-  enum Kind { kWeightedSum, kMaximum, kAverage } kind;
+  enum Kind { kWeightedSum, kStem, kMaximum, kAverage } kind;
   const Windows* windows;
   Matrix image;          // gives only the first channel and the dtype
   int64_t group;         // the input channels, and the output channels, in a group; it divides a vector's lanes
@@ -78,6 +79,7 @@ struct SlidingWindowTask {
 };
 
 constexpr int64_t kSlidingWindowChannels = 64;  // the most in a task that copies its part of the image
+constexpr int64_t kNarrowestStem = 12;          // pixels of a row of its result
 
 // Some channels, of all images, in the backward of a depthwise convolution.
 struct DepthwiseBackwardTask {
@@ -155,6 +157,7 @@ struct OpKernels {
   int64_t (*sliding_window)(const SlidingWindowTask& task, float* scratch);
   // The same for whole rows of a depthwise convolution that `SlidingWindows::suits_depthwise_kernel`.
   int64_t (*depthwise)(const SlidingWindowTask& task, float* scratch);
+  int64_t (*stem)(const SlidingWindowTask& task, float* scratch);  // likewise, for whole vectors of channels
   int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
   int64_t (*fold)(const FoldTask& task, float* scratch);
   int64_t (*winograd)(const WinogradTask& task, WinogradThread* thread);
@@ -170,6 +173,7 @@ void merge_attention(const AttentionTask&, float*, int64_t);
 int64_t attention_backward(const AttentionBackwardTask*, int64_t, float*);
 int64_t sliding_window(const SlidingWindowTask&, float*);
 int64_t depthwise(const SlidingWindowTask&, float*);
+int64_t stem(const SlidingWindowTask&, float*);
 int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);
 int64_t fold(const FoldTask&, float*);
 int64_t winograd(const WinogradTask&, WinogradThread*);

@@ -116,10 +116,10 @@ void WinogradTiles::cut() {
 }
 
 // The blocks of tiles are as even as whole register tiles can be.
-WinogradTask WinogradTiles::task_at(int64_t number) const {
+WinogradTask WinogradTiles::task_at(int64_t number, Span tiles, int64_t blocks) const {
   const int64_t mr = request_.microkernel.mr, block = number / column_blocks_;
   const auto start = [&](int64_t n) {
-    return std::min(ceil_div(whole_.tiles, mr) * n / tile_blocks_ * mr, whole_.tiles);
+    return tiles.first + std::min(ceil_div(tiles.count, mr) * n / blocks * mr, tiles.count);
   };
   WinogradTask task = whole_;
   task.first_tile = start(block), task.tiles = start(block + 1) - task.first_tile;
@@ -128,15 +128,20 @@ WinogradTask WinogradTiles::task_at(int64_t number) const {
   return task;
 }
 
-void WinogradTiles::run(void* filters, void* bias) {
+void WinogradTiles::run(void* filters, void* bias, const Band* band) {
   whole_.image.data = request_.operands[0].data, whole_.out.data = request_.results[0].data;
   whole_.filters.matrix.data = filters, whole_.bias.data = bias;
   const auto kernel = request_.set.op_kernels->winograd;
+  const int64_t across = tile_windows_.x.outputs;
+  const Span tiles = band ? Span{band->image * tile_windows_.output_pixels() + band->top / side() * across,
+                                 ceil_div(band->height, side()) * across}
+                          : Span{0, whole_.tiles};
+  const int64_t blocks = band ? ceil_div(tiles.count, whole_.most_tiles) : tile_blocks_;
   const auto work = [&](Shares::Queue& queue, float* scratch) {
     Thread thread(request_, has_epilogue_ ? &*dense_ : nullptr, scratch);
-    for (int64_t number; queue.take(number); thread.flush()) kernel(task_at(number), &thread);
+    for (int64_t number; queue.take(number); thread.flush()) kernel(task_at(number, tiles, blocks), &thread);
   };
-  run_tasks(request_.execution, threads_, tile_blocks_ * column_blocks_, kernel(whole_, nullptr), work);
+  run_tasks(request_.execution, threads_, blocks * column_blocks_, kernel(whole_, nullptr), work);
 }
 
 }  // namespace dvm

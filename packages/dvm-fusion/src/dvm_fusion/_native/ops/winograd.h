@@ -26,11 +26,13 @@ class WinogradTiles {
                 const GemmOperand& filters, bool has_channels_last_filters);
   WinogradTiles(const WinogradTiles&) = delete;
 
-  void run(void* filters, void* bias);
+  int64_t side() const { return tile_windows_.y.stride; }
+  // Without a band, it computes the whole result.
+  void run(void* filters, void* bias, const Band* band);
 
  private:
   void cut();
-  WinogradTask task_at(int64_t number) const;
+  WinogradTask task_at(int64_t number, Span tiles, int64_t blocks) const;
 
   const Request& request_;
   const Windows tile_windows_;

@@ -5,16 +5,9 @@
 #pragma once
 
 #include "runtime/arena.h"
-#include "runtime/plan.h"
+#include "runtime/bands.h"
 
 namespace dvm {
-
-// A contraction, and all that it was prepared for.
-struct PreparedContraction {
-  Request request;
-  std::optional<Fused> parts[Contract::kParts]{};
-  std::unique_ptr<Contraction> contraction{};
-};
 
 class Context {
  public:
@@ -40,6 +33,7 @@ class Context {
     bool is_evaluated = false, wants_team = false;
     std::vector<Tilings> tilings;  // for each of its kernels
     std::unique_ptr<PreparedContraction> prepared;
+    std::unique_ptr<PreparedBands> bands;
   };
   std::vector<StepState> steps;
   Arguments arguments;

@@ -99,6 +99,15 @@ struct Decoder {
     return made;
   }
 
+  static Bands bands(const Description& in) {
+    const int slabs = in["slabs"].integer(0, 256);
+    const auto layer = [&](const Description& own) {
+      return Bands::Layer{int(own["images"].integer(-1, slabs)), int(own["result"].integer(-1, slabs)),
+                          positions(own["epilogue"], -1, slabs)};
+    };
+    return {in["layers"].map(layer), slabs};
+  }
+
   Step step(const Description& in) const {
     const std::string& kind = in["kind"].text();
     if (kind == "evaluate") return evaluate(in);
@@ -107,11 +116,25 @@ struct Decoder {
     if (kind == "horizontal_fusion")
       return HorizontalFusion{in["launches"].map([&](const Description& item) { return launch(item); })};
     if (kind == "contract") return contract(in);
+    if (kind == "bands") return bands(in);
     if (kind == "call") return Call{in["function"].object<Callback>(), int(in["result"].integer(0, values))};
     require_of_plan(kind == "free", "a step of an unknown kind");
     return Free{positions(in["values"], 0, values)};
   }
 };
+
+void check_layers(const Bands& bands, const Step* next, const Step* end) {
+  require_of_plan(bands.layers.size() > 1, "bands need several layers");
+  for (const Bands::Layer& layer : bands.layers) {
+    const Contract* step = next < end ? std::get_if<Contract>(next++) : nullptr;
+    require_of_plan(step && step->set && step->unless_finite < 0 && !step->parts[Contract::kPrologue],
+                    "a layer in bands is no plain contraction");
+    const std::optional<LaunchKernel>& epilogue = step->parts[Contract::kEpilogue];
+    require_of_plan(layer.epilogue.size() == (epilogue ? epilogue->operands.size() : 0) &&
+                        (layer.images < 0) == (&layer == &bands.layers[0]),
+                    "the slabs do not fit their layer");
+  }
+}
 
 }  // namespace
 
@@ -131,6 +154,8 @@ Plan::Plan(const Description& in) {
   require_of_plan(!steps.empty() && std::holds_alternative<Evaluate>(steps[0]), "it does not begin with its sizes");
   for (const Evaluate::Source& source : std::get<Evaluate>(steps[0]).sources)
     require_of_plan(source.value < inputs, "its first sizes are not read from its inputs");
+  for (const Step& step : steps)
+    if (const auto* bands = std::get_if<Bands>(&step)) check_layers(*bands, &step + 1, steps.data() + steps.size());
   for (const Value& value : values)
     require_of_plan(value.kind != Value::kView ||
                         (values[value.base].kind != Value::kView && values[value.base].dtype == value.dtype),

@@ -77,6 +77,17 @@ struct Contract {
   std::optional<LaunchKernel> parts[kParts];
 };
 
+// The next steps are convolutions and poolings, which may run together over bands of rows; see bands.h.
+struct Bands {
+  // For each of a layer's tensors, the number of its slab, or -1 if it is whole.
+  struct Layer {
+    int images, result;
+    Positions epilogue;
+  };
+  std::vector<Layer> layers;
+  int slabs;
+};
+
 struct Call {
   Callback function;
   int result;
@@ -86,7 +97,7 @@ struct Free {
   Positions values;
 };
 
-using Step = std::variant<Evaluate, Conform, LaunchKernel, HorizontalFusion, Contract, Call, Free>;
+using Step = std::variant<Evaluate, Conform, LaunchKernel, HorizontalFusion, Contract, Bands, Call, Free>;
 
 struct Plan {
   explicit Plan(const Description& description);  // checks every position

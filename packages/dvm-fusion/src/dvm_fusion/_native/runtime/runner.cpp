@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kRememberedShapes = 8;
 constexpr int64_t kLaunchesForTeam = 4;
+const std::string kBandsName = "dvm.bands";
 
 // `value_at` gives a value's object.
 template <class ValueAt>
@@ -33,6 +34,7 @@ bool holds(const Context& context, const Evaluate& step, const std::vector<Numbe
 // One call of a plan, as a visitor of its steps.
 struct Visitor {
   Context& context;
+  const std::vector<Step>& steps;
   const bool profiled = host::profiler_is_running();
   Timeline* const timeline = Timeline::current;
   size_t position = 0;
@@ -45,11 +47,12 @@ struct Visitor {
   bool can_call_host() { return needs_host = true, !is_in_team; }
 
   // Runs steps up to the next one that needs the host's threads.
-  void run_stretch(const std::vector<Step>& steps) {
+  void run_stretch() {
     for (needs_host = false; !needs_host && position < steps.size(); position += !(needs_host && is_in_team)) {
       host::check_signals();
-      const auto run = [&] { std::visit(*this, steps[position]); };
-      timeline ? timeline->time_step(run, [&] { return name_of(steps[position]); }) : run();
+      const Step& step = steps[position];
+      const auto run = [&] { std::visit(*this, step); };
+      timeline ? timeline->time_step(run, [&] { return name_of(step); }) : run();
     }
   }
 
@@ -57,6 +60,7 @@ struct Visitor {
   std::string name_of(const Step& step) const {
     if (const auto* launch = std::get_if<LaunchKernel>(&step)) return launch->kernel->name;
     if (const auto* fusion = std::get_if<HorizontalFusion>(&step)) return fusion->launches.at(0).kernel->name;
+    if (std::holds_alternative<Bands>(step)) return kBandsName;
     const auto& prepared = context.steps[position].prepared;
     if (!prepared)
       return std::holds_alternative<Call>(step) || std::holds_alternative<Contract>(step) ? "ATen" : "runtime";
@@ -67,7 +71,7 @@ struct Visitor {
   }
 
   // Keeps one OpenMP region open across a stretch of steps if four or more of them ran in parallel last time.
-  void run(const std::vector<Step>& steps) {
+  void run() {
     for (position = 1; position < steps.size();) {
       bool& wants_team = context.steps[position].wants_team;
       const int64_t before = parallel_launches;
@@ -75,14 +79,14 @@ struct Visitor {
         std::exception_ptr error;
         Team::run(host::threads(), [&] {
           try {
-            run_stretch(steps);
+            run_stretch();
           } catch (...) {
             error = caught();
           }
         });
         if (error) std::rethrow_exception(error);
       } else {
-        run_stretch(steps);
+        run_stretch();
       }
       wants_team = parallel_launches - before >= kLaunchesForTeam;
     }
@@ -222,7 +226,7 @@ struct Visitor {
     std::unique_ptr<PreparedContraction>& own = context.steps[position].prepared;
     if (!own) {
       own.reset(new PreparedContraction{
-          {*step.set, *step.microkernel, step.settings, 0, step.parts[Contract::kPrologue].has_value()}});
+          {*step.set, *step.microkernel, step.settings, 0, step.parts[Contract::kPrologue].has_value()}, step.prepare});
       own->request.operands.resize(step.operands.size()), own->request.results.resize(step.results.size());
     }
     // Should anything below throw, no contraction is left that does not fit the request.
@@ -248,12 +252,45 @@ struct Visitor {
         *offers[part] = ready[part] ? &own->parts[part].emplace(*ready[part], step.parts[part]->links) : nullptr;
       }
       if (!request.results.empty()) request.tuning = step.tuning.suiting(request.results[0].elements(), threads);
-      contraction = step.prepare(request);
+      ++own->version, contraction = step.prepare(request);
     }
     for (int part = 0; part < Contract::kParts; ++part)
       if (ready[part]) own->parts[part]->begin(std::move(*ready[part]));
     own->contraction = std::move(contraction);
     return own.get();
+  }
+
+  // A part's time is the contraction's, so the profiler only marks that it ran there.
+  void finish(const LaunchKernel& part, Fused& fused) {
+    std::optional<host::ProfilerRange> mark;
+    if (profiled) mark.emplace(part.kernel->name, objects(part.operands));
+    raise_any(*part.kernel, fused.finish());
+  }
+
+  // Runs the next steps together and skips them, or else leaves them to run one after the other.
+  void operator()(const Bands& step) {
+    const size_t own = position;
+    std::vector<PreparedContraction*> layers;
+    while (layers.size() < step.layers.size()) {
+      const Contract& layer = std::get<Contract>(steps[++position]);
+      in_the_name_of(layer.name, [&] { layers.push_back(prepare(layer)); });
+    }
+    std::unique_ptr<PreparedBands>& bands = context.steps[own].bands;
+    if (!bands || !bands->is_current()) bands = std::make_unique<PreparedBands>(step, layers);
+    if (!bands->is_worthwhile()) return void(position = own);
+    std::optional<host::ProfilerRange> range;
+    if (profiled) range.emplace(kBandsName, std::vector<host::Object>());
+    in_the_name_of(kBandsName, [&] {
+      const host::Unlocked unlocked;
+      bands->run();
+    });
+    for (size_t at = 0; at < layers.size(); ++at) {
+      const Contract& layer = std::get<Contract>(steps[own + 1 + at]);
+      std::optional<host::ProfilerRange> mark;
+      if (profiled) mark.emplace(layer.name, objects(layer.operands));
+      if (Fused* epilogue = layers[at]->request.epilogue) finish(*layer.parts[Contract::kEpilogue], *epilogue);
+    }
+    borrowed_copies.clear(), borrowed_libraries.clear();
   }
 
   void operator()(const Contract& step) {
@@ -275,14 +312,8 @@ struct Visitor {
         const host::Unlocked unlocked;
         prepared->contraction->run();
       });
-      for (int part = 0; part < Contract::kParts; ++part) {
-        if (!is_split(part)) continue;
-        // A part's time is the contraction's, so the profiler only marks that it ran there.
-        const LaunchKernel& own = *step.parts[part];
-        std::optional<host::ProfilerRange> mark;
-        if (profiled) mark.emplace(own.kernel->name, objects(own.operands));
-        raise_any(*own.kernel, prepared->parts[part]->finish());
-      }
+      for (int part = 0; part < Contract::kParts; ++part)
+        if (is_split(part)) finish(*step.parts[part], *prepared->parts[part]);
     } else {
       step.library(context);
     }
@@ -328,11 +359,11 @@ host::Object Runner::run(std::vector<host::Object> inputs) {
   const Callers callers;
   host::Object result;
   try {
-    Visitor visitor{*context};
+    Visitor visitor{*context, plan_.steps};
     visitor.evaluate(first, symbols);
     context->begin_call();
     for (int value = 0; value < plan_.inputs; ++value) context->set(value, std::move(inputs[value]));
-    visitor.run(plan_.steps);
+    visitor.run();
     result = plan_.result(*context);
   } catch (...) {
     caught();

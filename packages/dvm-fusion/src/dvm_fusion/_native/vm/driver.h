@@ -16,7 +16,8 @@ struct Execution {
   int64_t (*threads)() = nullptr;
   bool always_parallel = false;
   const CompiledSweep* sweeps = nullptr;
-  bool helps = true;  // whether a thread that is done takes tasks from the shares of others
+  bool helps = true;             // whether a thread that is done takes tasks from the shares of others
+  bool is_interruptible = true;  // false inside a task, where the calling thread may be any
 };
 
 Failure execute(const Program& program, const Tiling& tiling, void* const* tensors, const Scalar* scalars,

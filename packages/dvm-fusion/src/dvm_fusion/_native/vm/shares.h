@@ -22,7 +22,8 @@ class Shares {
  public:
   static constexpr int64_t kMost = 256;
 
-  Shares(int64_t tasks, int64_t count, bool helps) : tasks_(tasks), count_(count), helps_(helps) {
+  Shares(int64_t tasks, int64_t count, const Execution& execution)
+      : tasks_(tasks), count_(count), helps_(execution.helps), is_interruptible_(execution.is_interruptible) {
     for (int64_t s = 0; s < count; ++s) shares_[s].next.store(start(s), std::memory_order_relaxed);
   }
 
@@ -31,10 +32,11 @@ class Shares {
    public:
     Queue(Shares& all, int64_t own)
         : all_(all),
+          owner_(own),
           share_(own),
           end_(all.start(own + 1)),
           left_(all.visited_by(own)),
-          polls_(!own && is_interrupted) {}
+          polls_(!own && all.is_interruptible_ && is_interrupted) {}
 
     bool take(int64_t& task) {
       if (polls_ && std::exchange(has_begun_, true) && is_interrupted()) all_.cancel();
@@ -43,6 +45,7 @@ class Shares {
       return left_;
     }
 
+    int64_t owner() const { return owner_; }
     bool has_more_after(int64_t task) const { return task + 1 < end_; }
 
    private:
@@ -53,6 +56,7 @@ class Shares {
     }
 
     Shares& all_;
+    const int64_t owner_;
     int64_t share_, end_, left_;
     const bool polls_;
     bool has_begun_ = false;
@@ -73,7 +77,7 @@ class Shares {
   int64_t start(int64_t share) const { return tasks_ / count_ * share + std::min(share, tasks_ % count_); }
 
   const int64_t tasks_, count_;
-  const bool helps_;
+  const bool helps_, is_interruptible_;
   bool is_cancelled_ = false;
   struct alignas(kLargestCacheLine) {
     std::atomic<int64_t> next;
@@ -98,7 +102,7 @@ void share_out(const Execution& execution, int64_t threads, int64_t tasks, Work 
     Work& work;
     std::atomic<bool> has_failed{false};
     std::exception_ptr error{};
-  } context{{tasks, threads, execution.helps}, work};
+  } context{{tasks, threads, execution}, work};
   const auto start = [](int64_t own, void* erased) {
     Context& all = *static_cast<Context*>(erased);
     try {

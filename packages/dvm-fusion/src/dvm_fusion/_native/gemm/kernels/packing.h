@@ -172,6 +172,13 @@ DVM_INLINE Floats load_widened(const typename Format::Stored* from) {
 }
 
 template <class Format>
+DVM_INLINE void store_narrowed(typename Format::Stored* to, Floats values) {
+  if constexpr (Format::kAsIs) return store(to, values);
+  float wide[kWidth];
+  store(wide, values), format::write_run<Format>(to, wide, kWidth);
+}
+
+template <class Format>
 DVM_INLINE Floats load_first(const typename Format::Stored* from, int64_t count) {
   typename Format::Stored stored[kVectorBytes / sizeof *from];
   store(stored, load_bytes(from, count * sizeof *from));

@@ -1,4 +1,4 @@
-// The usual depthwise convolutions, on channels-last float32 images that are read in place. Each channel has a lane.
+// The usual depthwise convolutions, on channels-last images that are read in place. Each channel has a lane.
 // A pixel is loaded once for all the outputs of a batch that see it, and the padding is skipped.
 #include "gemm/kernels/packing.h"
 #include "ops/tasks.h"
@@ -7,12 +7,14 @@ namespace dvm {
 namespace {
 
 // `weights` has a row for each filter position, and then one for the bias.
-template <int Width, int Stride, int Outputs>
+template <class Format, int Width, int Stride, int Outputs>
 void convolve_rows(const SlidingWindowTask& task, Rows weights) {
   constexpr int kReach = (Outputs - 1) * Stride + Width;
   const WindowAxis y = task.windows->y, x = task.windows->x;
   const int64_t channels = task.channels, next_row = y.dilation * y.pitch, out_pitch = task.out.row_stride;
-  const float *const image = task.image.floats(), *const bias = weights[y.kernel_size * Width];
+  const auto* const image = static_cast<const typename Format::Stored*>(task.image.data);
+  auto* const out = static_cast<typename Format::Stored*>(task.out.data);
+  const float* const bias = weights[y.kernel_size * Width];
   for (int64_t row = task.top; row < task.top + task.height; ++row) {
     const int64_t top = y.first(row), first = top < 0 ? pieces(-top, y.dilation) : 0;
     const int64_t end = least(y.kernel_size, top < y.size ? pieces(y.size - top, y.dilation) : 0);
@@ -36,28 +38,28 @@ void convolve_rows(const SlidingWindowTask& task, Rows weights) {
           for (int column = 0; column < kReach; ++column, at += x.pitch) {
             asm("" : "+r"(at));
             if (__builtin_expect(!(inside >> column & 1), 0)) continue;
-            const auto pixel = load<Floats>(image + at);
+            const auto pixel = load_widened<Format>(image + at);
 #pragma GCC unroll 7
             for (int dx = 0; dx < Width; ++dx)
               if (const int n = (column - dx) / Stride; column >= dx && (column - dx) % Stride == 0 && n < Outputs)
                 sums[n] = mad(pixel, factors[dx], sums[n]);
           }
         }
-        float* const to = task.out.floats() + (row * x.outputs + output) * out_pitch + c;
+        auto* const to = out + (row * x.outputs + output) * out_pitch + c;
 #pragma GCC unroll 8
         for (int n = 0; n < Outputs; ++n)
-          if (n < count) store(to + n * out_pitch, sums[n]);
+          if (n < count) store_narrowed<Format>(to + n * out_pitch, sums[n]);
       }
     }
   }
 }
 
-template <int Width>
+template <class Format, int Width>
 void convolve_with_width(const SlidingWindowTask& task, Rows weights) {
   const WindowAxis& x = task.windows->x;
   if (pieces(x.outputs, 7) == pieces(x.outputs, 8))
-    return (x.stride == 1 ? convolve_rows<Width, 1, 7> : convolve_rows<Width, 2, 7>)(task, weights);
-  (x.stride == 1 ? convolve_rows<Width, 1, 8> : convolve_rows<Width, 2, 8>)(task, weights);
+    return (x.stride == 1 ? convolve_rows<Format, Width, 1, 7> : convolve_rows<Format, Width, 2, 7>)(task, weights);
+  (x.stride == 1 ? convolve_rows<Format, Width, 1, 8> : convolve_rows<Format, Width, 2, 8>)(task, weights);
 }
 
 }  // namespace
@@ -72,7 +74,13 @@ int64_t DVM_ISA::depthwise(const SlidingWindowTask& task, float* memory) {
     task.bias.data ? read(weights.from(area, 0), task.bias, 1, task.channels)
                    : zero_bytes(weights[area], 4 * task.channels);
   }
-  (width == 3 ? convolve_with_width<3> : width == 5 ? convolve_with_width<5> : convolve_with_width<7>)(task, weights);
+  const auto convolve = [&](auto format) {
+    using Format = decltype(format);
+    (width == 3   ? convolve_with_width<Format, 3>
+     : width == 5 ? convolve_with_width<Format, 5>
+                  : convolve_with_width<Format, 7>)(task, weights);
+  };
+  task.image.is_float() ? convolve(format::float32{}) : convolve(format::bfloat16{});
   return scratch.used;
 }
 
