@@ -129,7 +129,6 @@ def test_upsampling_in_inference_mode(backend, mode):
             backend,
             lambda x: F.interpolate(x, scale_factor=1.5, mode=mode).relu(),
             (torch.randn(2, 3, 6, 40),),
-            aten={"upsample_bilinear2d"} if mode == "bilinear" else (),
         )
 
 

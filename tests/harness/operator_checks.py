@@ -30,7 +30,6 @@ DTYPES = [
 LEFT_TO_ATEN = [
     *"""cdouble cfloat chalf complex digamma erfinv frexp gcd hash_tensor i0
     igamma igammac lcm lgamma linalg.vecdot nextafter
-    nn.functional.interpolate.bicubic nn.functional.interpolate.bilinear nn.functional.interpolate.linear
     nn.functional.interpolate.trilinear nn.functional.multi_margin_loss nn.functional.multilabel_margin_loss
     nn.functional.binary_cross_entropy nn.functional.rrelu polar""".split(),
     *(name for name in opinfo.ENTRIES if name.startswith(("mvlgamma", "polygamma", "special."))),
@@ -39,6 +38,7 @@ for _name in ("special.entr", "special.ndtr", "special.xlog1py"):
     LEFT_TO_ATEN.remove(_name)
 # Their forward is fused, but their backward needs an op that has no lowering.
 BACKWARD_IN_ATEN = ["as_strided", "nn.functional.soft_margin_loss", "unfold"]
+BACKWARD_IN_ATEN += [f"nn.functional.interpolate.{mode}" for mode in ("linear", "bilinear", "bicubic")]
 # They look at their tensors' values, so torch.compile breaks the graph there.
 UNTRACEABLE = ["nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"]
 INTEGER_CASTS = ("byte", "char", "short", "int", "long")

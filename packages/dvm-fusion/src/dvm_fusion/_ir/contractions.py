@@ -273,6 +273,19 @@ class Pooling(NamedTuple):
         return [torch.stack(list(window.views(x, outputs, 0))).sum(0) / (self.divisor or counts)]
 
 
+class Interpolation(NamedTuple):
+    """Takes the images, and resizes them to the result's shape as `torch.nn.functional.interpolate` does."""
+
+    is_cubic: bool
+    aligns_corners: bool
+    scales: tuple[float, float]  # for the rows and the columns; 0 where it follows from the sizes
+
+    def reference(self, shapes: Sequence[torch.Size], x: torch.Tensor) -> list[torch.Tensor]:
+        name = "linear1d" if x.dim() == 3 else "bicubic2d" if self.is_cubic else "bilinear2d"
+        scales = [scale or None for scale in self.scales[4 - x.dim() :]]
+        return [getattr(torch.ops.aten, f"upsample_{name}")(x, shapes[0][2:], self.aligns_corners, *scales)]
+
+
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -345,6 +358,7 @@ Operation: TypeAlias = (
     | FilterGradient
     | DepthwiseBackward
     | Pooling
+    | Interpolation
     | Attention
     | AttentionBackward
 )

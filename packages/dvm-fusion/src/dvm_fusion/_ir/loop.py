@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -128,6 +128,18 @@ class Kernel(NamedTuple):
     tensors: tuple[Argument, ...]
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
+
+    def accesses(self) -> list[Access]:
+        return [
+            each.access for each in (*self.values, *self.stores) if isinstance(each, Index | Load | Store)
+        ]
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> Kernel:
+        values = (
+            replace(v, access=change(v.access)) if isinstance(v, Index | Load) else v for v in self.values
+        )
+        stores = (each._replace(access=change(each.access)) for each in self.stores)
+        return self._replace(values=tuple(values), stores=tuple(stores))
 
     def access_scope(self, access: Access) -> Scope:
         axes = access.axes()

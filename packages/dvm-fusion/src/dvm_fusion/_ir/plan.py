@@ -304,7 +304,7 @@ class Plan:
         def use(number: int, *, writes: bool = False) -> None:
             need(0 <= number < len(self.values), f"there is no %{number}")
             value, root = self.values[number], self.root(number)
-            need(0 <= root <= number and self.root(root) == root, f"%{number} is a view of no earlier base")
+            need(0 <= root < len(self.values) and self.root(root) == root, f"%{number} is a view of no base")
             if isinstance(base := self.values[root], Buffer) and (writes or 0 in base.layout.shape):
                 defined.add(root)
             need(root in defined, f"%{number} is read before it is made")

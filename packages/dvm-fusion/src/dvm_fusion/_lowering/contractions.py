@@ -1,4 +1,4 @@
-"""Turning ATen's matmuls, convolutions, pooling and attention into contraction nodes."""
+"""Turning ATen's matmuls, convolutions, pooling, interpolation and attention into contraction nodes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -172,6 +172,14 @@ def _adaptive_pooling(node: Node, graph: Graph) -> Any:
     return _as_pooling(node, ir.Pooling(ir.Window(size, (0, 0), (1, 1), size), averages))
 
 
+def _interpolation(node: Node, _: Graph) -> Any:
+    x, _size, aligns_corners, *given = node.named_arguments().values()
+    scales: Any = (0, *(scale or 0 for scale in given))[-2:]
+    if not are_numbers(aligns_corners, *scales) or not has_rows_end_to_end(node.type):
+        return None
+    return contraction(node, ir.Interpolation("cubic" in node.label, aligns_corners, scales), x)
+
+
 def _flash_attention(node: Node, graph: Graph) -> Any:
     given, is_backward = node.named_arguments(), "backward" in node.label
     q, k, v, bias, scale = (given[name] for name in ("query", "key", "value", "attn_mask", "scale"))
@@ -222,6 +230,7 @@ _LOWERINGS: dict[str, Callable[[Node, Graph], Any]] = {
     "aten.avg_pool2d.default": _pooling,
     "aten._adaptive_avg_pool2d.default": _adaptive_pooling,
     "aten.adaptive_max_pool2d.default": _adaptive_pooling,
+    **{f"aten.upsample_{name}.default": _interpolation for name in ("linear1d", "bilinear2d", "bicubic2d")},
     "aten._scaled_dot_product_flash_attention_for_cpu.default": _flash_attention,
     "aten._scaled_dot_product_flash_attention_for_cpu_backward.default": _flash_attention,
     "aten._grouped_mm.default": _grouped_matmul,

@@ -22,8 +22,8 @@ _TAKE_ANY_STRIDES = frozenset(
     cat constant_pad_nd convolution dequantize_per_tensor hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh_backward leaky_relu_backward max_pool2d_with_indices
     max_pool2d_with_indices_backward mean native_batch_norm native_batch_norm_backward native_group_norm
-    quantize_per_tensor sum upsample_bilinear2d upsample_bilinear2d_backward upsample_nearest2d
-    upsample_nearest2d_backward""".split()
+    quantize_per_tensor sum upsample_bicubic2d upsample_bilinear2d upsample_bilinear2d_backward
+    upsample_nearest2d upsample_nearest2d_backward""".split()
 )
 
 

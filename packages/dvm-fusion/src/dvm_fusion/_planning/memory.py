@@ -7,6 +7,7 @@ from .._ir import loop
 from .._ir.evaluate import symbols_in
 from .._ir.plan import Buffer, Contraction, External, Launch, Layout, Plan, View, refs_in, values_of
 from .._ir.sizes import Affine, product
+from .concatenation import concatenate_in_place
 
 
 def _escapes(plan: Plan) -> Counter[int]:
@@ -48,11 +49,8 @@ def _reading_from(step: Launch, source: int, store: loop.Store) -> Launch:
         tensor, position, clipped = store.access if access.tensor == source else access
         return loop.Access(tensor and tensor - (tensor > source), position, clipped)
 
-    axes, tensors, values, stores = step.kernel
-    with_access = (loop.Load, loop.Index)
-    values = tuple(replace(v, access=moved(v.access)) if isinstance(v, with_access) else v for v in values)
-    stores = tuple(each._replace(access=moved(each.access)) for each in stores)
-    kernel = loop.Kernel(axes, tensors[:source] + tensors[source + 1 :], values, stores)
+    tensors = step.kernel.tensors
+    kernel = step.kernel.with_accesses(moved)._replace(tensors=tensors[:source] + tensors[source + 1 :])
     return Launch(kernel, step.operands[:source] + step.operands[source + 1 :], step.origin)
 
 
@@ -120,4 +118,4 @@ def _move_into_arena(plan: Plan) -> Plan:
 def share_memory(plan: Plan, *, is_training: bool = False) -> Plan:
     """A training step's peak can equal eager's to the byte, and memory that is kept would come on top."""
     plan = _overwrite_dead_operands(plan)
-    return plan if is_training else _move_into_arena(plan)
+    return plan if is_training else _move_into_arena(concatenate_in_place(plan))

@@ -26,7 +26,8 @@ from .._ir.plan import (
 from .._ir.sizes import Affine, Size, canonical, product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
-_TAKE_EPILOGUES = contractions.Matmul, contractions.Convolution, contractions.Fold, contractions.Pooling
+_TAKE_REDUCTIONS = contractions.Matmul, contractions.Convolution
+_TAKE_EPILOGUES = *_TAKE_REDUCTIONS, contractions.Fold, contractions.Interpolation, contractions.Pooling
 
 
 class _Joined(NamedTuple):
@@ -130,7 +131,7 @@ class _Joiner:
             return False
         reduced = [at for at in order if kernel.axes[at].reduced]
         return not reduced or (
-            not isinstance(step.operation, contractions.Pooling | contractions.Fold)
+            isinstance(step.operation, _TAKE_REDUCTIONS)
             and order[: len(reduced)] == reduced
             and product(kernel.axes[at].size for at in reduced) == _row_length(step.operation, layouts[0])
         )

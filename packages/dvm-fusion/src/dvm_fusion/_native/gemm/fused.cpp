@@ -32,24 +32,26 @@ bool Fused::cut_rows(int64_t columns) {
   return true;
 }
 
-// Whether the access has the nth point at the nth element.
-bool Fused::is_in_order(size_t access) const {
+// Whether the access has the nth point at the nth element of rows that begin so far apart.
+bool Fused::is_in_order(size_t access, int64_t pitch) const {
   const AccessInfo& info = program_.accesses[access];
   const TiledAccess& tiled = tiling_.accesses[access];
   int64_t elements = 1;
-  for (int axis = tiling_.inner_axis; axis >= 0; elements *= tiling_.sizes[axis--])
+  for (int axis = tiling_.inner_axis; axis >= 0;
+       elements *= axis == tiling_.inner_axis ? pitch : tiling_.sizes[axis], --axis)
     if (tiling_.sizes[axis] != 1 && tiled.strides[axis] != elements) return false;
   return !tiled.offset && !info.clipped && info.scope == Scope::kSweep;
 }
 
 // Whether the access goes in order through a tensor that lies as the matrix does.
 bool Fused::walks(size_t access, const Dense& matrix) const {
-  return is_in_order(access) && dtype_bytes(dtype_of(program_.accesses[access].tensor)) == matrix.element_bytes;
+  return is_in_order(access, matrix.pitch) &&
+         dtype_bytes(dtype_of(program_.accesses[access].tensor)) == matrix.element_bytes;
 }
 
 bool Fused::walks_in_order(int tensor) const {
   for (size_t a = 0; a < program_.accesses.size(); ++a)
-    if (program_.accesses[a].tensor == tensor && !is_in_order(a)) return false;
+    if (program_.accesses[a].tensor == tensor && !is_in_order(a, tiling_.sizes[tiling_.inner_axis])) return false;
   return true;
 }
 

@@ -8,10 +8,11 @@
 
 namespace dvm {
 
-// A whole tensor, seen as one matrix whose rows lie end to end.
+// A whole tensor, seen as one matrix whose rows are contiguous and evenly spaced.
 struct Dense {
   int64_t element_bytes, rows, columns;
-  bool is_transposed;  // against the matrices that the contraction cuts from it
+  bool is_transposed;       // against the matrices that the contraction cuts from it
+  int64_t pitch = columns;  // it is larger in a part of a concatenation
 
   struct Block {
     int64_t row, column, rows, columns;
@@ -20,7 +21,7 @@ struct Dense {
   // `corner` points into the tensor that starts at `data`.
   Block block_at(const void* data, const void* corner, int64_t height, int64_t width) const {
     const int64_t offset = (static_cast<const char*>(corner) - static_cast<const char*>(data)) / element_bytes;
-    return {offset / columns, offset % columns, is_transposed ? width : height, is_transposed ? height : width};
+    return {offset / pitch, offset % pitch, is_transposed ? width : height, is_transposed ? height : width};
   }
 };
 
@@ -95,7 +96,7 @@ class Fused {
 
  private:
   bool cut_rows(int64_t columns);
-  bool is_in_order(size_t access) const;
+  bool is_in_order(size_t access, int64_t pitch) const;
   bool walks(size_t access, const Dense& matrix) const;
   int64_t points() const;
 

@@ -23,10 +23,11 @@ Matrix Images::by_pixel() const {
 std::optional<Dense> Images::dense() const {
   const int64_t images = sizes[0], channels = sizes[1], bytes = dtype_bytes(dtype);
   const auto lies = [&](int64_t channel, int64_t pixel) {
-    return (images == 1 || strides[0] == channels * pixels()) && (channels == 1 || strides[1] == channel) &&
-           (pixels() == 1 || pixel_stride() == pixel);
+    return (images == 1 || strides[0] == std::max(channels * channel, pixels() * pixel)) &&
+           (channels == 1 || strides[1] == channel) && (pixels() == 1 || pixel_stride() == pixel);
   };
-  if (channels > 1 && lies(1, channels)) return Dense{bytes, images * pixels(), channels, false};
+  const int64_t pitch = std::max(pixel_stride().value_or(0), channels);
+  if (channels > 1 && lies(1, pitch)) return Dense{bytes, images * pixels(), channels, false, pitch};
   if (lies(pixels(), 1)) return Dense{bytes, images * channels, pixels(), true};
   return std::nullopt;
 }

@@ -104,6 +104,25 @@ struct FoldTask {
   int64_t top, height;
 };
 
+constexpr int64_t kMostLanes = 16;
+
+// The input pixels that each output is a weighted sum of, along one axis. Both tables have a row for each tap, which
+// repeats its last pixel up to a multiple of kMostLanes.
+struct Taps {
+  int64_t count, pitch;
+  const int32_t* pixels;
+  const float* weights;
+  int32_t most_fall = 0;  // no entry of `pixels` is further than this below an earlier one in its row
+};
+
+// Some rows of an interpolation, for one plane or for all the channels of one image.
+struct InterpolationTask {
+  Taps y, x;
+  Matrix image, out;  // a row for each pixel, from the image's first and from the task's first on
+  int64_t image_pitch, image_width, width, channels;
+  int64_t top, height;
+};
+
 // Some tiles and some output channels of a 3 x 3 convolution by Winograd's algorithm.
 struct WinogradTask {
   // The tiles, as windows whose stride is their side. Their `image_stride` is 1, so that they number the images.
@@ -160,6 +179,7 @@ struct OpKernels {
   int64_t (*stem)(const SlidingWindowTask& task, float* scratch);  // likewise, for whole vectors of channels
   int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
   int64_t (*fold)(const FoldTask& task, float* scratch);
+  int64_t (*interpolation)(const InterpolationTask& task, float* scratch);
   int64_t (*winograd)(const WinogradTask& task, WinogradThread* thread);
   // `is_sound` turns false if the result has to be computed directly instead.
   int64_t (*winograd_gradient)(const WinogradGradientTask& task, float* scratch, bool* is_sound);
@@ -176,6 +196,7 @@ int64_t depthwise(const SlidingWindowTask&, float*);
 int64_t stem(const SlidingWindowTask&, float*);
 int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);
 int64_t fold(const FoldTask&, float*);
+int64_t interpolation(const InterpolationTask&, float*);
 int64_t winograd(const WinogradTask&, WinogradThread*);
 int64_t winograd_gradient(const WinogradGradientTask&, float*, bool*);
 }  // namespace DVM_ISA

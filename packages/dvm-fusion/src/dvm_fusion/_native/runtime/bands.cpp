@@ -8,10 +8,10 @@ namespace {
 constexpr int64_t kMargin = 512;    // bytes around a slab, since kernels load whole vectors that begin or end in it
 constexpr int64_t kFewestRows = 4;  // that a thread computes for each one that its neighbour computes too
 
-// Whether the rows of all its images lie end to end, with each pixel's channels side by side.
-bool lies_in_rows(const Tensor& tensor) {
+// Whether the pixels of all its images are evenly spaced, with their channels side by side. A slab has no gaps.
+bool lies_in_rows(const Tensor& tensor, bool is_slab) {
   const std::optional<Dense> dense = tensor.rank == 4 ? Images(tensor, 4).dense() : std::nullopt;
-  return dense && !dense->is_transposed;
+  return dense && !dense->is_transposed && (!is_slab || dense->pitch == dense->columns);
 }
 
 }  // namespace
@@ -112,14 +112,14 @@ bool PreparedBands::describe_layers() {
     const Request& request = copies_[0][at]->request;
     const Tensor &images = request.operands[0], &result = request.results[0];
     const std::optional<Banding> banding = copies_[0][at]->contraction->banding();
-    if (!banding || !lies_in_rows(result) || !result.elements()) return false;
+    if (!banding || !lies_in_rows(result, slabs.result >= 0) || !result.elements()) return false;
     if (request.epilogue ? !request.epilogue->is_split() : !slabs.epilogue.empty()) return false;
     const auto row_bytes = [](const Tensor& like, DType dtype) {
       return like.size(3) * like.size(1) * dtype_bytes(dtype);
     };
     if (at) {
       const Slab& given = slabs_[slabs.images];
-      if (!lies_in_rows(images) || given.layer + 1 != at || given.row_bytes != row_bytes(images, images.dtype) ||
+      if (!lies_in_rows(images, true) || given.layer + 1 != at || given.row_bytes != row_bytes(images, images.dtype) ||
           images.size(4) != images_ || images.size(2) != bandings_.back().y.outputs)
         return false;
     }

@@ -11,7 +11,7 @@ Positions positions(const Description& list, int64_t first, int64_t end) {
 Callback callback(const Description& item) { return item.is_none() ? Callback() : item.object<Callback>(); }
 
 struct Decoder {
-  int numbers, values = 0;
+  int numbers, values;
 
   Value value(const Description& in) const {
     const std::string& kind = in["kind"].text();
@@ -140,11 +140,8 @@ void check_layers(const Bands& bands, const Step* next, const Step* end) {
 
 Plan::Plan(const Description& in) {
   numbers = in["numbers"].map([](const Description& item) { return item.is_none() ? Number{} : Number::from(item); });
-  Decoder decoder{int(numbers.size())};
-  values = in["values"].map([&](const Description& item) {
-    Value value = decoder.value(item);  // a view's base comes before it
-    return ++decoder.values, value;
-  });
+  const Decoder decoder{int(numbers.size()), int(in["values"].list().size())};
+  values = in["values"].map([&](const Description& item) { return decoder.value(item); });
   inputs = in["inputs"].integer(0, decoder.values + 1);
   steps = in["steps"].map([&](const Description& item) { return decoder.step(item); });
   result = in["result"].object<Callback>();

@@ -41,6 +41,18 @@ struct Rows {
 DVM_INLINE Rows rows_of(Matrix matrix) { return {matrix.floats(), matrix.row_stride}; }
 DVM_INLINE Matrix matrix_of(Rows rows) { return {rows.data, DType::kFloat32, rows.pitch, 1}; }
 
+// Each lane takes the one whose number it is given. AVX2 is faster if that lies in the same half of the vector.
+template <bool InHalves = false>
+DVM_INLINE Floats pick_lanes(Floats x, Bits<Floats> lanes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)lanes, x);
+#elif defined(__AVX2__)
+  return InHalves ? _mm256_permutevar_ps(x, (__m256i)lanes) : _mm256_permutevar8x32_ps(x, (__m256i)lanes);
+#else
+  return Floats{x[lanes[0]], x[lanes[1]], x[lanes[2]], x[lanes[3]]};
+#endif
+}
+
 // Hands out scratch memory, or only counts it if there is none.
 struct Allocator {
   float* memory;

@@ -22,17 +22,6 @@ DVM_INLINE void each_output(Floats (&values)[Outputs], Seen seen, Combine combin
   for (int p = 0; p < Outputs; ++p) values[p] = combine(values[p], seen[p]);
 }
 
-// Each lane picks from its own group, which is narrower than the vector.
-DVM_INLINE Floats pick_lanes(Floats x, Bits<Floats> lanes) {
-#if defined(__AVX512F__)
-  return _mm512_permutexvar_ps((__m512i)lanes, x);
-#elif defined(__AVX2__)
-  return _mm256_permutevar_ps(x, (__m256i)lanes);
-#else
-  return Floats{x[lanes[0]], x[lanes[1]], x[lanes[2]], x[lanes[3]]};
-#endif
-}
-
 class SlidingWindow {
  public:
   SlidingWindow(const SlidingWindowTask& task, Allocator& scratch)
@@ -115,8 +104,9 @@ class SlidingWindow {
     } else if (group == kWidth) {
       in_groups(kWidth, [](const float* pixel, int32_t n) { return splat<Floats>(pixel[n]); });
     } else {
-      in_groups(group,
-                [=](const float* pixel, int32_t n) { return pick_lanes(load<Floats>(pixel), first_of_group + n); });
+      in_groups(group, [=](const float* pixel, int32_t n) {
+        return pick_lanes<true>(load<Floats>(pixel), first_of_group + n);
+      });
     }
   }
 
