@@ -171,6 +171,30 @@ def test_training_runs_channels_last_and_keeps_eagers_strides(backend, dynamic):
     assert [(grad[1] == 1, image[1] == 1) for grad, image in operands[1:]] == [(True, True), (True, False)]
 
 
+@pytest.mark.parametrize("dynamic", DYNAMIC)
+def test_gradients_of_inputs_and_of_averages_stay_channels_last(backend, dynamic):
+    layers = (
+        nn.Conv2d(3, 16, 3),
+        nn.Tanh(),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        nn.Conv2d(16, 24, 3),
+        nn.Tanh(),
+    )
+    model, x = nn.Sequential(*layers, nn.Conv2d(24, 8, 1)), torch.randn(2, 3, 20, 22)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def gradients(forward):
+        return torch.autograd.grad(forward(x).square().sum(), [*model.parameters()])
+
+    assert_each_close(gradients(compiled), gradients(model))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        gradients(compiled)
+    (strides,) = (
+        e.structured_input_strides[0] for e in profile.events() if e.name == "dvm::average_backward"
+    )
+    assert strides[1] == 1
+
+
 @pytest.mark.parametrize(
     "view",
     [

@@ -13,7 +13,7 @@ from tests.harness.processes import REPOSITORY, run_python
 from .standalone import BUILD, FEATURES, RUNNER, UNCHECKED
 
 pytestmark = pytest.mark.builds
-CONTRACTIONS = "contractions contraction_gradients freezing quantized_kernels winograd"
+CONTRACTIONS = "interpolation contractions contraction_gradients freezing quantized_kernels winograd"
 
 
 def test_kernels_export_no_code_that_the_linker_could_share(tmp_path):
@@ -122,7 +122,7 @@ def test_sanitizers_find_nothing_even_in_damaged_bytecode_and_wrong_arguments(pa
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit
     }
     names = (
-        "vm jit ordered random plan arena file matmul convolution attention gradient_steps flex "
+        "vm jit ordered random plan arena file matmul convolution attention gradient_steps flex bands "
         + CONTRACTIONS
     )
     on_checked = [f"not {name}" for name in narrower] if part == "widest" else [f"({' or '.join(narrower)})"]

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 
 from dvm_fusion import _vm
-from dvm_fusion._ir.contractions import Convolution, FilterGradient, Fold, Pooling, Window, filter_order, pack
+from dvm_fusion._ir.contractions import (
+    AverageBackward,
+    Convolution,
+    FilterGradient,
+    Fold,
+    Pooling,
+    Window,
+    filter_order,
+    pack,
+)
 from tests.harness.compilers import against_a_wall, assert_same_bits
 
 from .contractions import (
@@ -183,6 +192,30 @@ def test_random_folds(instruction_set, dtype):
                 values.shape,
                 out.shape,
             )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_gradients_of_averages(instruction_set, dtype):
+    rng = random.Random(f"{instruction_set} {dtype}")
+    for _ in range(40):
+        window = random_window(rng, 2, most_padding=lambda taps: taps // 2)._replace(dilation=(1, 1))
+        operation = AverageBackward(window, rng.random() < 0.5, rng.choice([0, 0, 3]))
+        x = torch.zeros(rng.choice([1, 2]), rng.choice([1, 16, 37]), *rng.choices([10, 13, 40], k=2)).double()
+        settings = (
+            window.kernel_size,
+            *window[:2],
+            rng.random() < 0.5,
+            operation.counts_padding,
+            operation.divisor or None,
+        )
+        grad = laid_out(rng, F.avg_pool2d(x, *settings).shape, dtype)
+        if grad.is_contiguous():
+            grad[0, 0, 0, 0] = math.inf
+        eager = torch.ops.aten.avg_pool2d_backward(grad.double(), x, *settings).to(dtype)
+        out = laid_out(rng, x.shape, dtype, is_result=True)
+        with assert_writes_only(out):
+            torch.testing.assert_close(contract(instruction_set, operation, [grad], [out]), [eager])
+        torch.testing.assert_close(expected(operation, [grad], [out]), [eager])
 
 
 def test_reference_convolution_is_atens():

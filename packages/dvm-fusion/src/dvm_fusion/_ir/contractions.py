@@ -273,6 +273,18 @@ class Pooling(NamedTuple):
         return [torch.stack(list(window.views(x, outputs, 0))).sum(0) / (self.divisor or counts)]
 
 
+class AverageBackward(NamedTuple):
+    """Takes the gradient of the result of a pooling that averages. Gives that of its images."""
+
+    window: Window
+    counts_padding: bool = False
+    divisor: int = 0
+
+    def reference(self, shapes: Sequence[torch.Size], grad: torch.Tensor) -> list[torch.Tensor]:
+        forward = Pooling(self.window, True, self.counts_padding, self.divisor).reference
+        return list(torch.func.vjp(lambda x: forward([grad.shape], x)[0], grad.new_zeros(shapes[0]))[1](grad))
+
+
 class Interpolation(NamedTuple):
     """Takes the images, and resizes them to the result's shape as `torch.nn.functional.interpolate` does."""
 
@@ -358,6 +370,7 @@ Operation: TypeAlias = (
     | FilterGradient
     | DepthwiseBackward
     | Pooling
+    | AverageBackward
     | Interpolation
     | Attention
     | AttentionBackward

@@ -15,6 +15,7 @@ from .symbols import Symbols
 from .views import transposed
 
 aten = torch.ops.aten
+_FEWEST_CHANNELS = 16
 INTEGER_NOTE = "int8 times int8, summed in int32"
 
 
@@ -151,14 +152,30 @@ def _as_pooling(node: Node, operation: ir.Pooling) -> Node:
     return made if operation.averages else made.but(type=made.type[:1])
 
 
-def _pooling(node: Node, graph: Graph) -> Any:
-    given, averages = node.named_arguments(), node.op is aten.avg_pool2d.default
+def _described_pooling(node: Node) -> ir.Pooling | None:
+    """From the arguments of a pooling or of its backward."""
+    given, averages = node.named_arguments(), node.label.startswith("avg")
     kernel_size, divisor = given["kernel_size"], given.get("divisor_override") or 0
     fields = given["stride"] or kernel_size, given["padding"], given.get("dilation", [1]), kernel_size
     window = window_of(2, *(field if isinstance(field, Sequence) else [field] for field in fields))
-    if not _pooled(node, graph) or not window or not are_numbers(divisor):
+    if not window or not are_numbers(divisor):
         return None
-    return _as_pooling(node, ir.Pooling(window, averages, given.get("count_include_pad", False), divisor))
+    return ir.Pooling(window, averages, given.get("count_include_pad", False), divisor)
+
+
+def _pooling(node: Node, graph: Graph) -> Any:
+    operation = _described_pooling(node)
+    return _as_pooling(node, operation) if operation and _pooled(node, graph) else None
+
+
+def _average_backward(node: Node, graph: Graph) -> Any:
+    """A lane takes a channel, so a few channels are left to ATen."""
+    forward, result = _described_pooling(node), _pooled(node, graph)
+    if not forward or not result or (graph.example(result.shape[1]) or 0) < _FEWEST_CHANNELS:
+        return None
+    return contraction(
+        node, ir.AverageBackward(forward.window, forward.counts_padding, forward.divisor), node.args[0]
+    )
 
 
 def _adaptive_pooling(node: Node, graph: Graph) -> Any:
@@ -228,6 +245,7 @@ _LOWERINGS: dict[str, Callable[[Node, Graph], Any]] = {
     "aten.convolution_backward.default": _convolution_backward,
     "aten.max_pool2d_with_indices.default": _pooling,
     "aten.avg_pool2d.default": _pooling,
+    "aten.avg_pool2d_backward.default": _average_backward,
     "aten._adaptive_avg_pool2d.default": _adaptive_pooling,
     "aten.adaptive_max_pool2d.default": _adaptive_pooling,
     **{f"aten.upsample_{name}.default": _interpolation for name in ("linear1d", "bilinear2d", "bicubic2d")},

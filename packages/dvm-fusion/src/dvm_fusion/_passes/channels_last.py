@@ -103,7 +103,9 @@ def use_channels_last(graph: Graph) -> Graph:
         # The forward has probably saved its images as channels-last.
         if is_backward and node in feeding and _can_follow(node):
             follows |= any(x.op is INPUT and _is_nchw(x.type) for x in node.operands)
-        starts = node.label == "convolution" and _is_nchw(node.type) and node.type.dtype != torch.float64
+        # The gradient of an input is one of our convolutions too, under its own label.
+        convolves = node.label == "convolution" or isinstance(node.operation, Convolution)
+        starts = convolves and _is_nchw(node.type) and node.type.dtype != torch.float64
         made = node
         # Our convolution reads and writes any order. The library's follows its operands.
         if starts and node.operation is not None:

@@ -85,8 +85,8 @@ def _without(launch: Launch, dropped: set[int]) -> Launch | None:
         return None
     used = sorted({access.tensor for access in kernel.accesses() if access.tensor is not None})
     kernel = kernel.with_accesses(lambda x: x._replace(tensor=x.tensor and used.index(x.tensor)))
-    tensors, operands = (tuple(each[at] for at in used) for each in (kernel.tensors, launch.operands))
-    return Launch(kernel._replace(tensors=tensors), operands, launch.origin)
+    kernel = kernel._replace(tensors=tuple(kernel.tensors[at] for at in used))
+    return Launch(kernel, tuple(launch.operands[at] for at in used), launch.origin)
 
 
 class _Placer:
@@ -133,7 +133,7 @@ class _Placer:
             and place.base not in self.places
             and all(any(writer is each for each in earlier) for writer in self.writers[part])
             and all(
-                isinstance(x, Launch) or isinstance(x.operation, _TAKE_STRIDED_RESULTS)
+                isinstance(x, Launch) or isinstance(getattr(x, "operation", None), _TAKE_STRIDED_RESULTS)
                 for x in self.writers[part]
             )
             and self.is_written_once(place.base)

@@ -27,7 +27,13 @@ from .._ir.sizes import Affine, Size, canonical, product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
 _TAKE_REDUCTIONS = contractions.Matmul, contractions.Convolution
-_TAKE_EPILOGUES = *_TAKE_REDUCTIONS, contractions.Fold, contractions.Interpolation, contractions.Pooling
+_TAKE_EPILOGUES = (
+    *_TAKE_REDUCTIONS,
+    contractions.Fold,
+    contractions.Interpolation,
+    contractions.Pooling,
+    contractions.AverageBackward,
+)
 
 
 class _Joined(NamedTuple):

@@ -37,6 +37,11 @@ struct WindowAxis {
   DVM_INLINE int64_t first(int64_t output) const { return output * stride - padding; }
   // The input pixels that so many neighbouring outputs span.
   DVM_INLINE int64_t reach(int64_t count) const { return (count - 1) * stride + (kernel_size - 1) * dilation + 1; }
+  // The pixels that an average divides by. What hangs over the padding never counts.
+  DVM_INLINE int64_t counted(int64_t output, bool counts_padding) const {
+    const int64_t margin = counts_padding ? padding : 0, begin = first(output), end = begin + kernel_size;
+    return (end < size + margin ? end : size + margin) - (begin > -margin ? begin : -margin);
+  }
 };
 
 struct Windows {

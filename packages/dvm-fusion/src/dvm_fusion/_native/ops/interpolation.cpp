@@ -55,7 +55,7 @@ class Interpolation final : public Contraction {
         std::max({in_.sizes[2], in_.sizes[3], out_.sizes[2], out_.sizes[3]}) > INT32_MAX / kFewChannels)
       refuse_request("the result does not fit the images");
     // A few channels would leave most lanes idle, so a row of such pixels is taken as a row of a plane.
-    channels_ = out_.strides[1] == 1 ? out_.sizes[1] : 1;
+    channels_ = out_.strides[1] == 1 ? std::max<int64_t>(out_.sizes[1], 1) : 1;
     const bool is_interleaved =
         channels_ < kFewChannels && in_.strides[1] == 1 && in_.strides[3] == channels_ && out_.strides[3] == channels_;
     const int64_t merged = is_interleaved ? channels_ : 1, width = out_.sizes[3];

@@ -17,6 +17,7 @@ std::unique_ptr<Contraction> prepare_fold(const Request&);
 std::unique_ptr<Contraction> prepare_filter_gradient(const Request&);
 std::unique_ptr<Contraction> prepare_depthwise_backward(const Request&);
 std::unique_ptr<Contraction> prepare_pooling(const Request&);
+std::unique_ptr<Contraction> prepare_average_backward(const Request&);
 std::unique_ptr<Contraction> prepare_interpolation(const Request&);
 std::unique_ptr<Contraction> prepare_attention(const Request&);
 std::unique_ptr<Contraction> prepare_attention_backward(const Request&);
@@ -29,6 +30,7 @@ inline Prepare contraction_named(const std::string& name) {
   if (name == "filter_gradient") return prepare_filter_gradient;
   if (name == "depthwise_backward") return prepare_depthwise_backward;
   if (name == "pooling") return prepare_pooling;
+  if (name == "average_backward") return prepare_average_backward;
   if (name == "interpolation") return prepare_interpolation;
   if (name == "attention") return prepare_attention;
   if (name == "attention_backward") return prepare_attention_backward;

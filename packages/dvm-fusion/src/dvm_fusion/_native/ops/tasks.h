@@ -102,6 +102,11 @@ struct FoldTask {
   Matrix values;           // a float32 row for each window, with all the channels of one filter position after another
   Matrix bias, out;        // one row, and a row for each pixel
   int64_t top, height;
+  // In the gradient of an average, a window has one value for all its pixels, of any dtype and strides.
+  bool is_average;
+  int64_t values_pitch;  // from one row of those windows to the next
+  bool counts_padding;   // in an average
+  float divisor;         // 0: the number of pixels that count
 };
 
 constexpr int64_t kMostLanes = 16;

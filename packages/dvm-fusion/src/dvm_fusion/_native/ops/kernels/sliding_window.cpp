@@ -147,15 +147,11 @@ class SlidingWindow {
     }
   }
 
-  int64_t pixels_that_count(const WindowAxis& axis, int64_t output) const {
-    const int64_t margin = task_.counts_padding ? axis.padding : 0, first = axis.first(output);
-    return least(first + axis.kernel_size, axis.size + margin) - most(first, -margin);
-  }
-
   void divide() {
     for (int64_t y = 0; y < task_.height; ++y) {
       for (int64_t x = 0; x < task_.width; ++x) {
-        const float count = pixels_that_count(y_, task_.top + y) * pixels_that_count(x_, task_.left + x);
+        const float count =
+            y_.counted(task_.top + y, task_.counts_padding) * x_.counted(task_.left + x, task_.counts_padding);
         float* const sums = results_[y * task_.width + x];
         for (int64_t c = 0; c < pitch_; c += kWidth)
           store(sums + c, load<Floats>(sums + c) / (task_.divisor ? task_.divisor : count));
