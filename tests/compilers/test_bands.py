@@ -112,17 +112,14 @@ def test_an_index_out_of_range_in_a_layers_epilogue_is_reported(backend):
         compiled(x, index)
 
 
-def test_int8_layers(backend):
+def test_int8_layers_run_one_after_the_other(backend):
     first, second = StaticLayer(F.conv2d, 64, 16, 1, 1), StaticLayer(F.conv2d, 16, 64, 3, 3, padding=1)
 
     def fn(x):
         return requantized(second(requantized(first(requantized(x, 0.05, 128)).relu(), 0.03, 0)), 0.1, 120)
 
-    with threads(64):
-        in_turn = run(backend, fn, x := images(1, 16, 64))
-    activity = run(backend, fn, x)
-    assert (in_turn.bands, activity.bands) == (0, 1)
-    assert_same_bits(activity.result, in_turn.result)
+    activity = run(backend, fn, images(1, 16, 64))
+    assert (activity.bands, activity.contractions) == (0, ["dvm::convolution"] * 2)
 
 
 def random_layer(rng, channels, is_first):

@@ -47,6 +47,8 @@ class _Chains:
         return (
             isinstance(operation, contractions.Convolution | contractions.Pooling)
             and not getattr(operation, "is_gradient", False)
+            # A net whose layers sum in int32 was slower in bands.
+            and step.dtypes[-1].is_floating_point
             and _is_channels_last(self.plan.values[step.results[0] or 0].layout)
             and self.writes_only_buffers(step)
         )
