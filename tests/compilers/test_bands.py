@@ -116,9 +116,12 @@ def test_int8_layers_run_one_after_the_other(backend):
     first, second = StaticLayer(F.conv2d, 64, 16, 1, 1), StaticLayer(F.conv2d, 16, 64, 3, 3, padding=1)
 
     def fn(x):
-        return requantized(second(requantized(first(requantized(x, 0.05, 128)).relu(), 0.03, 0)), 0.1, 120)
+        return requantized(
+            second(requantized(first(requantized(x, 1 / 16, 128)).relu(), 1 / 32, 0)), 1 / 8, 120
+        )
 
-    activity = run(backend, fn, images(1, 16, 64))
+    activity = run(backend, fn, x := images(1, 16, 64))
+    assert_same_bits(activity.result, fn(x))
     assert (activity.bands, activity.contractions) == (0, ["dvm::convolution"] * 2)
 
 

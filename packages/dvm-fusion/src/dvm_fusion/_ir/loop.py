@@ -36,6 +36,10 @@ class Access(NamedTuple):
     def axes(self) -> set[int]:
         return {axis for affine in self.position for axis, _ in affine.terms}
 
+    def offset(self, strides: Shape, start: Size = 0) -> Affine:
+        """Its place in memory, counted in elements."""
+        return Affine.combine(zip(self.position, strides, strict=True), start)
+
     def __str__(self) -> str:
         name = "" if self.tensor is None else f"t{self.tensor}"
         return f"{name}[{', '.join(map(str, self.position))}]{'?' * self.clipped}"

@@ -237,6 +237,10 @@ class Plan:
         """The value whose memory this one is."""
         return view.base if isinstance(view := self.values[value], View) else value
 
+    def touched(self, step: Step) -> set[int]:
+        """The roots of all that a step reads or writes."""
+        return set(map(self.root, values_of(step)))
+
     def written(self, step: Step) -> set[int]:
         """The roots of a step's results, and of what its kernels store."""
         kernels = [part for part in parts_of(step) if isinstance(part, Launch)]
@@ -259,7 +263,7 @@ class Plan:
         # Layers that run over bands are all under way at once. A banded buffer is used only if they do not.
         for run in (run for run in self.launched_together if len(run) > 1):
             layers = [step for step in self.steps[run.start : run.stop] if isinstance(step, Contraction)]
-            roots = {self.root(value) for layer in layers for value in values_of(layer)}
+            roots = {root for layer in layers for root in self.touched(layer)}
             for root in roots.difference(*(layer.banded for layer in layers)):
                 spans[root] = min(spans[root][0], run[0]), max(spans[root][1], run[-1])
         return spans

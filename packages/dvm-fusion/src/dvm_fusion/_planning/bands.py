@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._ir import contractions
-from .._ir.plan import Buffer, Contraction, Launch, Layout, Plan, Step, refs_in, values_of
+from .._ir.plan import Buffer, Contraction, Launch, Layout, Plan, Step, refs_in
 from .._ir.sizes import Size, product
 
 SMALLEST_IMAGES = 1 << 20  # bytes; less than that stays in cache anyway
@@ -29,14 +29,11 @@ def _is_channels_last(layout: Layout | None) -> bool:
 class _Chains:
     def __init__(self, plan: Plan, example: Callable[[Size], int | None]) -> None:
         self.plan, self.example = plan, example
-        self.users = Counter(root for step in plan.steps for root in self.touched(step))
+        self.users = Counter(root for step in plan.steps for root in self.plan.touched(step))
         self.users.update(map(plan.root, refs_in(plan.outputs)))
         self.steps: list[Step] = []
         self.chain: list[Contraction] = []
         self.waiting: list[Launch] = []  # kernels after the chain, which its next layer would need first
-
-    def touched(self, step: Step) -> set[int]:
-        return set(map(self.plan.root, values_of(step)))
 
     def bytes_of(self, value: int | None) -> int:
         layout = None if value is None else self.plan.values[value].layout
@@ -59,9 +56,9 @@ class _Chains:
 
     def is_independent(self, step: Launch | Contraction, but: int | None = None) -> bool:
         """Whether it shares no memory with the chain that either of them writes, but for one value."""
-        touched, written = self.touched(step) - {but}, self.plan.written(step)
+        touched, written = self.plan.touched(step) - {but}, self.plan.written(step)
         return not any(
-            written & self.touched(each) or touched & self.plan.written(each) for each in self.chain
+            written & self.plan.touched(each) or touched & self.plan.written(each) for each in self.chain
         )
 
     def work_of(self, step: Contraction) -> tuple[float, float]:
@@ -75,7 +72,7 @@ class _Chains:
     def continues_chain(self, step: Contraction) -> bool:
         last, (images, *others) = self.chain[-1], step.arguments
         root, written = self.plan.root(images or 0), self.plan.written(last)
-        reads_it_elsewhere = root in self.touched(replace(step, arguments=tuple(others)))
+        reads_it_elsewhere = root in self.plan.touched(replace(step, arguments=tuple(others)))
         is_private = root in written and all(self.users[each] == 1 + (each == root) for each in written)
         filters = sum(self.bytes_of(x) for layer in (*self.chain, step) for x in layer.arguments[1:2])
         return (

@@ -20,7 +20,6 @@ from .._ir.plan import (
     parts_of,
     refs_in,
     results_of,
-    values_of,
 )
 from .._ir.sizes import Affine, Size, canonical, product
 
@@ -34,9 +33,7 @@ _TAKE_STRIDED_RESULTS = (
 
 def _offset(plan: Plan, launch: Launch, access: loop.Access) -> Affine:
     value: Any = plan.values[launch.operands[access.tensor or 0]]
-    return Affine.combine(
-        zip(access.position, value.layout.strides, strict=True), getattr(value, "offset", 0)
-    )
+    return access.offset(value.layout.strides, getattr(value, "offset", 0))
 
 
 def _place_of(plan: Plan, launch: Launch, store: loop.Store) -> tuple[int, View] | None:
@@ -103,7 +100,7 @@ class _Placer:
         for number, value in enumerate(plan.values):
             self.layouts[plan.root(number)].add((value.layout, getattr(value, "offset", 0)))
         calls = [step for step in plan.steps if not isinstance(step, Launch | Contraction)]
-        self.handed = {plan.root(value) for step in calls for value in values_of(step)}
+        self.handed = {root for step in calls for root in plan.touched(step)}
         self.returned = set(map(plan.root, refs_in(plan.outputs)))
 
     def is_written_once(self, whole: int) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from .._ir import loop
 from .._ir.evaluate import symbols_in
 from .._ir.plan import Buffer, Contraction, External, Launch, Layout, Plan, View, refs_in, values_of
-from .._ir.sizes import Affine, product
+from .._ir.sizes import product
 from .concatenation import concatenate_in_place
 
 
@@ -17,17 +17,13 @@ def _escapes(plan: Plan) -> Counter[int]:
     return Counter(map(plan.root, (*handed, *refs_in(plan.outputs))))
 
 
-def _offset(access: loop.Access, layout: Layout) -> Affine:
-    return Affine.combine(zip(access.position, layout.strides, strict=True))
-
-
 def _can_overwrite(kernel: loop.Kernel, store: loop.Store, new: Layout, source: int, old: Layout) -> bool:
     """Whether the kernel reads `source` only at the place that this store then writes."""
     if old.dtype != new.dtype or product(old.shape) != product(new.shape):
         return False
-    offset = _offset(store.access, new)
+    offset = store.access.offset(new.strides)
     return all(
-        value.op == "load" and not value.access.clipped and _offset(value.access, old) == offset
+        value.op == "load" and not value.access.clipped and value.access.offset(old.strides) == offset
         for value in kernel.values
         if isinstance(value, loop.Load | loop.Index) and value.access.tensor == source
     )

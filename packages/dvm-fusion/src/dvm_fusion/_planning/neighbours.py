@@ -23,7 +23,7 @@ from .._ir.plan import (
     refs_in,
     values_of,
 )
-from .._ir.sizes import Affine, Size, canonical, product
+from .._ir.sizes import Size, canonical, product
 
 _REACH = 6  # how many kernels may stand between a contraction and its neighbour
 _TAKE_REDUCTIONS = contractions.Matmul, contractions.Convolution
@@ -58,8 +58,7 @@ def _memory_order(kernel: loop.Kernel, access: loop.Access, value: Value) -> lis
     """The kernel's axes, innermost first, if the access meets one element after another from the first on."""
     if not value.layout or access.clipped:
         return None
-    strides = zip(access.position, value.layout.strides, strict=True)
-    terms, offset = Affine.combine(strides, getattr(value, "offset", 0))
+    terms, offset = access.offset(value.layout.strides, getattr(value, "offset", 0))
     axis_by_stride = {stride: axis for axis, stride in terms if kernel.axes[axis].size != 1}
     order, stride = [], 1
     while (axis := axis_by_stride.pop(stride, None)) is not None:
@@ -92,7 +91,7 @@ class _Joiner:
                 }
 
     def touched(self, step: Step) -> set[int]:
-        roots = set(map(self.plan.root, values_of(step)))
+        roots = self.plan.touched(step)
         return roots.union(*(self.viewed.get(root, ()) for root in roots))
 
     def can_sink(self, at: int) -> bool:
