@@ -64,6 +64,12 @@ inline __m256i castsi512_si256(__m512i a) { return at<__m256i>(a, 0); }
 inline __m256 castps512_ps256(__m512 a) { return at<__m256>(a, 0); }
 inline __m256 extractf32x8_ps(__m512 a, size_t half) { return at<__m256>(a, half); }
 
+inline __mmask16 test_epi32_mask(__m512i a, __m512i b) {
+  __mmask16 mask = 0;
+  for (size_t i = 0; i < 16; ++i) mask |= bool(at<uint32_t>(a, i) & at<uint32_t>(b, i)) << i;
+  return mask;
+}
+
 inline __m512 insertf32x8(__m512 a, __m256 b, size_t half) {
   return LANES(__m512, float, i / 8 == half ? b[i % 8] : a[i]);
 }

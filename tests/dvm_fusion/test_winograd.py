@@ -62,7 +62,7 @@ def test_random_shapes(instruction_set, dtype, precision):
         with matmul_precision(precision), assert_writes_only(out):
             contract(instruction_set, operation, [x, filters, bias], [out])
             if precision == "highest":
-                assert torch.equal(out, exact.to(dtype))  # the smaller tile only halves, which is exact
+                assert torch.equal(out, exact.to(dtype))  # these tiles keep whole numbers exact
             else:
                 bound = 1e-5 * exact.abs().max().item()
                 torch.testing.assert_close(out.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=bound)
@@ -74,6 +74,14 @@ def test_by_default_it_rounds_no_more_than_eager(instruction_set, channels):
     exact = F.conv2d(x.double(), filters.double(), padding=1)
     allowed = worst(F.conv2d(x, filters, padding=1), exact) + 2 * torch.finfo().eps
     assert worst(convolved(instruction_set, x, filters), exact) <= allowed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_rounded_once(instruction_set, dtype):
+    x, filters = torch.randn(2, 64, 28, 28).relu().to(dtype), torch.randn(64, 64, 3, 3).to(dtype)
+    exact = F.conv2d(x.double(), filters.double(), padding=1)
+    got, bound = convolved(instruction_set, x, filters).double(), 1e-5 * exact.abs().max().item()
+    torch.testing.assert_close(got, exact, rtol=torch.finfo(dtype).eps / 2, atol=bound)
 
 
 def test_each_call_follows_the_precision_of_its_time(instruction_set):

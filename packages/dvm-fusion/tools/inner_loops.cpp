@@ -30,8 +30,10 @@ void measure(const char* name) {
   none.words_per_turn = kWords;
   // With a pitch of 0, each tile has the same operands. A compiler that knew this would compute one row for all.
   const volatile int64_t pitch = 0;
-  const double whole = least_seconds(
-      [&] { full_tiles<Row>({a, pitch}, {{b, kNR}, 0}, {}, {out, pitch}, kTiles * kMR, kNR, kWords, none); });
+  const double whole = least_seconds([&] {
+    tall_tiles<Row, NoDestination, kNRVectors>({a, pitch}, {{b, kNR}, 0}, {}, {out, pitch}, {}, kTiles * kMR, kNR,
+                                               kWords, none);
+  });
   const double bare = least_seconds([] {
     Floats sums[kSums];
     const Floats factor = load<Floats>(b);

@@ -28,9 +28,9 @@ WITHOUT_BFLOAT16 = "tsv110", "neoverse-n1"
 # For each source file in gemm/kernels, each loop's title and a pattern for the name of its function.
 LOOPS = {
     "blocked": {
-        "float32": "full_tiles<Float32>",
-        "int8": "full_tiles<Dot>",
-        "bfloat16": "full_tiles<BFloat16>",
+        "float32": "tall_tiles<Float32, Destination, 4>",
+        "int8": "tall_tiles<Dot, NoDestination, 4>",
+        "bfloat16": "tall_tiles<BFloat16, Destination, 4>",
     },
     "quantized": {
         "int8 weights, 1 row": r"add_band<FloatWeights<Decoder<ByteCodes<signed char>, Unscaled> >, 1>",
@@ -109,7 +109,7 @@ def x86_rows(mca: str) -> Iterator[str]:
             measured = subprocess.run([f"{folder}/probe"], stdout=subprocess.PIPE, text=True).stdout
         functions = compiled(compiler, probe)
         for row, took in map(str.split, measured.splitlines()):
-            loop = inner_loop(functions, f"full_tiles<{row}>")
+            loop = inner_loop(functions, f"tall_tiles<{row},")
             estimate = share(mca, "x86_64", "native", loop, list(filter(_MULTIPLY_ADD.search, loop)))
             yield f"| {isa}, {row} | {estimate:.0%} | {float(took):.0%} |"
 

@@ -27,6 +27,7 @@ from ._targets.host.constants import Constants
 from ._targets.host.contractions import filters_to_check, has_larger_tiles, may_round, run_in_library
 from ._targets.host.cores import cpu_quota
 from ._targets.host.launcher import Launcher
+from ._targets.host.output_stage import as_output_stage
 from ._torch import without_python_frame
 
 LauncherFor = Callable[[ir.Launch, Sequence[ir.Layout | None]], Launcher]
@@ -197,6 +198,10 @@ class Loader:
         elif (checked := filters_to_check(step.operation)) is not None:
             function = functools.partial(run_in_library, step.operation)
             fallback = {"unless_finite": checked, "call": self.callback(function, (results, *operands))}
+        epilogue, stage = None, None
+        if step.epilogue:
+            epilogue = self.launch(step.epilogue, step.results)
+            stage = as_output_stage(step.epilogue.kernel, epilogue["links"])
         return {
             "kind": "contract",
             "name": step.origin.name,
@@ -212,7 +217,8 @@ class Loader:
             "fallback": fallback,
             "may_round": self.callback(may_round, ()) if has_larger_tiles(step.operation) else None,
             "prologue": step.prologue and self.launch(step.prologue, step.arguments[:2]),
-            "epilogue": step.epilogue and self.launch(step.epilogue, step.results),
+            "epilogue": epilogue,
+            "output_stage": _fields(stage),
             "score_mod": score_mod and self.launch(score_mod, is_mod=True),
             "mask_mod": mask_mod and self.launch(mask_mod, is_mod=True),
         }

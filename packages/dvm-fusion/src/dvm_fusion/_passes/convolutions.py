@@ -1,8 +1,9 @@
 """Rewriting transposed and 3-D convolutions, and the gradients of all, in terms of the host's contractions.
 
-- A transposed convolution is a 1 x 1 convolution and a `Fold`. - So is the gradient of a convolution's input,
-unless a convolution with flipped filters gives it. - The gradient of the filters is a `FilterGradient`. - A
-3-D convolution is a 2-D one, with an image for each depth. The gradient of its input is folded along the
+A transposed convolution is a 1 x 1 convolution and a `Fold`. So is the gradient of a convolution's input,
+unless a convolution with flipped filters gives it. The gradient of the filters is a `FilterGradient`.
+
+A 3-D convolution is a 2-D one, with an image for each depth. The gradient of its input is folded along the
 depth.
 """
 

@@ -1,5 +1,7 @@
 #include "gemm/contraction.h"
 
+#include <cmath>
+
 namespace dvm {
 
 Tensor::Tensor(const Operand& operand, DType dtype)
@@ -50,6 +52,21 @@ void Request::expect_integers() const {
 void Request::expect_packable(DType dtype) const {
   if (microkernel.operands != DType::kFloat32 && microkernel.operands != dtype && !is_integer())
     refuse_request(std::string("the micro-kernel '") + microkernel.name + "' cannot take " + dtype_name(dtype));
+}
+
+OutputStage Request::output_stage(const void* result) const {
+  OutputStage made;
+  made.has_bfloat16_instructions = microkernel.operands == DType::kBFloat16;
+  if (!result) return made;
+  const auto vector = [&](int t) {
+    return t < 0 ? Matrix{} : Matrix{epilogue->data_of(t), epilogue->dtype_of(t), 0, 1};
+  };
+  made.mean = vector(stage->mean), made.scale = vector(stage->scale), made.shift = vector(stage->shift);
+  if ((made.has_residual = stage->residual >= 0))
+    made.residual =
+        reinterpret_cast<uintptr_t>(epilogue->data_of(stage->residual)) - reinterpret_cast<uintptr_t>(result);
+  made.low = stage->low, made.high = stage->high, made.clamps = made.low != -INFINITY || made.high != INFINITY;
+  return made;
 }
 
 namespace {

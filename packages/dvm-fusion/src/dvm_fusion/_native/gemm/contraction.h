@@ -42,6 +42,7 @@ struct Request {
   const Description& settings;  // the fields of its class in _ir/contractions.py
   int64_t threads;              // the most that it may use
   bool has_prologue;            // in the plan, even if `prologue` is null because that kernel has to run by itself
+  std::optional<StageOperands> stage{};  // if the epilogue may run as one
   std::vector<Tensor> operands{}, results{};
   Fused *prologue = nullptr, *epilogue = nullptr;
   Fused* mods[2] = {};  // flex attention's score_mod and mask_mod
@@ -56,6 +57,12 @@ struct Request {
 
   bool is_integer() const { return microkernel.accumulator == DType::kInt32; }
   void expect_integers() const;
+
+  // Whether the kernels can apply the epilogue themselves, once it has been split into blocks of this result. That
+  // follows from sizes and strides alone, since it rounds less than the epilogue would.
+  bool has_output_stage(const Dense& result) const { return stage && !is_integer() && epilogue->fits(*stage, result); }
+  // For this run, with the data of that result. Given null, the stage only stores.
+  OutputStage output_stage(const void* result) const;
 
   // How many threads are worth waking. A cost counts the multiply-adds that the micro-kernel would do in that time.
   int64_t threads_for(double cost) const {

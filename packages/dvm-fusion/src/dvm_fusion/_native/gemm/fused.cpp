@@ -2,6 +2,14 @@
 
 namespace dvm {
 
+StageOperands::StageOperands(const Description& described, size_t tensors)
+    : mean(described["mean"].integer(-1, tensors)),
+      scale(described["scale"].integer(-1, tensors)),
+      shift(described["shift"].integer(-1, tensors)),
+      residual(described["residual"].integer(-1, tensors)),
+      low(described["low"].real()),
+      high(described["high"].real()) {}
+
 // A block's points must be in the order of their memory, even where a launch of its own is faster in another.
 Fused::Fused(const Ready& ready, const std::vector<int>& links)
     : program_(*ready.program), links_(links), original_(ready.tiling), tiling_(*original_) {
@@ -59,6 +67,27 @@ int Fused::companion(const Dense& matrix) const {
   for (size_t a = 0; a < program_.accesses.size(); ++a)
     if (const int t = program_.accesses[a].tensor; t >= 0 && links_[t] < 0 && walks(a, matrix)) return t;
   return -1;
+}
+
+bool Fused::fits(const StageOperands& stage, const Dense& matrix) const {
+  for (size_t a = 0; a < program_.accesses.size(); ++a) {
+    const int t = program_.accesses[a].tensor;
+    if (t < 0 || (dtype_of(t) != DType::kFloat32 && dtype_of(t) != DType::kBFloat16 && dtype_of(t) != DType::kFloat16))
+      return false;
+    if (links_[t] >= 0) continue;
+    const int linked = std::max_element(links_.begin(), links_.end()) - links_.begin();
+    const bool suits = t == stage.residual ? walks(a, matrix) && dtype_of(t) == dtype_of(linked) : is_row_vector(a);
+    if (!suits) return false;
+  }
+  return !matrix.is_transposed;
+}
+
+// Whether the access has the nth element for the nth column of every row.
+bool Fused::is_row_vector(size_t access) const {
+  const TiledAccess& tiled = tiling_.accesses[access];
+  for (int axis = 0; axis <= tiling_.inner_axis; ++axis)
+    if (tiling_.sizes[axis] != 1 && tiled.strides[axis] != (axis == tiling_.inner_axis)) return false;
+  return !tiled.offset && !program_.accesses[access].clipped;
 }
 
 int64_t Fused::points() const {

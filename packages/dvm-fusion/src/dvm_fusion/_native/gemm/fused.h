@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gemm/tasks.h"
+#include "vm/description.h"
 #include "vm/worker.h"
 
 namespace dvm {
@@ -23,6 +24,14 @@ struct Dense {
     const int64_t offset = (static_cast<const char*>(corner) - static_cast<const char*>(data)) / element_bytes;
     return {offset / pitch, offset % pitch, is_transposed ? width : height, is_transposed ? height : width};
   }
+};
+
+// An epilogue that only does what an OutputStage can. _targets/host/output_stage.py defines the fields.
+struct StageOperands {
+  StageOperands(const Description& described, size_t tensors);
+
+  int mean, scale, shift, residual;
+  float low, high;
 };
 
 class Fused {
@@ -53,6 +62,9 @@ class Fused {
   bool takes_whole_rows() const { return points_per_row_; }
   // Another of its tensors that it walks in step with the linked ones, or -1.
   int companion(const Dense& matrix) const;
+
+  // After `split_into_blocks`: whether its other tensors lie as an output stage needs them to.
+  bool fits(const StageOperands& stage, const Dense& matrix) const;
 
   // These two enclose each run of the contraction.
   void begin(Ready ready);
@@ -98,6 +110,7 @@ class Fused {
   bool cut_rows(int64_t columns);
   bool is_in_order(size_t access, int64_t pitch) const;
   bool walks(size_t access, const Dense& matrix) const;
+  bool is_row_vector(size_t access) const;
   int64_t points() const;
 
   const Program& program_;

@@ -85,9 +85,12 @@ class TiledGemm final : public Gemm {
         return run_epilogue(task.row, task.column, task.rows, task.columns);
       }
       // The rows of a transposed task are the epilogue's columns, and it is slow on short ones.
-      const bool is_across = product_ && product_->dense->is_transposed != cut_.is_transposed;
+      is_across = product_ && product_->dense->is_transposed != cut_.is_transposed;
       const Fused* const epilogue = gemm_.problem_.epilogue;
       rows_per_epilogue = is_across ? epilogue->has_reductions() ? task.rows : 192 : 4096 / task.columns;
+      has_stage_ = product_ && gemm_.has_stage_;
+      stage = gemm_.request_.output_stage(has_stage_ ? product_->out.data : nullptr);
+      if (has_stage_) stage = stage.from(product_->dense->block_at(product_->out.data, task.out.data, 0, 0).column);
       epilogue_operand = task.out, epilogue_operand.data = nullptr;
       if (product_ && gemm_.companion_ >= 0) {
         const int64_t offset = static_cast<char*>(task.out.data) - static_cast<char*>(product_->out.data);
@@ -111,7 +114,7 @@ class TiledGemm final : public Gemm {
     }
 
     void run_epilogue(int64_t row, int64_t column, int64_t rows, int64_t columns) override {
-      if (!product_) return;
+      if (!product_ || has_stage_) return;
       const void* const corner = task_->out.from(row, column).data;
       if (cut_.is_transposed) std::swap(rows, columns);
       epilogue_.run(product_->dense->block_at(product_->out.data, corner, rows, columns));
@@ -137,6 +140,7 @@ class TiledGemm final : public Gemm {
     Fused::Thread prologue_, epilogue_;
     const GemmTask* task_ = nullptr;
     const GemmProduct* product_ = nullptr;         // the task's, if the epilogue follows it
+    bool has_stage_ = false;                       // the kernel does that epilogue's work
     std::pair<int64_t, int64_t> computed_rows_{};  // the first that the scratch memory holds, and how many
   };
 
@@ -181,8 +185,9 @@ class TiledGemm final : public Gemm {
     const bool has_whole_rows = dense.is_transposed == cut.is_transposed
                                     ? cut.columns == 1 && task.columns == dense.columns
                                     : cut.rows == 1 && task.rows == dense.columns;
-    if ((has_whole_rows || !epilogue.has_reductions()) && epilogue.split_into_blocks(dense, links))
-      with_epilogue_ = &last, companion_ = epilogue.companion(dense);
+    if ((!has_whole_rows && epilogue.has_reductions()) || !epilogue.split_into_blocks(dense, links)) return;
+    with_epilogue_ = &last, companion_ = epilogue.companion(dense);
+    has_stage_ = last.out.column_stride == 1 && last.n > 1 && request_.has_output_stage(dense);
   }
 
   const Request& request_;
@@ -191,6 +196,7 @@ class TiledGemm final : public Gemm {
   Dense computed_{};          // the operand that the prologue makes
   int64_t more_scratch_ = 0;
   const GemmProduct* with_epilogue_ = nullptr;
+  bool has_stage_ = false;
   int companion_ = -1;  // a tensor of the epilogue that is worth prefetching
 };
 

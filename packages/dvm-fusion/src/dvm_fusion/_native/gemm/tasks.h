@@ -37,6 +37,23 @@ struct GemmOperand {
   int64_t first_window = 0;  // of kWindowValues, where K is a part of a longer one
 };
 
+// What a kernel does to its sums as it stores them: clamp((sums - mean) * scale + shift + residual, low, high).
+struct OutputStage {
+  Matrix mean{}, scale{}, shift{};  // one row each; any may be absent
+  bool has_residual = false, clamps = false;
+  uintptr_t residual = 0;  // the bytes from each element of the result to the residual's
+  float low = 0, high = 0;
+  bool has_bfloat16_instructions = false;  // which round in one step
+
+  DVM_INLINE bool has_vectors() const { return mean.data || scale.data || shift.data; }
+  DVM_INLINE bool changes_sums() const { return has_vectors() || has_residual || clamps; }
+  DVM_INLINE OutputStage from(int64_t column) const {
+    OutputStage moved = *this;
+    moved.mean = mean.from(0, column), moved.scale = scale.from(0, column), moved.shift = shift.from(0, column);
+    return moved;
+  }
+};
+
 // out = alpha A B' + beta bias, where the bias may be absent. The micro-kernel broadcasts the elements of A, which it
 // reads in place if it can. B is packed, and read as vectors.
 struct GemmTask {
@@ -82,6 +99,8 @@ class GemmThread {
   float* scratch = nullptr;       // kGemmScratch floats
   int64_t rows_per_epilogue = 0;  // the fewest that are worth a call
   Matrix epilogue_operand{};      // a tensor that lies like `out` and is worth prefetching; may be absent
+  OutputStage stage{};            // for the columns of `out`, or for its rows if `is_across`
+  bool is_across = false;
   struct {
     const void* data;
     int64_t row_stride, column_stride, column, columns, first_k, k;

@@ -54,7 +54,7 @@ class SlidingWindows {
   int64_t (*kernel_)(const SlidingWindowTask&, float*) = request_.set.op_kernels->sliding_window;
   int64_t threads_ = 1, channels_ = 0, height_, width_;  // the last three are a task's
   std::optional<Dense> dense_;
-  bool has_epilogue_ = false;
+  bool has_epilogue_ = false, has_stage_ = false;
 };
 
 }  // namespace dvm

@@ -53,6 +53,7 @@ SlidingWindows::SlidingWindows(const Request& request, const Windows& windows, c
   Fused* const epilogue = request.epilogue;
   dense_ = out.dense();
   has_epilogue_ = epilogue && dense_ && !epilogue->has_reductions() && epilogue->split_into_blocks(*dense_, {0});
+  has_stage_ = has_epilogue_ && whole_.out.column_stride == 1 && request.has_output_stage(*dense_);
 }
 
 bool SlidingWindows::suits_depthwise_kernel() const {
@@ -95,6 +96,7 @@ void SlidingWindows::run(void* weights, void* bias, const Band* band) {
   const int64_t images = band ? 1 : in_.sizes[0];
   whole_.image.data = request_.operands[0].data, whole_.out.data = request_.results[0].data;
   whole_.weights.data = weights, whole_.bias.data = bias;
+  whole_.stage = request_.output_stage(has_stage_ ? whole_.out.data : nullptr);
   const auto work = [&](Shares::Queue& queue, float* scratch) {
     Fused::Thread epilogue(request_.epilogue, worker_scratch);
     const void* last_weights = nullptr;
@@ -104,7 +106,7 @@ void SlidingWindows::run(void* weights, void* bias, const Band* band) {
           std::exchange(last_weights, task.weights.data) == task.weights.data && task.weights.column_stride;
       kernel_(task, scratch);
       const void* const corner = task.out.from(task.top * windows_.x.outputs + task.left, 0).data;
-      if (has_epilogue_)
+      if (has_epilogue_ && !has_stage_)
         epilogue.run(dense_->block_at(whole_.out.data, corner, task.height * task.width, task.channels));
     }
   };
@@ -132,7 +134,8 @@ SlidingWindowTask SlidingWindows::task_at(int64_t number, const Band& band, int6
   task.image =
       task.image.moved(image * in_.strides[0] + (task.kind == SlidingWindowTask::kStem ? 0 : channel * in_.strides[1]));
   task.out = task.out.moved(image * out_.strides[0]).from(0, channel);
-  task.weights = task.weights.from(0, channel), task.bias = task.bias.from(0, channel);
+  task.weights = task.weights.from(0, channel), task.bias = task.bias.from(0, channel),
+  task.stage = task.stage.from(channel);
   return task;
 }
 

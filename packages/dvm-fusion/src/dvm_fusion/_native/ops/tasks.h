@@ -76,6 +76,7 @@ struct SlidingWindowTask {
   float scale, zero_point;  // of an image of bytes, which is dequantized as it is read
   float divisor;            // 0: the number of pixels that count
   bool has_weights;         // the scratch memory still holds those of these channels
+  OutputStage stage;
 };
 
 constexpr int64_t kSlidingWindowChannels = 64;  // the most in a task that copies its part of the image
@@ -135,10 +136,12 @@ struct WinogradTask {
   Matrix image;  // gives only the first image and its dtype
   GemmOperand filters;
   bool has_channels_last_filters;
-  Matrix bias, out;  // one row, and a row for each output pixel of the first image
+  int64_t packed_kr;  // the values in each element of `filters.matrix`, which is 2 where bfloat16 was packed in advance
+  Matrix bias, out;   // one row, and a row for each output pixel of the first image
   int64_t image_stride, out_stride;
   int64_t height, width, all_columns;  // of the result
   int64_t first_tile, tiles, column, columns;
+  OutputStage stage;
   int64_t most_tiles;  // in any task
   bool keeps_filters;  // each task has all the columns, and a thread transforms the filters only once
 };

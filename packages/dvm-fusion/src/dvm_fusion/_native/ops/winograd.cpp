@@ -3,7 +3,7 @@
 namespace dvm {
 namespace {
 
-constexpr int64_t kFewestChannels = 8;
+constexpr int64_t kFewestChannels = 8, kFewestBFloat16Channels = 32;
 // The costs of transforming one value, relative to a multiply-add of the micro-kernel.
 constexpr double kImageCost = 4, kFilterCost = 3, kResultCost = 3;
 constexpr int64_t kTilesPerTransform = 64;      // so many tiles make up for transforming the filters again
@@ -51,7 +51,7 @@ class Thread final : public WinogradThread {
 bool suits_winograd(const Request& request, const Windows& windows) {
   for (const WindowAxis& axis : {windows.y, windows.x})
     if (axis.kernel_size != 3 || axis.stride != 1 || axis.dilation != 1) return false;
-  return request.microkernel.operands == DType::kFloat32 && !is_byte(request.operands[0].dtype);
+  return !is_byte(request.operands[0].dtype);
 }
 
 Windows tiles_over(Windows windows, int64_t side, int64_t pixels) {
@@ -62,12 +62,17 @@ Windows tiles_over(Windows windows, int64_t side, int64_t pixels) {
 
 int64_t WinogradTiles::best_side(const Request& request, const Windows& windows, const Images& out) {
   const int64_t inputs = windows.channels, outputs = out.sizes[1];
-  if (!suits_winograd(request, windows) || std::min(inputs, outputs) < kFewestChannels) return 0;
-  const int64_t largest = request.may_round ? 4 : 2;  // the larger tile rounds several times as much
+  if (!suits_winograd(request, windows) ||
+      std::min(inputs, outputs) < (request.microkernel.kr > 1 ? kFewestBFloat16Channels : kFewestChannels) ||
+      inputs % request.microkernel.kr)
+    return 0;
+  // The larger tile rounds several times as much, which is still far less than a result in half precision does.
+  const int64_t largest = request.may_round || out.dtype != DType::kFloat32 ? 4 : 2;
   if (const Tuning::Algorithm chosen = request.tuning.algorithm)
     return chosen == Tuning::kDirect ? 0 : chosen == Tuning::kSmallTiles ? 2 : largest;
   int64_t best = 0;
-  double lowest = 9.0 * out.sizes[0] * out.pixels() * inputs * outputs;
+  // The transformed values are float32, so a direct sum in bfloat16 has twice the products in each instruction.
+  double lowest = 9.0 * out.sizes[0] * out.pixels() * inputs * outputs / request.microkernel.kr;
   for (int64_t side = 2; side <= largest; side += 2) {
     const int64_t tiles = out.sizes[0] * ceil_div(out.sizes[2], side) * ceil_div(out.sizes[3], side);
     if (const double cost = cost_of(side, tiles, inputs, outputs); cost < lowest) best = side, lowest = cost;
@@ -81,6 +86,7 @@ WinogradTiles::WinogradTiles(const Request& request, const Windows& windows, int
   whole_.tile_windows = &tile_windows_, whole_.image_stride = windows.image_stride;
   whole_.image.dtype = request.operands[0].dtype, whole_.bias = request.operands[2].matrix();
   whole_.filters = filters, whole_.has_channels_last_filters = has_channels_last_filters;
+  whole_.packed_kr = filters.form == GemmOperand::kPacked ? request.microkernel.kr : 1;
   whole_.out = out.by_pixel(), whole_.out_stride = out.strides[0];
   whole_.height = out.sizes[2], whole_.width = out.sizes[3], whole_.all_columns = out.sizes[1];
   whole_.tiles = out.sizes[0] * tile_windows_.output_pixels();
@@ -90,6 +96,7 @@ WinogradTiles::WinogradTiles(const Request& request, const Windows& windows, int
   has_epilogue_ = epilogue && dense_ &&
                   (!epilogue->has_reductions() || (column_blocks_ == 1 && !dense_->is_transposed)) &&
                   epilogue->split_into_blocks(*dense_, {0});
+  has_stage_ = has_epilogue_ && whole_.out.column_stride == 1 && request.has_output_stage(*dense_);
 }
 
 // Where all the transformed filters fit into L2, each thread keeps them, and a few tiles at a time go past. Otherwise
@@ -131,6 +138,7 @@ WinogradTask WinogradTiles::task_at(int64_t number, Span tiles, int64_t blocks) 
 void WinogradTiles::run(void* filters, void* bias, const Band* band) {
   whole_.image.data = request_.operands[0].data, whole_.out.data = request_.results[0].data;
   whole_.filters.matrix.data = filters, whole_.bias.data = bias;
+  whole_.stage = request_.output_stage(has_stage_ ? whole_.out.data : nullptr);
   const auto kernel = request_.set.op_kernels->winograd;
   const int64_t across = tile_windows_.x.outputs;
   const Span tiles = band ? Span{band->image * tile_windows_.output_pixels() + band->top / side() * across,
@@ -138,7 +146,7 @@ void WinogradTiles::run(void* filters, void* bias, const Band* band) {
                           : Span{0, whole_.tiles};
   const int64_t blocks = band ? ceil_div(tiles.count, whole_.most_tiles) : tile_blocks_;
   const auto work = [&](Shares::Queue& queue, float* scratch) {
-    Thread thread(request_, has_epilogue_ ? &*dense_ : nullptr, scratch);
+    Thread thread(request_, has_epilogue_ && !has_stage_ ? &*dense_ : nullptr, scratch);
     for (int64_t number; queue.take(number); thread.flush()) kernel(task_at(number, tiles, blocks), &thread);
   };
   run_tasks(request_.execution, threads_, blocks * column_blocks_, kernel(whole_, nullptr), work);

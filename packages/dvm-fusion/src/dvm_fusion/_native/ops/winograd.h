@@ -39,7 +39,7 @@ class WinogradTiles {
   WinogradTask whole_{};
   int64_t threads_ = 1, tile_blocks_ = 1, column_blocks_ = 1;
   std::optional<Dense> dense_;
-  bool has_epilogue_ = false;
+  bool has_epilogue_ = false, has_stage_ = false;
 };
 
 }  // namespace dvm

@@ -76,7 +76,7 @@ std::unique_ptr<Gemm> prepare_winograd_gradient(const Request& request, const Ge
                                                 const Windows& windows, const Windows& pixels, bool& is_sound) {
   const int64_t images = request.operands[0].sizes[0], tiles = images * tiles_over(windows, 2, 4).output_pixels();
   // A few pixels at the end of each row or column can leave most of the tiles half empty.
-  if (!suits_winograd(request, windows) || direct.outer > 1 ||
+  if (!suits_winograd(request, windows) || request.microkernel.kr > 1 || direct.outer > 1 ||
       std::min(windows.channels, pixels.channels) < kFewestChannels || tiles < kFewestTiles ||
       20 * tiles > 9 * direct.k)
     return nullptr;

@@ -96,6 +96,8 @@ struct Decoder {
       const bool is_mod = part == Contract::kScoreMod || part == Contract::kMaskMod;
       if (const Description& own = in[names[part]]; !own.is_none()) made.parts[part] = is_mod ? mod(own) : launch(own);
     }
+    if (const auto& epilogue = made.parts[Contract::kEpilogue]; epilogue && !in["output_stage"].is_none())
+      made.stage.emplace(in["output_stage"], epilogue->operands.size());
     return made;
   }
 

@@ -75,6 +75,7 @@ struct Contract {
   Callback may_round;  // gives the request's field of that name for this call; may be empty
   // A mod's operands follow the tensors that the attention supplies.
   std::optional<LaunchKernel> parts[kParts];
+  std::optional<StageOperands> stage;
 };
 
 // The next steps are convolutions and poolings, which may run together over bands of rows; see bands.h.

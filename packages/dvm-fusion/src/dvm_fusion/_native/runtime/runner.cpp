@@ -226,7 +226,8 @@ struct Visitor {
     std::unique_ptr<PreparedContraction>& own = context.steps[position].prepared;
     if (!own) {
       own.reset(new PreparedContraction{
-          {*step.set, *step.microkernel, step.settings, 0, step.parts[Contract::kPrologue].has_value()}, step.prepare});
+          {*step.set, *step.microkernel, step.settings, 0, step.parts[Contract::kPrologue].has_value(), step.stage},
+          step.prepare});
       own->request.operands.resize(step.operands.size()), own->request.results.resize(step.results.size());
     }
     // Should anything below throw, no contraction is left that does not fit the request.

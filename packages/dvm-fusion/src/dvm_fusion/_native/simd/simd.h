@@ -111,6 +111,9 @@ DVM_INLINE HalfOf<V> half(V v, int which) {
 
 template <class M>
 DVM_INLINE bool any(M mask) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof mask == 64) return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#endif
 #if defined(__AVX2__)
   if constexpr (sizeof mask == 32) return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
 #endif

@@ -20,10 +20,12 @@ class BlockedGemm {
     packed_a_ = scratch.take(kMostMC, kPackedAPitch);
     spare_ = scratch.take(kMostNR, kPackedAPitch).data;
     bias_ = scratch.take(kMostMC, padded(task.columns) + 16);
+    turned_ = scratch.take(kWidth, padded(kMostMC));
+    vectors_ = Finisher::take_memory(scratch, kMostNC);
     staged_ = scratch.take(0, bias_.pitch);
   }
   static_assert(ZeroPoints<Row>::kScratch + kLongestSum + kPackedWords + (kMostMC + kMostNR) * kPackedAPitch +
-                    kMostMC * (kMostNC + 16) + kStagedWords + kPrologueWords <=
+                    (kMostMC + 4) * (kMostNC + 16) + kStagedWords + kPrologueWords <=
                 kGemmScratch);
 
   void run() {
@@ -33,6 +35,8 @@ class BlockedGemm {
   }
 
  private:
+  using End = std::conditional_t<Row::kAccumulator == DType::kInt32, NoDestination, Destination>;
+
   static int64_t words(int64_t k) { return pieces(k, Row::kKR); }
 
   // Weights that were packed in advance take half the memory, if the micro-kernel multiplies a wider format.
@@ -169,7 +173,7 @@ class BlockedGemm {
   Rows bias_at(int64_t row, int64_t rows) {
     const Matrix bias = task_.bias.from(row, task_.column);
     if (!bias.data || (bias.has_float_rows() && lanes_ == task_.columns)) return rows_of(bias);
-    read(bias_, bias, bias.row_stride ? rows : 1, task_.columns);
+    if (bias.row_stride || row == task_.row) read(bias_, bias, bias.row_stride ? rows : 1, task_.columns);
     return {bias_.data, bias.row_stride ? bias_.pitch : 0};
   }
 
@@ -177,6 +181,20 @@ class BlockedGemm {
     for (int64_t r = 0; r < rows; ++r)
       for (int64_t c = 0; c < task_.columns; ++c)
         sums[r][c] = bias.data ? task_.alpha * sums[r][c] + task_.beta * bias[r][c] : task_.alpha * sums[r][c];
+  }
+
+  // Stores complete sums that the micro-kernel could not finish. A transposed task's are turned first.
+  void finish(Matrix out, Rows sums, int64_t row, int64_t rows, const Finisher& finisher) {
+    const OutputStage& stage = thread_.stage;
+    if (out.column_stride == 1 && !thread_.is_across) return finisher.store_block(out, sums, 0, rows, task_.columns);
+    if (out.row_stride != 1 || (out.element_bytes() == 4 && !stage.changes_sums()))
+      return write(out, sums, rows, task_.columns);
+    const Finisher across(stage.from(row), vectors_, rows);
+    for (int64_t c = 0; c < task_.columns; c += kWidth) {
+      const int64_t count = least(kWidth, task_.columns - c);
+      transpose(turned_.data, turned_.pitch, sums.data + c, sums.pitch, count, rows);
+      across.store_block(out.from(0, c).transposed(), turned_, 0, count, rows);
+    }
   }
 
   // Adds one KC block's products to all of the task's sums. After the last block, it stores them and runs the epilogue.
@@ -190,6 +208,10 @@ class BlockedGemm {
     const int64_t following_k = is_last ? 0 : first_k + k, mr = mr_for(b.width() / kWidth);
     prefetchers_.words_per_turn = task_.rows <= 64 ? 16 : 32;  // many lines at once would have to queue
     const int64_t turns = pieces(task_.columns, b.width()) * pieces(words(k), prefetchers_.words_per_turn);
+    const Finisher finisher(is_last && !thread_.is_across ? thread_.stage.from(task_.column) : OutputStage{}, vectors_,
+                            task_.columns);
+    const bool needs_finishing = is_last && (!in_place || thread_.stage.changes_sums());
+    const bool finishes_in_registers = needs_finishing && has_rows_of_own_format_;
     const int64_t prefetching_row = most(task_.rows - kPrefetchingRows, 0) / kMC * kMC;
     for (int64_t r = 0, finished = 0, rows; r < task_.rows; r += rows) {
       // A last row or two by themselves would keep the multipliers waiting.
@@ -210,13 +232,17 @@ class BlockedGemm {
         const Rows addend = first_k + done ? sums : task_.is_scaled() ? Rows{} : bias_at(row, rows);
         prefetchers_.fetches_out = !done && count >= kShortestStream && (in_place || k < task_.k);
         const PackedA a = pack_a(row, first_k + done, rows, count);
-        macrokernel<Row>(a, b.from(words(done)), addend, sums, rows, lanes_, words(count), prefetchers_);
+        const int64_t columns = finishes_in_registers ? task_.columns : lanes_;
+        End destination{};
+        if constexpr (kMayFinish<End>)
+          if (finishes_in_registers && done + count == k) destination = {&finisher, out};
+        macrokernel<Row>(a, b.from(words(done)), addend, sums, rows, columns, words(count), prefetchers_, destination);
         zero_points_.subtract_rows(sums, a, rows, count, prefetchers_);
       } while ((done += task_.k_chunk) < k);
       if (!is_last) continue;
       zero_points_.subtract_columns(sums, rows);
       if (task_.is_scaled()) scale(sums, bias_at(row, rows), rows);
-      if (!in_place) write(out, sums, rows, task_.columns);
+      if (needs_finishing && !finishes_in_registers) finish(out, sums, row, rows, finisher);
       if (end < task_.rows && end - finished < thread_.rows_per_epilogue) continue;
       thread_.run_epilogue(task_.row + finished, task_.column, end - finished, task_.columns);
       finished = end;
@@ -229,10 +255,13 @@ class BlockedGemm {
   Allocator scratch_;
   ZeroPoints<Row> zero_points_;
   float *padding_, *packed_b_, *spare_;
-  Rows packed_a_, bias_;  // for those that cannot be read in place
-  Rows staged_;           // for sums that cannot be made in place
+  Rows packed_a_, bias_;   // for those that cannot be read in place
+  Rows staged_;            // for sums that cannot be made in place
+  Rows turned_, vectors_;  // for the output stage
   IndirectRun runs_[kMostIndirectRuns];
   Prefetchers prefetchers_;
+  const bool has_rows_of_own_format_ =
+      task_.out.dtype == Row::kOperands && task_.out.column_stride == 1 && !thread_.is_across && !task_.is_scaled();
   const int64_t lanes_ = task_.sums_in_place() ? task_.columns : padded(task_.columns);  // the columns to compute
 };
 
@@ -258,8 +287,8 @@ void small_batch(const SmallBatchTask& task, float* memory) {
     if (task.bias.first.data && (!number || task.bias.next)) read(bias, task.bias[number], m, n);
     macrokernel<Float32>({a.has_float_rows() ? rows_of(a) : packed_a},
                          {reads_b_in_place ? rows_of(b.transposed()) : Rows{packed_b.data, width}, width * k},
-                         task.bias.first.data ? bias : Rows{}, sums_in_place ? rows_of(out) : staged, m, lanes, k,
-                         none);
+                         task.bias.first.data ? bias : Rows{}, sums_in_place ? rows_of(out) : staged, m, lanes, k, none,
+                         Destination{});
     if (!sums_in_place) write(out, staged, m, n);
   }
 }

@@ -1,8 +1,8 @@
 // The innermost loop of every contraction: MR rows of A times NR columns of B, summed in registers.
 #pragma once
 
+#include "gemm/kernels/output_stage.h"
 #include "gemm/kernels/prefetcher.h"
-#include "gemm/kernels/table.h"
 
 namespace dvm {
 namespace {
@@ -54,10 +54,19 @@ DVM_INLINE void add_by_lane(Floats (&sums)[MR][Vectors], const Floats (&words)[M
   if constexpr (Lane + 1 < kWidth) add_by_lane<Row, Lane + 1>(sums, words, panel);
 }
 
-// Computes one register tile: out = A panel + addend, where the addend may be absent.
-template <class Row, int MR, int Vectors>
+// Stands for a Destination in the kernels that never have one, which are then smaller.
+struct NoDestination {
+  DVM_INLINE NoDestination from(int64_t, int64_t) const { return {}; }
+};
+
+template <class End>
+constexpr bool kMayFinish = std::is_same_v<End, Destination>;
+
+// Computes one register tile: out = A panel + addend, where the addend may be absent. If `end` has a finisher, the
+// tile goes through that instead.
+template <class Row, int MR, int Vectors, class End>
 DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
-                             Prefetchers& prefetchers) {
+                             const End& end, Prefetchers& prefetchers) {
   using Sums = typename Row::Sums;
   Floats sums[MR][Vectors] = {};
   if (prefetchers.fetches_out)
@@ -71,16 +80,16 @@ DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const 
     for (int r = 0; r < MR; ++r) rows[r] = run ? run->rows[a.first_row + r] : a.rows[r];
     for (int64_t k = 0; k < length;) {
       prefetchers.soon.take_turn(), prefetchers.later.take_turn();
-      const int64_t end = least(k + turn, length);
+      const int64_t stop = least(k + turn, length);
       if constexpr (kByLane<Row>) {
-        for (; k + kWidth <= end; k += kWidth) {
+        for (; k + kWidth <= stop; k += kWidth) {
           Floats words[MR];
 #pragma GCC unroll 12
           for (int r = 0; r < MR; ++r) words[r] = load<Floats>(rows[r] + k);
           add_by_lane<Row, 0>(sums, words, panel);
         }
       }
-      for (; k < end; ++k, panel.data += panel.pitch) {
+      for (; k < stop; ++k, panel.data += panel.pitch) {
         Floats b[Vectors];
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) b[v] = load<Floats>(panel.data + v * kWidth);
@@ -95,73 +104,82 @@ DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const 
     words -= length;
   }
   const Rows from = addend, to = out;
+  if (from.data) {
 #pragma GCC unroll 32
-  for (int v = 0; v < MR * Vectors; ++v) {
-    const int r = v / Vectors, c = v % Vectors * kWidth;
-    const auto sum = (Sums)sums[r][v % Vectors];
-    store(to[r] + c, from.data ? sum + load<Sums>(from[r] + c) : sum);
+    for (int v = 0; v < MR * Vectors; ++v) {
+      Floats& sum = sums[v / Vectors][v % Vectors];
+      sum = (Floats)((Sums)sum + load<Sums>(from[v / Vectors] + v % Vectors * kWidth));
+    }
   }
+  if constexpr (kMayFinish<End>) {
+    using Result = typename Row::Result;
+    if (end.finisher)
+      return end.finisher->template store_tile<Result>(sums, static_cast<typename Result::Stored*>(end.out.data),
+                                                       end.out.row_stride, end.column);
+  }
+#pragma GCC unroll 32
+  for (int v = 0; v < MR * Vectors; ++v) store(to[v / Vectors] + v % Vectors * kWidth, sums[v / Vectors][v % Vectors]);
 }
 
-template <class Row, int MR, int Vectors>
-void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
+template <class Row, int MR, int Vectors, class End>
+void microkernel(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out, const End& end,
                  Prefetchers& prefetchers) {
-  compute_tile<Row, MR, Vectors>(a, panel, words, addend, out, prefetchers);
+  compute_tile<Row, MR, Vectors>(a, panel, words, addend, out, end, prefetchers);
 }
 
-// Computes a block of full tiles without a call for each, which counts where K is short.
-template <class Row>
-__attribute__((noinline)) void full_tiles(Rows a, PackedB b, Rows addend, Rows out, int64_t rows, int64_t columns,
-                                          int64_t words, Prefetchers& prefetchers) {
-  constexpr int kMR = mr_for(kNRVectors);
+// Computes a block of tiles of the greatest height without a call for each, which counts where K is short.
+template <class Row, class End, int Vectors>
+__attribute__((noinline)) void tall_tiles(Rows a, PackedB b, Rows addend, Rows out, End end, int64_t rows,
+                                          int64_t columns, int64_t words, Prefetchers& prefetchers) {
+  constexpr int kMR = mr_for(Vectors);
   for (; rows; rows -= kMR, a.data += kMR * a.pitch, addend = addend.from(kMR, 0), out.data += kMR * out.pitch) {
-    float* panel = b.first.data;
-    for (int64_t column = 0; column < columns; column += kNR, panel += b.distance)
-      compute_tile<Row, kMR, kNRVectors>({a}, {panel, kNR}, words, addend.from(0, column),
-                                         {out.data + column, out.pitch}, prefetchers);
+    Rows panel = b.first;
+    for (int64_t column = 0; column < columns; column += Vectors * kWidth, panel.data += b.distance)
+      compute_tile<Row, kMR, Vectors>({a}, panel, words, addend.from(0, column), {out.data + column, out.pitch},
+                                      end.from(0, column), prefetchers);
+    end = end.from(kMR, 0);
   }
 }
 
 // The micro-kernel for each size of tile, by (rows - 1) * kNRVectors + vectors - 1. Edges take the smaller ones.
-template <class Row, class Sizes = std::make_integer_sequence<int, kMostMR * kNRVectors>>
+template <class Row, class End, class Sizes = std::make_integer_sequence<int, kMostMR * kNRVectors>>
 struct Tiles;
 
-template <class Row, int... Size>
-struct Tiles<Row, std::integer_sequence<int, Size...>> {
+template <class Row, class End, int... Size>
+struct Tiles<Row, End, std::integer_sequence<int, Size...>> {
   static constexpr int vectors(int size) { return size % kNRVectors + 1; }
   static constexpr int rows(int size) {
     return size / kNRVectors < mr_for(vectors(size)) ? size / kNRVectors + 1 : mr_for(vectors(size));
   }
-  static constexpr decltype(&microkernel<Row, 1, 1>) kKernels[] = {microkernel<Row, rows(Size), vectors(Size)>...};
+  static constexpr decltype(&microkernel<Row, 1, 1, End>) kKernels[] = {
+      microkernel<Row, rows(Size), vectors(Size), End>...};
+  static constexpr decltype(&tall_tiles<Row, End, 1>) kTall[] = {tall_tiles<Row, End, vectors(Size)>...};
 };
 
-// Computes out = A B + addend, tile by tile. It touches nothing beyond `columns`.
-template <class Row>
-void macrokernel(PackedA a, PackedB b, Rows addend, Rows out, int64_t rows, int64_t columns, int64_t words,
-                 Prefetchers& prefetchers) {
-  const int64_t mr = mr_for(pieces(least(b.width(), columns), kWidth));
+// The same as `macrokernel` below, for panels that each have `width` columns.
+template <class Row, class End>
+void multiply_panels(PackedA a, PackedB b, Rows addend, Rows out, End end, int64_t rows, int64_t columns, int64_t width,
+                     int64_t words, Prefetchers& prefetchers) {
+  const int64_t vectors = pieces(width, kWidth), mr = mr_for(vectors);
   const int64_t run = words > kLongestSum ? (words + 1) / 2 : words;
   // The last two tiles of a column may share their rows, as below.
-  const bool has_full_tiles = !a.runs && run == words && b.width() == kNR && columns >= kNR;
-  const int64_t full_rows = has_full_tiles ? most(rows / mr - (rows % mr != 0), 0) * mr : 0;
-  const int64_t full_columns = columns / kNR * kNR;
-  if (full_rows) full_tiles<Row>(a.rows, b, addend, out, full_rows, full_columns, words, prefetchers);
-  for (int64_t row = full_columns == columns ? full_rows : 0, height; row < rows; row += height) {
+  const bool has_tall_tiles = !a.runs && run == words && width % kWidth == 0;
+  int64_t row = has_tall_tiles ? most(rows / mr - (rows % mr != 0), 0) * mr : 0;
+  if (row) Tiles<Row, End>::kTall[vectors - 1](a.rows, b, addend, out, end, row, columns, words, prefetchers);
+  for (int64_t height; row < rows; row += height) {
     // Two tiles of middling height are faster than a full one and a sliver.
     height = rows - row <= mr ? rows - row : least(mr, (rows - row + 1) / 2);
-    const int64_t first = row < full_rows ? full_columns : 0;
-    Rows panel{b.first.data + first / kNR * b.distance, b.width()};
-    for (int64_t column = first; column < columns; column += panel.pitch, panel.data += b.distance) {
-      const int64_t width = least(panel.pitch, columns - column);
-      const auto once = Tiles<Row>::kKernels[(height - 1) * kNRVectors + (width - 1) / kWidth];
-      const auto kernel = [&](Rows first_addend, Rows sums) __attribute__((always_inline)) {
-        int64_t k = 0;
-        do once(a.from(row, k), panel.from(k, 0), least(run, words - k), k ? sums : first_addend, sums, prefetchers);
-        while ((k += run) < words);
+    const auto once = Tiles<Row, End>::kKernels[(height - 1) * kNRVectors + vectors - 1];
+    Rows panel = b.first;
+    for (int64_t column = 0; column < columns; column += width, panel.data += b.distance) {
+      const auto kernel = [&](Rows first_addend, Rows sums, const End& last) __attribute__((always_inline)) {
+        if (run < words) once(a.from(row, 0), panel, run, first_addend, sums, {}, prefetchers);
+        const int64_t k = run < words ? run : 0;
+        once(a.from(row, k), panel.from(k, 0), words - k, k ? sums : first_addend, sums, last, prefetchers);
       };
       const Rows from = addend.from(row, column), to = out.from(row, column);
       if (width % kWidth == 0) {
-        kernel(from, to);
+        kernel(from, to, end.from(row, column));
         continue;
       }
       alignas(64) float memory[kMostMR * kNR];
@@ -169,10 +187,29 @@ void macrokernel(PackedA a, PackedB b, Rows addend, Rows out, int64_t rows, int6
       for (int64_t r = 0; r < height && from.data; ++r)
         for (int64_t c = 0; c < width; c += kWidth)
           store(edge[r] + c, load_bytes(from[r] + c, 4 * least(kWidth, width - c)));
-      kernel(from.data ? edge : Rows{}, edge);
+      kernel(from.data ? edge : Rows{}, edge, {});
+      if constexpr (kMayFinish<End>) {
+        if (end.finisher) {
+          end.finisher->store_block(end.out.from(row, column), edge, end.column + column, height, width);
+          continue;
+        }
+      }
       for (int64_t r = 0; r < height; ++r) copy_bytes(to[r], edge[r], 4 * width);
     }
   }
+}
+
+// Computes out = A B + addend, tile by tile. It touches nothing beyond `columns`. A narrower last panel is taken by
+// itself, since its tiles can be taller.
+template <class Row, class End = NoDestination>
+DVM_INLINE void macrokernel(PackedA a, PackedB b, Rows addend, Rows out, int64_t rows, int64_t columns, int64_t words,
+                            Prefetchers& prefetchers, End end = {}) {
+  const int64_t panels = columns / b.width(), whole = panels * b.width();
+  if (whole) multiply_panels<Row>(a, b, addend, out, end, rows, whole, b.width(), words, prefetchers);
+  if (whole == columns) return;
+  b.first.data += panels * b.distance;
+  multiply_panels<Row>(a, b, addend.from(0, whole), out.from(0, whole), end.from(0, whole), rows, columns - whole,
+                       columns - whole, words, prefetchers);
 }
 
 // Zeroes the lanes past a panel's last column. They are computed on too, and subnormal leftovers would be slow.

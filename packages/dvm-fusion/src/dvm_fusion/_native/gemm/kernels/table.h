@@ -66,6 +66,7 @@ struct Float32 {
   static constexpr DType kOperands = DType::kFloat32, kAccumulator = DType::kFloat32;
   static constexpr int64_t kKR = 1, kValueBytes = 4;  // the second counts in weights that were packed in advance
   using Sums = Floats;
+  using Result = format::float32;  // the format that the micro-kernel can store finished sums in
 
 #if defined(__aarch64__)
   DVM_NEON_PRODUCTS("fmla", "4s", "s")
@@ -78,12 +79,14 @@ struct Float32 {
 };
 
 #if defined(__AVX512F__) || defined(__aarch64__)
+#define DVM_HAS_BFLOAT16
 // Its instructions are in assembly, so that no other code is built for a processor that has them.
 struct BFloat16 {
   static constexpr const char *kName = "bfloat16", *kFeature = kIsNeon ? "bf16" : "avx512_bf16";
   static constexpr DType kOperands = DType::kBFloat16, kAccumulator = DType::kFloat32;
   static constexpr int64_t kKR = 2, kValueBytes = 2;
   using Sums = Floats;
+  using Result = format::bfloat16;
 
 #if defined(__aarch64__)
   DVM_NEON_PRODUCTS(DVM_ARM_EXTENSIONS "bfdot", "8h", "2h")
@@ -94,19 +97,27 @@ struct BFloat16 {
   }
 #endif
 
+  // Rounds two vectors of floats into the two halves of one.
+  static DVM_INLINE Floats rounded(Floats low, Floats high) {
+#if defined(__aarch64__)
+    uint16x8_t halves;
+    asm(DVM_ARM_EXTENSIONS "bfcvtn %0.4h, %1.4s\n\tbfcvtn2 %0.8h, %2.4s" : "=&w"(halves) : "w"(low), "w"(high));
+#else
+    __m512i halves;
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
+#endif
+    return (Floats)halves;
+  }
+
   // Rounds two rows of floats, and interleaves them into one row of words.
   static DVM_INLINE Floats words_of(const Floats (&values)[2]) {
 #if defined(__aarch64__)
-    uint16x8_t halves;
-    asm(DVM_ARM_EXTENSIONS "bfcvtn %0.4h, %1.4s\n\tbfcvtn2 %0.8h, %2.4s"
-        : "=&w"(halves)
-        : "w"(values[0]), "w"(values[1]));
+    const auto halves = (uint16x8_t)rounded(values[0], values[1]);
     return (Floats)vzip1q_u16(halves, vextq_u16(halves, halves, 4));
 #else
-    __m512i halves;
-    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(values[1]), "v"(values[0]));
     const auto lane = lane_numbers<Vec<uint16_t> >();
-    return (Floats)_mm512_permutexvar_epi16((__m512i)(lane / 2 + lane % 2 * 16), halves);
+    return (Floats)_mm512_permutexvar_epi16((__m512i)(lane / 2 + lane % 2 * 16),
+                                            (__m512i)rounded(values[0], values[1]));
 #endif
   }
 

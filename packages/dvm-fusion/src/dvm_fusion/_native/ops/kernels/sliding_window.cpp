@@ -1,7 +1,7 @@
 // Pooling, and convolution whose groups fit in a vector, as a depthwise one's do. Each channel has a lane.
 //
 // The tile's part of the image is first copied, with its padding, so the loops need no test for borders.
-#include "gemm/kernels/packing.h"
+#include "gemm/kernels/output_stage.h"
 #include "ops/tasks.h"
 
 namespace dvm {
@@ -32,6 +32,7 @@ class SlidingWindow {
     patch_ = scratch.take(y_.reach(task.height) * columns_ + x_.reach(width) - columns_, pitch_);
     weights_ = scratch.take(task.windows->kernel_area() * task.group + 1, pitch_);
     results_ = scratch.take(task.height * task.width + kMostOutputsAtOnce, pitch_);
+    vectors_ = Finisher::take_memory(scratch, task.channels);
   }
 
   void run() {
@@ -56,7 +57,12 @@ class SlidingWindow {
     } else {
       convolve();
     }
-    if (!in_place) write(out, results_, task_.height * task_.width, task_.channels);
+    const int64_t pixels = task_.height * task_.width;
+    if (task_.stage.changes_sums()) {
+      Finisher(task_.stage, vectors_, task_.channels).store_block(out, results_, 0, pixels, task_.channels);
+    } else if (!in_place) {
+      write(out, results_, pixels, task_.channels);
+    }
   }
 
  private:
@@ -164,6 +170,7 @@ class SlidingWindow {
   const int64_t pitch_;
   int64_t columns_;                 // of the patch
   Rows patch_, weights_, results_;  // a row for each input pixel, weight or output pixel
+  Rows vectors_;                    // of the output stage
 };
 
 }  // namespace

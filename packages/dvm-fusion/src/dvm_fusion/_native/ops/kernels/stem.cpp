@@ -1,26 +1,18 @@
 // A convolution of very few input channels, such as a net's first. Copying out its windows for a GEMM would take as
 // long as multiplying them. So each pixel is copied once, into padded planes, and broadcast from there.
-#include "gemm/kernels/table.h"
-#include "ops/tasks.h"
+#include "ops/kernels/filters.h"
 
 namespace dvm {
 namespace {
 
 class Stem {
  public:
-  Stem(const SlidingWindowTask& task, Allocator& scratch) : task_(task) {
-    // The weights come first, so that they stay in place from one task to the next.
-    weights_ = scratch.take(k_ + 1, task.channels);
-    offsets_ = reinterpret_cast<int32_t*>(scratch.take(1, k_).data);
+  Stem(const SlidingWindowTask& task, Allocator& scratch) : task_(task), filters_(task, scratch, task.channels) {
+    offsets_ = reinterpret_cast<int32_t*>(scratch.take(1, filters_.k).data);
     planes_ = scratch.take(task.group * height_, x_.reach(task.width));
   }
 
   void run() {
-    if (!task_.has_weights) {
-      read(weights_, task_.weights, k_, task_.channels);
-      task_.bias.data ? read(weights_.from(k_, 0), task_.bias, 1, task_.channels)
-                      : zero_bytes(weights_[k_], 4 * task_.channels);
-    }
     for (int64_t c = 0; c < task_.group; ++c) {
       read_plane(c);
       for (int64_t dy = 0, position = 0; dy < y_.kernel_size; ++dy)
@@ -62,8 +54,9 @@ class Stem {
   template <class Format, int Stride, int Vectors>
   __attribute__((noinline)) void convolve_rows(int64_t channel) const {
     constexpr int kPixels = mr_for(Vectors);
-    const Rows weights = weights_.from(0, channel);
-    const int64_t k = k_, width = task_.width, out_pitch = task_.out.row_stride;
+    const Rows weights = filters_.weights.from(0, channel);
+    const Finisher finisher = filters_.finisher;
+    const int64_t k = filters_.k, width = task_.width, out_pitch = task_.out.row_stride;
     for (int64_t y = 0; y < task_.height; ++y) {
       for (int64_t first = 0; first < width; first += kPixels) {
         const int64_t x = least(first, width - kPixels);  // the last tile ends with the row
@@ -82,20 +75,19 @@ class Stem {
         auto* const to =
             static_cast<typename Format::Stored*>(task_.out.data) + ((task_.top + y) * width + x) * out_pitch + channel;
 #pragma GCC unroll 32
-        for (int n = 0; n < kPixels * Vectors; ++n) {
-          const int c = n % Vectors * kWidth;
-          store_narrowed<Format>(to + n / Vectors * out_pitch + c,
-                                 sums[n / Vectors][n % Vectors] + load<Floats>(weights[k] + c));
-        }
+        for (int n = 0; n < kPixels * Vectors; ++n)
+          sums[n / Vectors][n % Vectors] += load<Floats>(filters_.bias + channel + n % Vectors * kWidth);
+        finisher.store_tile<Format>(sums, to, out_pitch, channel);
       }
     }
   }
 
   const SlidingWindowTask& task_;
   const WindowAxis y_ = task_.windows->y, x_ = task_.windows->x;
-  const int64_t k_ = task_.group * task_.windows->kernel_area(), height_ = y_.reach(task_.height);
-  Rows weights_, planes_;  // the first ends with a row for the bias
-  int32_t* offsets_;       // in the planes, from a window's corner to each of its values
+  const int64_t height_ = y_.reach(task_.height);
+  const Filters filters_;
+  Rows planes_;
+  int32_t* offsets_;  // in the planes, from a window's corner to each of its values
 };
 
 static_assert(kMostMR <= kNarrowestStem);

@@ -23,6 +23,7 @@ class Winograd {
     taps_ = scratch.take(9 * chunk_, kNR);
     patch_ = Patch<kSide>::take_memory(scratch, windows_, tiles, channels_);
     staged_ = scratch.take(is_in_place_ ? 0 : tiles * kOutputs * kOutputs, padded(task.columns));
+    vectors_ = Finisher::take_memory(scratch, task.columns);
     states_ = reinterpret_cast<State*>(scratch.take(1, tiles).data);
     segments_ = reinterpret_cast<Segment*>(scratch.take(tiles, sizeof(Segment) / 4).data);
   }
@@ -36,7 +37,8 @@ class Winograd {
     for (int64_t column = 0; column < task_.columns; column += kNR) multiply(column), is_sound &= finish(column);
     thread_->has_filters = task_.keeps_filters;
     if (!is_sound) compute_directly();
-    for (const Segment* segment = segments_; segment != segments_end_; ++segment) hand_over(*segment);
+    const Finisher finisher(task_.stage.from(task_.column), vectors_, task_.columns);
+    for (const Segment* segment = segments_; segment != segments_end_; ++segment) hand_over(*segment, finisher);
   }
 
  private:
@@ -49,6 +51,7 @@ class Winograd {
   struct Taps {
     Rows first;
     int64_t next;
+    bool has_pairs = false;  // each word has two channels in bfloat16
     Rows operator[](int tap) const { return {first.data + tap * next, first.pitch}; }
   };
 
@@ -116,14 +119,15 @@ class Winograd {
     const Matrix panel = filters.form == GemmOperand::kPacked
                              ? Matrix{filters.matrix.from(column / kNR, 0).data, DType::kFloat32, 1, kNR}
                              : filters.matrix.from(column, 0);
-    for (int tap = 0; tap < 9; ++tap) blocks[tap] = panel.from(0, tap * windows_.channels + channel);
+    for (int tap = 0; tap < 9; ++tap) blocks[tap] = panel.from(0, (tap * windows_.channels + channel) / kr_);
     return 9;
   }
 
   Taps read_taps(int64_t column, int64_t chunk) {
     Matrix blocks[9];
     const int count = filter_blocks(blocks, task_.column + column, chunk);
-    if (task_.filters.form == GemmOperand::kPacked) return {{blocks[0].floats(), kNR}, windows_.channels * kNR};
+    if (task_.filters.form == GemmOperand::kPacked)
+      return {{blocks[0].floats(), kNR}, windows_.channels / kr_ * kNR, kr_ == 2};
     const int64_t length = length_of(chunk), k = 9 / count * length;
     clear_padding(taps_, width_at(column), 9 * length);
     for (int block = 0; block < count; ++block)
@@ -139,7 +143,8 @@ class Winograd {
     Matrix blocks[9];
     const int count = filter_blocks(blocks, task_.column + column, chunk);
     for (int block = 0; block < count; ++block)
-      ahead.add(blocks[block], least(kNR, task_.all_columns - task_.column - column), 9 / count * length_of(chunk));
+      ahead.add(blocks[block], least(kNR, task_.all_columns - task_.column - column),
+                9 / count * length_of(chunk) / kr_);
     ahead.pace(kArea * turns_a_position());
   }
 
@@ -173,13 +178,30 @@ class Winograd {
     return pieces(task_.tiles, mr_for(kNRVectors)) * pieces(chunk_, prefetchers_.words_per_turn);
   }
 
+  template <bool HasPairs>
+  static DVM_INLINE Floats load_tap(Taps taps, int tap, int64_t channel, int64_t column) {
+    if constexpr (!HasPairs) return load<Floats>(taps[tap][channel] + column);
+    const auto pairs = load<Words>(taps[tap][channel / 2] + column);
+    return (Floats)(channel % 2 ? pairs & 0xffff0000 : pairs << 16);
+  }
+
+  // The same taps as float32 panels.
+  Taps widened(Taps taps, int64_t length) {
+    if (!taps.has_pairs) return taps;
+    for (int64_t row = 0; row < 9 * length; ++row)
+      for (int64_t c = 0; c < kNR; c += kWidth)
+        store(taps_[row] + c, load_tap<true>(taps, row / length, row % length, c));
+    return {taps_, length * kNR};
+  }
+
+  template <bool HasPairs>
   __attribute__((noinline)) static void transform_filters(Rows to, Taps taps, int64_t length, int64_t width) {
     for (int64_t channel = 0; channel < length; ++channel) {
       for (int64_t c = 0; c < width; c += kWidth) {
         transform_square(
             Tile::filter,
             [&](int row, int column)
-                __attribute__((always_inline)) { return load<Floats>(taps[3 * row + column][channel] + c); },
+                __attribute__((always_inline)) { return load_tap<HasPairs>(taps, 3 * row + column, channel, c); },
             [&](int row, int column, Floats value)
                 __attribute__((always_inline)) { store(to[row * kSide + column] + channel * kNR + c, value); });
       }
@@ -190,8 +212,11 @@ class Winograd {
   void multiply(int64_t column) {
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       const Rows filters = filters_.from(task_.keeps_filters ? (column / kNR * chunks_ + chunk) * kArea : 0, 0);
-      if (!thread_->has_filters)
-        transform_filters(filters, read_taps(column, chunk), length_of(chunk), width_at(column));
+      if (!thread_->has_filters) {
+        const Taps taps = read_taps(column, chunk);
+        (taps.has_pairs ? transform_filters<true> : transform_filters<false>)(filters, taps, length_of(chunk),
+                                                                              width_at(column));
+      }
       prefetch_filters(column, chunk + 1);
       for (int at = 0; at < kArea; ++at) {
         const Rows sums{sums_[at], kNR};
@@ -239,7 +264,7 @@ class Winograd {
                 [&](int y, int x)
                     __attribute__((always_inline)) { return load<Floats>(sums + (y * kSide + x) * next_position + c); },
                 [&](int y, int x, Floats value) __attribute__((always_inline)) {
-                  zeros = mad(value, 0.0f, zeros);
+                  value /= float(Tile::kDivisor), zeros = mad(value, 0.0f, zeros);
                   if (y < height && x < length) store(to + y * down + x * along + c, value + load<Floats>(bias + c));
                 });
           }
@@ -275,7 +300,7 @@ class Winograd {
     }
     for (int64_t column = 0; column < task_.columns; column += kNR) {
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-        const Taps taps = read_taps(column, chunk);
+        const Taps taps = widened(read_taps(column, chunk), length_of(chunk));
         for (int at = 0; at < kOutputs * kOutputs * 9; ++at) {
           const int output = at / 9, tap = at % 9, y = output / kOutputs + tap / 3, x = output % kOutputs + tap % 3;
           const Rows sums{sums_[output], kNR};
@@ -310,12 +335,17 @@ class Winograd {
     }
   }
 
-  void hand_over(const Segment& segment) {
+  void hand_over(const Segment& segment, const Finisher& finisher) {
     const Target target = target_of(segment);
     const int64_t at_once = target.width == task_.width ? target.height : 1;
     for (int64_t y = 0; y < target.height; y += at_once) {
       const Matrix out = out_at(segment, target.top + y, target.left);
-      if (!is_in_place_) write(out, target.first.from(y * target.width, 0), at_once * target.width, task_.columns);
+      const Rows sums = target.first.from(y * target.next_row, 0);
+      if (out.column_stride != 1) {
+        write(out, sums, at_once * target.width, task_.columns);
+      } else if (!is_in_place_ || task_.stage.changes_sums()) {
+        finisher.store_block(out, sums, 0, at_once * target.width, task_.columns);
+      }
       thread_->run_epilogue(out.data, at_once * target.width, task_.columns);
     }
   }
@@ -326,9 +356,10 @@ class Winograd {
   // The input channels are summed in chunks, whose transformed filters fit into L2.
   const int64_t channels_ = padded(windows_.channels), chunks_ = pieces(channels_, kLongestChunk);
   const int64_t chunk_ = padded(pieces(channels_, chunks_));
+  const int64_t kr_ = task_.packed_kr;
   const bool is_in_place_ = task_.out.has_float_rows() && task_.all_columns % kWidth == 0;
   Rows tiles_, filters_, sums_;  // each has a row for each position, with a matrix in it
-  Rows taps_, patch_, staged_;
+  Rows taps_, patch_, staged_, vectors_;
   State* states_;
   Segment *segments_, *segments_end_ = nullptr;
   Prefetchers prefetchers_;
@@ -345,7 +376,8 @@ int64_t run_with(const WinogradTask& task, WinogradThread* thread) {
 }  // namespace
 
 int64_t DVM_ISA::winograd(const WinogradTask& task, WinogradThread* thread) {
-  return task.tile_windows->x.stride == 2 ? run_with<Tile2>(task, thread) : run_with<Tile4>(task, thread);
+  if (task.tile_windows->x.stride == 2) return run_with<Tile2>(task, thread);
+  return task.out.is_float() ? run_with<Tile4>(task, thread) : run_with<WholeTile4>(task, thread);
 }
 
 }  // namespace dvm

@@ -17,7 +17,7 @@ constexpr int32_t kWidestRange = 6 << 23;
 
 // It interpolates at 0, 1, -1 and infinity. No output has a term from a pixel outside its own window.
 struct Tile2 {
-  static constexpr int kOutputs = 2, kInputs = 4;
+  static constexpr int kOutputs = 2, kInputs = 4, kDivisor = 1;
 
   static DVM_INLINE void image(Floats (&to)[4], const Floats (&d)[4]) {
     to[0] = d[0] - d[2], to[1] = d[1] + d[2], to[2] = d[2] - d[1], to[3] = d[3] - d[1];
@@ -45,7 +45,7 @@ struct Tile2 {
 
 // It interpolates at 0, a, -a, b, -b and infinity. These two points round less than the textbook's 1 and 2.
 struct Tile4 {
-  static constexpr int kOutputs = 4, kInputs = 6;
+  static constexpr int kOutputs = 4, kInputs = 6, kDivisor = 1;
   static constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
 
   static DVM_INLINE void image(Floats (&to)[6], const Floats (&d)[6]) {
@@ -68,6 +68,33 @@ struct Tile4 {
     const Floats even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
     to[0] = (even_a + even_b) + m[0], to[1] = mad(odd_a, a, odd_b * b);
     to[2] = mad(even_a, aa, even_b * bb), to[3] = mad(odd_a, aa * a, mad(odd_b, bb * b, m[5]));
+  }
+};
+
+// It interpolates at 0, 1, -1, 2, -2 and infinity, and leaves all dividing to the end. So whole numbers give exact
+// results, as they do in a direct sum. It rounds more than the tile above, but far less than half precision does.
+struct WholeTile4 {
+  static constexpr int kOutputs = 4, kInputs = 6, kDivisor = 24 * 24;
+
+  static DVM_INLINE void image(Floats (&to)[6], const Floats (&d)[6]) {
+    const Floats even_1 = mad(d[2], -4.0f, d[4]), odd_1 = mad(d[1], -4.0f, d[3]), even_2 = d[4] - d[2],
+                 odd_2 = d[3] - d[1];
+    to[0] = mad(d[0] - d[2], 4.0f, even_2), to[5] = mad(odd_2, -4.0f, d[5] - d[3]);
+    to[1] = even_1 + odd_1, to[2] = even_1 - odd_1;
+    to[3] = mad(odd_2, 2.0f, even_2), to[4] = mad(odd_2, -2.0f, even_2);
+  }
+
+  static DVM_INLINE void filter(Floats (&to)[6], const Floats (&g)[3]) {
+    const Floats even_1 = (g[0] + g[2]) * -4.0f, even_2 = mad(g[2], 4.0f, g[0]);
+    to[0] = g[0] * 6.0f, to[5] = g[2] * 24.0f;
+    to[1] = mad(g[1], -4.0f, even_1), to[2] = mad(g[1], 4.0f, even_1);
+    to[3] = mad(g[1], 2.0f, even_2), to[4] = mad(g[1], -2.0f, even_2);
+  }
+
+  static DVM_INLINE void result(Floats (&to)[4], const Floats (&m)[6]) {
+    const Floats even_1 = m[1] + m[2], odd_1 = m[1] - m[2], even_2 = m[3] + m[4], odd_2 = m[3] - m[4];
+    to[0] = (even_1 + even_2) + m[0], to[1] = mad(odd_2, 2.0f, odd_1);
+    to[2] = mad(even_2, 4.0f, even_1), to[3] = mad(odd_2, 8.0f, odd_1) + m[5];
   }
 };
 
