@@ -250,6 +250,24 @@ def test_adaptive_pooling_with_equal_windows_is_ours(backend, pool, size):
     assert names(watch(compiled, x))["pooling"] == (size == (4, 3))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_adaptive_average_with_unequal_windows(backend, order, dtype):
+    def fn(x):
+        return [F.adaptive_avg_pool2d(x, size) * 2 for size in [(6, 6), (1, 5), (40, 19)]]
+
+    compiled = torch.compile(fn, backend=backend, dynamic=True)
+    for shape in [(2, 24, 13, 17), (3, 5, 31, 64), (2, 32, 4, 3)]:
+        x = torch.randn(shape).to(dtype, memory_format=order)
+        x[0, 1, 2, 2], x[1, 0, 0, 0] = math.nan, math.inf
+        compiled(x)
+        activity = watch(compiled, x)
+        assert (names(activity), activity.aten) == (Counter(adaptive_average=3), set())
+        for got, exact, eager in zip(activity.result, fn(x.double()), fn(x), strict=True):
+            torch.testing.assert_close(got, exact.to(dtype), equal_nan=True)
+            assert significant_strides(got) == significant_strides(eager)
+
+
 @pytest.mark.parametrize("dynamic", DYNAMIC)
 def test_the_librarys_pooling_gets_channels_last_images(backend, dynamic):
     def fn(x):

@@ -148,6 +148,24 @@ def test_training_step_needs_no_more_memory_than_eager(backend, name):
     assert 100_000 < ours <= peak_bytes(lambda: step(model))
 
 
+@pytest.mark.usefixtures("our_contractions")
+def test_a_large_training_step_has_an_arena_within_a_tenth_of_eagers_peak(backend):
+    layers = [(torch.nn.Conv2d(32, 32, 1), torch.nn.BatchNorm2d(32), torch.nn.ReLU()) for _ in range(9)]
+    model, x = torch.nn.Sequential(*sum(layers, ())), torch.randn(8, 32, 32, 32)
+
+    def step(forward):
+        forward(x).square().mean().backward()
+        model.zero_grad()
+
+    compiled = torch.compile(model, backend=backend)
+    dvm_fusion.empty_cache()
+    step(compiled)
+    assert dvm_fusion.arena_bytes() >= x.nbytes
+    assert peak_bytes(lambda: step(compiled)) + dvm_fusion.arena_bytes() <= 1.1 * peak_bytes(
+        lambda: step(model)
+    )
+
+
 @pytest.mark.parametrize("freezing", [False, True])
 @pytest.mark.parametrize(
     "name", ["resnet", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gpt2", "bert", "llama"))]

@@ -330,5 +330,5 @@ class Loader:
             "steps": tuple(steps),
             "result": [None, result, self.argument(None)],
             "arena_order": tuple(event for *_, event in sorted(arena_events)),
-            "arena_limit": min(int(self.options.arena_mb * 1e6), 1 << 56),
+            "arena_limit": min(int(self.options.arena_mb * 1e6), plan.arena_limit or 1 << 56),
         }

@@ -285,6 +285,13 @@ class AverageBackward(NamedTuple):
         return list(torch.func.vjp(lambda x: forward([grad.shape], x)[0], grad.new_zeros(shapes[0]))[1](grad))
 
 
+class AdaptiveAverage(NamedTuple):
+    """Takes the images, and averages them to the result's shape over windows that may differ in size."""
+
+    def reference(self, shapes: Sequence[torch.Size], x: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.nn.functional.adaptive_avg_pool2d(x, shapes[0][2:])]
+
+
 class Interpolation(NamedTuple):
     """Takes the images, and resizes them to the result's shape as `torch.nn.functional.interpolate` does."""
 
@@ -371,6 +378,7 @@ Operation: TypeAlias = (
     | DepthwiseBackward
     | Pooling
     | AverageBackward
+    | AdaptiveAverage
     | Interpolation
     | Attention
     | AttentionBackward

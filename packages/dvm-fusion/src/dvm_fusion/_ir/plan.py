@@ -232,6 +232,7 @@ class Plan:
     outputs: Any  # a nest, like a call's arguments
     fused_ops: tuple[str, ...] = ()
     regions: tuple[Region, ...] = ()
+    arena_limit: int | None = None  # in bytes, where that is less than the options allow
 
     def root(self, value: int) -> int:
         """The value whose memory this one is."""

@@ -15,7 +15,7 @@ from .._torch import OperatorBase, is_strided, outside_tracing, size_functions
 from . import contractions, loop, plan, quantization, sizes, tensor
 from .evaluate import leaves
 
-VERSION = 9
+VERSION = 10
 _LARGEST_CONSTANT = 1 << 16  # elements
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _FUNCTION_HOMES = ("_operator", "builtins", "math", "torch", "dvm_fusion")

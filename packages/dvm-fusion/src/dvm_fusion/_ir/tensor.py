@@ -103,6 +103,7 @@ class Reshape(Node):
 class Reduce(Node):
     op: str  # one of REDUCTIONS
     dims: tuple[int, ...]  # they stay, with size 1
+    is_channels_last: bool = False  # its order in memory, should it be stored
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -333,7 +334,7 @@ def reshape(x: Node, shape: Sequence[Size]) -> Node:
     )
 
 
-def reduce(op: str, x: Node, dims: Iterable[int]) -> Node:
+def reduce(op: str, x: Node, dims: Iterable[int], *, is_channels_last: bool = False) -> Node:
     if x.dtype not in NUMBERS:
         raise TypeError(f"{op} is not defined for {dtype_name(x.dtype)}")
     dims = tuple(sorted({d for d in dims if x.shape[d] != 1}))
@@ -344,7 +345,7 @@ def reduce(op: str, x: Node, dims: Iterable[int]) -> Node:
         return full(shape, int(op == "prod"), x.dtype)
     if not dims:
         return x + 0 if op == "sum" else x  # a sum starts from +0
-    return Reduce((x,), shape, x.dtype, op, dims)
+    return Reduce((x,), shape, x.dtype, op, dims, is_channels_last)
 
 
 def scan(op: str, x: Node, dim: int) -> Node:

@@ -179,13 +179,14 @@ def _average_backward(node: Node, graph: Graph) -> Any:
 
 
 def _adaptive_pooling(node: Node, graph: Graph) -> Any:
-    """Only where the windows are all alike, because the result's sizes divide the image's."""
+    """Where the result's sizes divide the image's, the windows are all alike, and it is a plain pooling."""
     if not (result := _pooled(node, graph)):
         return None
     size: Any = tuple(map(exact_quotient, node.args[0].type.shape[2:], result.shape[2:]))
-    if not are_numbers(*size) or 0 in size:
-        return None
     averages = node.op is aten._adaptive_avg_pool2d.default
+    if not are_numbers(*size) or 0 in size:
+        is_filled = graph.example(result.numel) and graph.example(node.args[0].type.numel)
+        return contraction(node, ir.AdaptiveAverage(), node.args[0]) if averages and is_filled else None
     return _as_pooling(node, ir.Pooling(ir.Window(size, (0, 0), (1, 1), size), averages))
 
 

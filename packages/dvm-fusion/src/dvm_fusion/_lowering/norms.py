@@ -6,10 +6,13 @@ from typing import Any
 import torch
 
 from .._ir import tensor as ir
-from .._ir.sizes import Size, exact_quotient
+from .._ir.sizes import Size, exact_quotient, product
 from .._ir.tensor import Node, Unsupported
 from .promotion import along, count, mean, own, sqrt, total
 from .registry import Result, lowers
+
+_SMALLEST_SPLIT = 1 << 18  # elements; a smaller batch stays in L2 from one sweep to the next
+_LARGEST_GROUP = 256  # pixels; a larger image is summed row by row
 
 
 def _like(x: Node, parameter: Node) -> Node:
@@ -146,6 +149,37 @@ def _other_dims(x: Node) -> list[int]:
     return [0, *range(2, x.rank)]
 
 
+def _pixel_groups(x: Node, result: Result | None) -> tuple[int, ...]:
+    """The dimensions of the neighbouring pixels that a large channels-last batch is first summed over.
+
+    Those partial sums need only a few rows at a time. So they can be the epilogue of the convolution
+    that makes the batch, which is then read only once more.
+    """
+    if not (result and result.is_cpu and result.is_channels_last and x.rank == 4):
+        return ()
+    elements, pixels = product(x.shape), count(x, (2, 3))
+    if type(elements) is int and elements < _SMALLEST_SPLIT:
+        return ()
+    return (2, 3) if type(pixels) is int and pixels <= _LARGEST_GROUP else (3,)
+
+
+def _partial_sums(x: Node, groups: Sequence[int]) -> Node:
+    return ir.reduce("sum", x, groups, is_channels_last=True) if groups else x
+
+
+def _batch_statistics(x: Node, groups: Sequence[int]) -> tuple[Node, Node, Node]:
+    """As `_statistics`. The variance is that within the groups plus that between their means."""
+    dims = _other_dims(x)
+    if not groups:
+        return _statistics(x, dims)
+    sums, size = _partial_sums(x, groups), count(x, groups)
+    within = x - sums / size
+    squares = total(_partial_sums(within * within, groups), dims)
+    centre = total(sums, dims) / count(x, dims)
+    between = sums / size - centre
+    return centre, x - centre, squares / count(x, dims) + mean(between * between, dims)
+
+
 def _scale_and_shift(deviation: Node, rstd: Node, weight: Node | None, bias: Node | None) -> Node:
     return _affine(deviation * _affine(rstd, weight, None), None, bias)
 
@@ -156,7 +190,7 @@ def _batch_norm(out: Any, x: Node, *arguments: Any) -> Any:
     x, dims = own(x), _other_dims(x)
     weight, bias, running_mean, running_var = _per_channel(x, *vectors)
     if training:
-        centre, deviation, variance = _statistics(x, dims)
+        centre, deviation, variance = _batch_statistics(x, _pixel_groups(x, out[0]))
         rstd = 1 / sqrt(variance + eps)
         saved = [centre, rstd]
         if running_mean is not None:
@@ -196,7 +230,9 @@ def _batch_norm_backward(out: Any, grad: Node, x: Node, weight: Node | None, *ar
         rstd = 1 / sqrt(variance + eps)
     # As in eager, rstd stays outside the sum: its terms cancel, and each rounding of them counts.
     deviation = x - centre
-    for_weight, for_bias = total(grad * deviation, dims) * rstd, total(grad, dims)
+    groups = _pixel_groups(x, out[0])
+    for_weight = total(_partial_sums(grad * deviation, groups), dims) * rstd
+    for_bias = total(_partial_sums(grad, groups), dims)
     if training:
         samples = count(x, dims)
         grad = grad - for_bias / samples - deviation * (for_weight * rstd / samples)

@@ -266,7 +266,8 @@ def rewrite_convolutions(graph: Graph, options: Options) -> Graph:
     for op in () if graph.updates_in_place else (aten.convolution_backward.default, aten.convolution.default):
         if found := {node: made for node in graph.find(op) if (made := _rewritten(node, graph, options))}:
             symbols = Symbols(graph)
-            graph = graph.replace(
-                {x: made for x, made in found.items() if can_allocate_results(x, graph, symbols)}
-            )
+            found = {x: made for x, made in found.items() if can_allocate_results(x, graph, symbols)}
+            # The input's gradient comes last, so that the kernel which reads it can be its epilogue.
+            first = {x: [*filter(None, made[1:])] for x, made in found.items() if isinstance(made, tuple)}
+            graph = graph.replace(found, before=first)
     return graph

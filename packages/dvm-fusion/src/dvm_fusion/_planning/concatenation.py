@@ -24,6 +24,7 @@ from .._ir.plan import (
 from .._ir.sizes import Affine, Size, canonical, product
 
 _TAKE_STRIDED_RESULTS = (
+    contractions.AdaptiveAverage,
     contractions.Convolution,
     contractions.Fold,
     contractions.Interpolation,

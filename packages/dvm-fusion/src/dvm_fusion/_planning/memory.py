@@ -1,13 +1,18 @@
 """Where a plan's values live: over an operand that is no longer needed, in the arena, or in a tensor."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 from .._ir import loop
 from .._ir.evaluate import symbols_in
 from .._ir.plan import Buffer, Contraction, External, Launch, Layout, Plan, View, refs_in, values_of
-from .._ir.sizes import product
+from .._ir.sizes import product, span
 from .concatenation import concatenate_in_place
+
+_TRAINING_SHARE = 16  # a training graph's arena takes at most so small a part of its inputs' bytes
+_LARGE_BYTES = 1 << 20  # torch's allocator keeps smaller blocks by itself
 
 
 def _escapes(plan: Plan) -> Counter[int]:
@@ -101,17 +106,41 @@ def _overwrite_dead_operands(plan: Plan) -> Plan:
     return replace(plan, values=tuple(values), steps=tuple(steps))
 
 
-def _move_into_arena(plan: Plan) -> Plan:
+def _move_into_arena(plan: Plan, is_wanted: Callable[[Layout], bool] = bool) -> Plan:
     """The arena is laid out when a call begins, so a size that only a later step finds out rules it out."""
     early = {binding.symbol for binding in plan.bindings if binding.value < plan.inputs}
     escapes, values = _escapes(plan), list(plan.values)
     for number, value in enumerate(values):
-        if isinstance(value, Buffer) and not escapes[number] and early.issuperset(symbols_in(value.layout)):
+        is_private = isinstance(value, Buffer) and not escapes[number]
+        if (
+            is_private
+            and value.layout
+            and early.issuperset(symbols_in(value.layout))
+            and is_wanted(value.layout)
+        ):
             values[number] = Buffer(value.layout, in_arena=True)
     return replace(plan, values=tuple(values))
 
 
+def _bytes(layout: Layout) -> int:
+    """Of a tensor of fixed sizes. A broadcast counts by its memory, and a slice by its elements."""
+    return min(math.prod(layout.shape), span(layout.shape, layout.strides)) * layout.dtype.itemsize
+
+
+def _with_training_arena(plan: Plan) -> Plan:
+    """Gives a graph of a training step a small arena, for the values that would cost the most page faults.
+
+    The step's peak can equal eager's to the byte, and the arena comes on top. The graph's inputs are all
+    alive at once in eager too, so a share of them is at most that share of eager's peak.
+    """
+    inputs = [value.layout for value in plan.values[: plan.inputs] if value.layout]
+    limit = 0 if symbols_in(inputs) else sum(map(_bytes, inputs)) // _TRAINING_SHARE
+    if limit < _LARGE_BYTES:
+        return plan
+    plan = _move_into_arena(plan, lambda layout: not symbols_in(layout) and _bytes(layout) >= _LARGE_BYTES)
+    return replace(plan, arena_limit=limit)
+
+
 def share_memory(plan: Plan, *, is_training: bool = False) -> Plan:
-    """A training step's peak can equal eager's to the byte, and memory that is kept would come on top."""
     plan = _overwrite_dead_operands(plan)
-    return plan if is_training else _move_into_arena(concatenate_in_place(plan))
+    return _with_training_arena(plan) if is_training else _move_into_arena(concatenate_in_place(plan))

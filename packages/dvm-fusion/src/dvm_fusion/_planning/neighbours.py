@@ -30,6 +30,7 @@ _TAKE_REDUCTIONS = contractions.Matmul, contractions.Convolution
 _TAKE_EPILOGUES = (
     *_TAKE_REDUCTIONS,
     contractions.Fold,
+    contractions.AdaptiveAverage,
     contractions.Interpolation,
     contractions.Pooling,
     contractions.AverageBackward,
@@ -116,7 +117,7 @@ class _Joiner:
         return None
 
     def runs_on_blocks(self, step: Contraction, launch: Launch) -> bool:
-        """Whether each point of the kernel needs only its own element, or row, of the step's results."""
+        """Whether each point needs only its own element, row or group of rows of the step's results."""
         kernel, results, values = launch.kernel, self.written(step), self.plan.values
         layouts = [x for result in results & self.touched(launch) if (x := values[result].layout)]
         points = product(axis.size for axis in kernel.axes)
@@ -135,11 +136,14 @@ class _Joiner:
         if any(s.offset is not None or order_of(s.access) not in (None, order) for s in kernel.stores):
             return False
         reduced = [at for at in order if kernel.axes[at].reduced]
-        return not reduced or (
-            isinstance(step.operation, _TAKE_REDUCTIONS)
-            and order[: len(reduced)] == reduced
-            and product(kernel.axes[at].size for at in reduced) == _row_length(step.operation, layouts[0])
-        )
+        if not reduced or not isinstance(step.operation, _TAKE_REDUCTIONS):
+            return not reduced
+        first, row_length = order.index(reduced[0]), _row_length(step.operation, layouts[0])
+        row = order[:first] or reduced
+        # A kernel that reduces along the columns must leave the threads some groups of rows to share out.
+        has_groups = not first or order[-1] != reduced[-1]
+        is_one_run = order[first : first + len(reduced)] == reduced
+        return is_one_run and has_groups and product(kernel.axes[at].size for at in row) == row_length
 
     def with_epilogue(self, step: Contraction, launch: Launch) -> Contraction | None:
         if not isinstance(step.operation, _TAKE_EPILOGUES) or self.written(launch) & self.touched(step):

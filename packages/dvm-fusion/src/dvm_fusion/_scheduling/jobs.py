@@ -13,7 +13,18 @@ import torch
 from .._ir import loop
 from .._ir import tensor as ir
 from .._ir.primitives import ELEMENTWISE
-from .._ir.sizes import ZERO, Affine, Index, Shape, Size, canonical, contiguous_strides, flatten, product
+from .._ir.sizes import (
+    ZERO,
+    Affine,
+    Index,
+    Shape,
+    Size,
+    canonical,
+    channels_last_strides,
+    contiguous_strides,
+    flatten,
+    product,
+)
 from .._ir.tensor import Graph, Node, with_size
 from .emit import Emitter
 from .indexing import NotAffine, splitting_axes
@@ -257,6 +268,8 @@ def _make_jobs(graph: Graph, nodes: list[Node], reshapes: set[Node]) -> Work:
             continue
         if node not in buffers:
             layout = None if node in sources else graph.layouts.get(node)
+            if isinstance(node, ir.Reduce) and node.is_channels_last:
+                layout = channels_last_strides(node.shape)
             by_torch = node in reshapes or isinstance(node, ir.Matmul)
             buffers[node] = Buffer(
                 node.shape, node.dtype, None if by_torch else layout or contiguous_strides(node.shape)

@@ -44,10 +44,15 @@ bool Fused::cut_rows(int64_t columns) {
 bool Fused::is_in_order(size_t access, int64_t pitch) const {
   const AccessInfo& info = program_.accesses[access];
   const TiledAccess& tiled = tiling_.accesses[access];
-  int64_t elements = 1;
-  for (int axis = tiling_.inner_axis; axis >= 0;
-       elements *= axis == tiling_.inner_axis ? pitch : tiling_.sizes[axis], --axis)
+  // In memory the columns are innermost. Across rows, they are the band's axis, and the swept axis comes next.
+  const int columns = tiling_.across ? tiling_.band_axis : tiling_.inner_axis;
+  if (tiling_.sizes[columns] != 1 && tiled.strides[columns] != 1) return false;
+  int64_t elements = pitch;
+  for (int axis = tiling_.inner_axis; axis >= 0; --axis) {
+    if (axis == columns) continue;
     if (tiling_.sizes[axis] != 1 && tiled.strides[axis] != elements) return false;
+    elements *= tiling_.sizes[axis];
+  }
   return !tiled.offset && !info.clipped && info.scope == Scope::kSweep;
 }
 
@@ -115,13 +120,25 @@ bool Fused::split_into_rows(const Dense& matrix) {
   return is_split_ = true;
 }
 
-bool Fused::split_into_blocks(const Dense& matrix, const std::vector<int>& links) {
-  if (!matrix.rows || !matrix.columns || !cut_rows(matrix.columns) || matrix.rows != points()) return false;
+bool Fused::are_in_order(const Dense& matrix, const std::vector<int>& links) const {
   for (size_t a = 0; a < program_.accesses.size(); ++a) {
     const int t = program_.accesses[a].tensor;
     if (t >= 0 && std::count(links.begin(), links.end(), links_[t]) && !walks(a, matrix)) return false;
   }
-  return is_split_ = true;
+  return true;
+}
+
+bool Fused::split_into_blocks(const Dense& matrix, const std::vector<int>& links) {
+  if (!matrix.rows || !matrix.columns || !cut_rows(matrix.columns) || matrix.rows != points()) return false;
+  return is_split_ = are_in_order(matrix, links);
+}
+
+bool Fused::split_into_groups(const Dense& matrix, const std::vector<int>& links) {
+  const Tiling& p = tiling_;
+  if (!rows_per_group() || program_.is_ordered() || p.inner_axis != p.band_axis + 1 || p.chunks > 1) return false;
+  if (p.sizes[p.band_axis] != matrix.columns || points() * rows_per_group() != matrix.rows * matrix.columns)
+    return false;
+  return is_split_ = are_in_order(matrix, links);
 }
 
 void Fused::begin(Ready ready) {

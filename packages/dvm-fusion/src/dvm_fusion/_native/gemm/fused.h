@@ -43,6 +43,9 @@ class Fused {
   // Whether this launch has the sizes and strides that it was prepared for.
   bool suits(const Ready& ready) const { return ready.tiling == original_; }
   bool has_reductions() const { return program_.has_reduced_axes; }
+  // If it reduces each column over groups of so many rows, as a batch norm's partial sums do. Otherwise 0.
+  int64_t rows_per_group() const { return tiling_.across ? tiling_.sizes[tiling_.inner_axis] : 0; }
+  bool needs_whole_rows() const { return has_reductions() && !tiling_.across; }
   bool reads(int tensor) const { return program_.tensors[tensor].read; }
   bool touches(int link) const { return std::count(links_.begin(), links_.end(), link); }
   bool stores_only(int link) const;
@@ -52,6 +55,9 @@ class Fused {
 
   // Prepares it for any blocks, if its points are the elements of the linked tensors, which all lie as `matrix` does.
   bool split_into_blocks(const Dense& matrix, const std::vector<int>& links);
+  // The same for a kernel that has groups of rows. A thread's blocks must then begin with a group, and follow each
+  // other.
+  bool split_into_groups(const Dense& matrix, const std::vector<int>& links);
   // Prepares it for whole rows of the one matrix that it stores, if each of its parallel points fills a piece of a row.
   // Weights that are packed into nibbles, or have a scale for each group, need this.
   bool split_into_rows(const Dense& matrix);
@@ -92,6 +98,11 @@ class Fused {
     // If `into` is given, the stores go there and not to their tensor.
     void run(Dense::Block block, void* into = nullptr) {
       if (!worker_) worker_.emplace(*fused_->launch_, scratch_);
+      if (const int64_t rows = fused_->rows_per_group()) {
+        for (int64_t group = block.row / rows; group < (block.row + block.rows) / rows; ++group)
+          worker_->run_across(group, block.column, block.columns);
+        return;
+      }
       if (const int64_t points = fused_->points_per_row_) {
         const Tiling& tiling = fused_->tiling_;
         return worker_->run_block(block.row * points, 0, block.rows * points, tiling.sizes[tiling.inner_axis], into,
@@ -111,6 +122,7 @@ class Fused {
   bool is_in_order(size_t access, int64_t pitch) const;
   bool walks(size_t access, const Dense& matrix) const;
   bool is_row_vector(size_t access) const;
+  bool are_in_order(const Dense& matrix, const std::vector<int>& links) const;
   int64_t points() const;
 
   const Program& program_;

@@ -32,7 +32,7 @@ class TiledGemm final : public Gemm {
     if (grid_) run_part(data, 0, grid_->tasks(), [](GemmTask task) { return task; });
   }
 
-  bool can_run_rows() const override { return grid_.has_value(); }
+  bool can_run_rows() const override { return grid_ && !grid_->keeps_groups_whole(); }
 
   void run_rows(const std::vector<void*>& data, int64_t outer, int64_t first, int64_t count) override {
     const int64_t tasks = grid_->tasks() / problem_.outer;
@@ -185,7 +185,10 @@ class TiledGemm final : public Gemm {
     const bool has_whole_rows = dense.is_transposed == cut.is_transposed
                                     ? cut.columns == 1 && task.columns == dense.columns
                                     : cut.rows == 1 && task.rows == dense.columns;
-    if ((!has_whole_rows && epilogue.has_reductions()) || !epilogue.split_into_blocks(dense, links)) return;
+    const bool is_split = grid_->keeps_groups_whole() ? !dense.is_transposed && epilogue.split_into_groups(dense, links)
+                                                      : (has_whole_rows || !epilogue.has_reductions()) &&
+                                                            epilogue.split_into_blocks(dense, links);
+    if (!is_split) return;
     with_epilogue_ = &last, companion_ = epilogue.companion(dense);
     has_stage_ = last.out.column_stride == 1 && last.n > 1 && request_.has_output_stage(dense);
   }

@@ -10,6 +10,7 @@ constexpr int64_t kPlainChunkWords = 1024, kMostKCWords = 4096;
 // For more, decoding a block once beats decoding it in each pass. With AVX-512's wide panels that comes later.
 constexpr int64_t kMostDecodingColumns = 12;
 constexpr int64_t kShortK = 96;
+constexpr int64_t kMostGroupRows = kStagedWords / (kMostNC + 16);  // so that a group's sums fit into the scratch memory
 constexpr int64_t kTasksPerThread = 12;  // so that a thread that is done has something to help with
 
 // Costs are relative to one multiply-add of the micro-kernel.
@@ -79,8 +80,17 @@ GemmTask Grid::task_at(int64_t number, const GemmProduct& product) const {
   return task;
 }
 
+// Returns 0 if the epilogue has no groups, or if they are too few to share out evenly.
+int64_t Grid::rows_per_group() const {
+  const int64_t rows = problem_.epilogue ? problem_.epilogue->rows_per_group() : 0;
+  return rows && rows <= kMostGroupRows && problem_.m % rows == 0 && batch_ * problem_.m / rows >= 4 * most_threads_
+             ? rows
+             : 0;
+}
+
 int64_t Grid::row_unit(const GemmTask& task, int64_t pieces) const {
   if (cut.is_gemv) return kVector;
+  if (keeps_groups_whole()) return rows_per_group();
   // The larger unit would leave short shares uneven.
   if (task.rows >= 2 * kMC * pieces && task.rows >= 8 * kMC * std::max<int64_t>(most_threads_, 2)) return kMC;
   // Rows that have to be transposed go eight at a time.
@@ -139,9 +149,11 @@ double Grid::cost_of(const GemmTask& task, int64_t rows, int64_t columns) const 
 // The cost of the prologue and the epilogue, where this cut would make them passes of their own.
 double Grid::cost_of_unfusing(const GemmTask& task, const Cut& cut) const {
   const bool cuts_rows = (cut.is_transposed ? cut.rows : cut.columns) > 1;
-  return kUnfusedCost * ((needs_whole_rows() && cuts_rows ? 2.0 * task.rows * task.columns : 0) +
-                         (is_made_by_prologue(true, cut.is_transposed) && cut.columns > 1 ? task.rows * task.k : 0) +
-                         (is_made_by_prologue(false, cut.is_transposed) && cut.rows > 1 ? task.columns * task.k : 0));
+  return kUnfusedCost *
+         (((needs_whole_rows() && cuts_rows) || (rows_per_group() && cut.is_transposed) ? 2.0 * task.rows * task.columns
+                                                                                        : 0) +
+          (is_made_by_prologue(true, cut.is_transposed) && cut.columns > 1 ? task.rows * task.k : 0) +
+          (is_made_by_prologue(false, cut.is_transposed) && cut.rows > 1 ? task.columns * task.k : 0));
 }
 
 // Finds the cheapest way to give each of so many threads a part of one matrix.
@@ -200,7 +212,9 @@ void Grid::refine_cut() {
   const bool stages = std::any_of(problem_.products.begin(), problem_.products.end(), [&](const GemmProduct& product) {
     return !whole(product, 0, cut.is_transposed).sums_in_place();
   });
-  if (stages && !is_one_block) cut.rows = round_up(ceil_div(task.rows, kStagedWords / (nc + 16) / kMC * kMC), cut.rows);
+  const int64_t unit = keeps_groups_whole() ? rows_per_group() : kMC;
+  if (stages && !is_one_block)
+    cut.rows = round_up(ceil_div(task.rows, kStagedWords / (nc + 16) / unit * unit), cut.rows);
 
   // Shorter tasks cost nothing where they all use the block of B that the first has packed.
   const bool keeps_b =

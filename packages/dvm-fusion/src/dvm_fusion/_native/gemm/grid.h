@@ -17,6 +17,9 @@ class Grid {
   // One matrix of the batch as a single task.
   GemmTask whole(const GemmProduct& product, int64_t matrix, bool is_transposed) const;
 
+  // Whether each task has whole groups of the rows that the epilogue reduces over.
+  bool keeps_groups_whole() const { return !cut.is_gemv && !cut.is_transposed && rows_per_group(); }
+
   struct Cut {
     bool is_transposed, is_gemv;
     int64_t rows, columns;  // of tasks, in each matrix
@@ -36,7 +39,8 @@ class Grid {
   int64_t packing_room(const GemmTask& task) const;
   bool is_read_in_place(const GemmOperand& a) const;
   bool is_made_by_prologue(bool is_a, bool is_transposed) const;
-  bool needs_whole_rows() const { return problem_.epilogue && problem_.epilogue->has_reductions(); }
+  bool needs_whole_rows() const { return problem_.epilogue && problem_.epilogue->needs_whole_rows(); }
+  int64_t rows_per_group() const;
   bool exceeds_l2(int64_t floats) const { return floats > 2 * packed_words_; }
   int64_t k_words() const { return std::max<int64_t>(ceil_div(problem_.k, kr_), 1); }
 

@@ -19,6 +19,7 @@ std::unique_ptr<Contraction> prepare_depthwise_backward(const Request&);
 std::unique_ptr<Contraction> prepare_pooling(const Request&);
 std::unique_ptr<Contraction> prepare_average_backward(const Request&);
 std::unique_ptr<Contraction> prepare_interpolation(const Request&);
+std::unique_ptr<Contraction> prepare_adaptive_average(const Request&);
 std::unique_ptr<Contraction> prepare_attention(const Request&);
 std::unique_ptr<Contraction> prepare_attention_backward(const Request&);
 
@@ -31,6 +32,7 @@ inline Prepare contraction_named(const std::string& name) {
   if (name == "depthwise_backward") return prepare_depthwise_backward;
   if (name == "pooling") return prepare_pooling;
   if (name == "average_backward") return prepare_average_backward;
+  if (name == "adaptive_average") return prepare_adaptive_average;
   if (name == "interpolation") return prepare_interpolation;
   if (name == "attention") return prepare_attention;
   if (name == "attention_backward") return prepare_attention_backward;

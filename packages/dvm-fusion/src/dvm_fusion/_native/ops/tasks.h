@@ -124,7 +124,8 @@ struct Taps {
 // Some rows of an interpolation, for one plane or for all the channels of one image.
 struct InterpolationTask {
   Taps y, x;
-  Matrix image, out;  // a row for each pixel, from the image's first and from the task's first on
+  int64_t image_height, all_rows;  // the second is the result's; an adaptive average has these in the place of taps
+  Matrix image, out;               // a row for each pixel, from the image's first and from the task's first on
   int64_t image_pitch, image_width, width, channels;
   int64_t top, height;
 };
@@ -188,6 +189,7 @@ struct OpKernels {
   int64_t (*depthwise_backward)(const DepthwiseBackwardTask& task, float* scratch);
   int64_t (*fold)(const FoldTask& task, float* scratch);
   int64_t (*interpolation)(const InterpolationTask& task, float* scratch);
+  int64_t (*adaptive_average)(const InterpolationTask& task, float* scratch);
   int64_t (*winograd)(const WinogradTask& task, WinogradThread* thread);
   // `is_sound` turns false if the result has to be computed directly instead.
   int64_t (*winograd_gradient)(const WinogradGradientTask& task, float* scratch, bool* is_sound);
@@ -205,6 +207,7 @@ int64_t stem(const SlidingWindowTask&, float*);
 int64_t depthwise_backward(const DepthwiseBackwardTask&, float*);
 int64_t fold(const FoldTask&, float*);
 int64_t interpolation(const InterpolationTask&, float*);
+int64_t adaptive_average(const InterpolationTask&, float*);
 int64_t winograd(const WinogradTask&, WinogradThread*);
 int64_t winograd_gradient(const WinogradGradientTask&, float*, bool*);
 }  // namespace DVM_ISA

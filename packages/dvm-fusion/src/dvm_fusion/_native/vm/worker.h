@@ -159,6 +159,13 @@ class Worker {
     }
   }
 
+  // For a tiling that goes across rows, and whose sweep is one chunk. It runs some points of one line.
+  void run_across(int64_t line, int64_t first, int64_t count) {
+    for (size_t a = 0; a < program_.accesses.size(); ++a) frame_.cursors[a].ahead = 0;
+    for (int64_t done = 0; done < count && healthy(); done += band_size_)
+      enter_points(line, first + done, std::min(tiling_.band, count - done)), run_band(0);
+  }
+
  private:
   static constexpr int64_t kUncachedBytes = 4 << 20;  // prefetching a smaller tensor only costs time
 

@@ -286,7 +286,7 @@ int64_t attention(const AttentionTask& task, const AttentionTask* next, float* m
 }  // namespace
 
 const OpKernels DVM_ISA::op_kernels{
-    attention,          filled_keys, merge_attention, attention_backward, sliding_window,   depthwise, stem,
-    depthwise_backward, fold,        interpolation,   winograd,           winograd_gradient};
+    attention,          filled_keys, merge_attention, attention_backward, sliding_window, depthwise,        stem,
+    depthwise_backward, fold,        interpolation,   adaptive_average,   winograd,       winograd_gradient};
 
 }  // namespace dvm
