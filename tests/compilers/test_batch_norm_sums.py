@@ -52,7 +52,13 @@ def reducing_epilogues(monkeypatch):
 
 @pytest.mark.parametrize(
     ("channels", "size", "shape"),
-    [(72, 1, (4, 24, 33, 29)), (600, 1, (10, 24, 7, 7)), (80, 3, (3, 24, 37, 30)), (70, 5, (2, 24, 45, 43))],
+    [
+        (72, 1, (4, 24, 33, 29)),
+        (600, 1, (10, 24, 7, 7)),
+        (80, 3, (3, 24, 37, 30)),
+        (200, 3, (12, 24, 11, 11)),
+        (70, 5, (2, 24, 45, 43)),
+    ],
 )
 def test_a_step_has_the_same_bits_with_and_without_epilogues(
     backend, reducing_epilogues, channels, size, shape

@@ -87,7 +87,8 @@ class Convolution final : public Contraction {
   void run_band(const Band& band) override { compute(&band); }
 
   std::optional<Banding> banding() const override {
-    if (scattered_filters_ || (gemm_ && !gemm_->can_run_rows())) return std::nullopt;
+    if (scattered_filters_ || (gemm_ && !gemm_->can_run_rows()) || (winograd_ && !winograd_->can_run_bands()))
+      return std::nullopt;
     return Banding{windows_.y, winograd_ ? winograd_->side() : 1};
   }
 
@@ -109,11 +110,10 @@ class Convolution final : public Contraction {
 
   bool suits_stem_kernel(const Images& in, const Images& out) const {
     const WindowAxis &y = windows_.y, &x = windows_.x;
-    // A GEMM in bfloat16 multiplies twice as fast, which outweighs its copies sooner.
-    const int64_t most_k = request_.microkernel.operands == DType::kFloat32 ? kMostStemK : kMostStemK / 4;
-    return !is_byte(in.dtype) && in.sizes[1] <= kMostStemChannels && in.sizes[1] * windows_.kernel_area() <= most_k &&
-           out.strides[1] == 1 && out.sizes[1] % request_.set.gemm_kernels->lanes == 0 && x.stride <= 2 &&
-           x.outputs >= kNarrowestStem && y.reach(kNarrowestStem) * x.reach(x.outputs) <= kLargestStemPlane &&
+    return !is_byte(in.dtype) && in.sizes[1] <= kMostStemChannels &&
+           in.sizes[1] * windows_.kernel_area() <= kMostStemK && out.strides[1] == 1 &&
+           out.sizes[1] % request_.set.gemm_kernels->lanes == 0 && x.stride <= 2 && x.outputs >= kNarrowestStem &&
+           y.reach(kNarrowestStem) * x.reach(x.outputs) <= kLargestStemPlane &&
            !(request_.epilogue && request_.epilogue->has_reductions());
   }
 

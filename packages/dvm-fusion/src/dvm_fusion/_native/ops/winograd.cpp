@@ -93,9 +93,10 @@ WinogradTiles::WinogradTiles(const Request& request, const Windows& windows, int
   threads_ = request.threads_for(cost_of(side, whole_.tiles, windows.channels, whole_.all_columns));
   cut();
   Fused* const epilogue = request.epilogue;
-  has_epilogue_ = epilogue && dense_ &&
-                  (!epilogue->has_reductions() || (column_blocks_ == 1 && !dense_->is_transposed)) &&
-                  epilogue->split_into_blocks(*dense_, {0});
+  if (!epilogue || !dense_ || (epilogue->has_reductions() && dense_->is_transposed)) return;
+  has_epilogue_ = keeps_groups_whole_ ? epilogue->split_into_groups(*dense_, {0})
+                                      : (!epilogue->has_reductions() || column_blocks_ == 1) &&
+                                            epilogue->split_into_blocks(*dense_, {0});
   has_stage_ = has_epilogue_ && whole_.out.column_stride == 1 && request.has_output_stage(*dense_);
 }
 
@@ -117,16 +118,28 @@ void WinogradTiles::cut() {
     column_blocks_ = std::clamp<int64_t>(ceil_div(int64_t(4 * threads_ * request_.tuning.tasks), tile_blocks_), 1,
                                          threads_ > 1 ? ceil_div(panels * nr, std::max<int64_t>(nr, 32)) : 1);
   }
-  whole_.most_tiles = ceil_div(ceil_div(whole_.tiles, mr), tile_blocks_) * mr;
+  if (const int64_t group = tiles_per_group(std::min(2 * tiles, kMostTileFloats / per_tile)))
+    keeps_groups_whole_ = true, unit_ = group, tile_blocks_ = std::min(tile_blocks_, whole_.tiles / group);
+  whole_.most_tiles = ceil_div(ceil_div(whole_.tiles, unit_), tile_blocks_) * unit_;
   whole_.columns = std::min(ceil_div(panels, column_blocks_) * nr, whole_.all_columns);
   column_blocks_ = ceil_div(whole_.all_columns, whole_.columns);
 }
 
-// The blocks of tiles are as even as whole register tiles can be.
+// The fewest tiles that hold whole groups of the pixels that the epilogue reduces over, which are rows or images.
+// Returns 0 if it has no such groups, or if that would be more than `most` tiles.
+int64_t WinogradTiles::tiles_per_group(int64_t most) const {
+  const int64_t pixels = request_.epilogue ? request_.epilogue->rows_per_group() : 0;
+  const int64_t tiles = pixels == whole_.width                   ? tile_windows_.x.outputs
+                        : pixels == whole_.width * whole_.height ? tile_windows_.output_pixels()
+                                                                 : 0;
+  return tiles <= most ? tiles : 0;
+}
+
+// The blocks of tiles are as even as whole units can be.
 WinogradTask WinogradTiles::task_at(int64_t number, Span tiles, int64_t blocks) const {
-  const int64_t mr = request_.microkernel.mr, block = number / column_blocks_;
+  const int64_t block = number / column_blocks_;
   const auto start = [&](int64_t n) {
-    return tiles.first + std::min(ceil_div(tiles.count, mr) * n / blocks * mr, tiles.count);
+    return tiles.first + std::min(ceil_div(tiles.count, unit_) * n / blocks * unit_, tiles.count);
   };
   WinogradTask task = whole_;
   task.first_tile = start(block), task.tiles = start(block + 1) - task.first_tile;

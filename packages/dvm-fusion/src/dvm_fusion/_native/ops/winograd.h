@@ -27,19 +27,22 @@ class WinogradTiles {
   WinogradTiles(const WinogradTiles&) = delete;
 
   int64_t side() const { return tile_windows_.y.stride; }
+  bool can_run_bands() const { return !keeps_groups_whole_; }
   // Without a band, it computes the whole result.
   void run(void* filters, void* bias, const Band* band);
 
  private:
   void cut();
+  int64_t tiles_per_group(int64_t most) const;
   WinogradTask task_at(int64_t number, Span tiles, int64_t blocks) const;
 
   const Request& request_;
   const Windows tile_windows_;
   WinogradTask whole_{};
   int64_t threads_ = 1, tile_blocks_ = 1, column_blocks_ = 1;
+  int64_t unit_ = request_.microkernel.mr;  // of the tiles in a block
   std::optional<Dense> dense_;
-  bool has_epilogue_ = false, has_stage_ = false;
+  bool has_epilogue_ = false, has_stage_ = false, keeps_groups_whole_ = false;
 };
 
 }  // namespace dvm

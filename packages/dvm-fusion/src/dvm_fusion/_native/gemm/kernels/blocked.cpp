@@ -7,6 +7,7 @@ namespace {
 
 constexpr int64_t kPackedAPitch = kChunkWords + 16;  // not a power of two, or the rows would share cache sets
 constexpr int64_t kPrefetchingRows = 192;            // the next block of B is prefetched during so many last rows
+constexpr int64_t kTallMC = 4 * kMC, kMostTallWords = 4096;  // the second counts B
 
 template <class Row>
 class BlockedGemm {
@@ -148,8 +149,8 @@ class BlockedGemm {
     ahead.pace(turns);
   }
 
-  void prefetch_a(const GemmTask& task, int64_t first_row, int64_t first_k) {
-    const int64_t row = task.row + first_row, rows = least(kMC, task.rows - first_row);
+  void prefetch_a(const GemmTask& task, int64_t first_row, int64_t first_k, int64_t mc) {
+    const int64_t row = task.row + first_row, rows = least(mc, task.rows - first_row);
     const int64_t k = least(task.kc, task.k - first_k);
     prefetch_block(prefetchers_.soon, task.a, row, first_k, rows, k);
     if (task.a.form == GemmOperand::kIm2col) prefetch_windows(prefetchers_.soon, task.a, row, first_k, rows, k);
@@ -197,6 +198,14 @@ class BlockedGemm {
     }
   }
 
+  // Whether a block of rows is so little work that setting it up counts, and more rows can be taken at a time.
+  bool suits_tall_blocks() const {
+    return !task_.is_integer() && task_.a.form == GemmOperand::kStrided && Row::is_packed_a(task_.a.matrix, task_.k) &&
+           words(task_.k) * task_.columns <= kMostTallWords && words(task_.k) <= kLongestSum &&
+           task_.k <= task_.k_chunk && (!task_.bias.data || !task_.bias.row_stride) && !thread_.is_across &&
+           task_.out.dtype == Row::kOperands;
+  }
+
   // Adds one KC block's products to all of the task's sums. After the last block, it stores them and runs the epilogue.
   void multiply_block(int64_t first_k, int64_t k) {
     const PackedB b = pack_b(first_k, k);
@@ -212,10 +221,11 @@ class BlockedGemm {
                             task_.columns);
     const bool needs_finishing = is_last && (!in_place || thread_.stage.changes_sums());
     const bool finishes_in_registers = needs_finishing && has_rows_of_own_format_;
-    const int64_t prefetching_row = most(task_.rows - kPrefetchingRows, 0) / kMC * kMC;
+    const int64_t mc = (in_place || finishes_in_registers) && suits_tall_blocks() ? kTallMC : kMC;
+    const int64_t prefetching_row = most(task_.rows - kPrefetchingRows, 0) / mc * mc;
     for (int64_t r = 0, finished = 0, rows; r < task_.rows; r += rows) {
       // A last row or two by themselves would keep the multipliers waiting.
-      rows = task_.rows - r <= kMostMC ? task_.rows - r : kMC;
+      rows = task_.rows - r <= mc + kMostMC - kMC ? task_.rows - r : mc;
       const int64_t row = task_.row + r, end = r + rows;
       const Matrix out = task_.out.from(row, task_.column);
       const Rows sums = in_place ? rows_of(out) : staged_.from(k < task_.k ? r : 0, 0);
@@ -223,8 +233,8 @@ class BlockedGemm {
       prefetchers_.soon.clear();
       if (is_last && !in_place) prefetchers_.soon.add(out, rows, task_.columns, true);
       if (is_last) prefetchers_.soon.add(thread_.epilogue_operand.from(row, task_.column), rows, task_.columns);
-      if (end < task_.rows) prefetch_a(task_, end, first_k);
-      if (end == task_.rows && following) prefetch_a(*following, 0, following_k);
+      if (end < task_.rows) prefetch_a(task_, end, first_k, mc);
+      if (end == task_.rows && following) prefetch_a(*following, 0, following_k, mc);
       prefetchers_.soon.pace(turns * pieces(rows, mr));
       int64_t done = 0;
       do {

@@ -240,10 +240,12 @@ void read_as(Rows to, Matrix from, int64_t rows, int64_t columns) {
   }
 }
 
+constexpr int64_t kFewValues = 3;  // so many are rounded faster one by one than as a part of a vector
+
 template <class Format>
 void write_as(Matrix to, Rows from, int64_t rows, int64_t columns) {
   auto* data = static_cast<typename Format::Stored*>(to.data);
-  if (to.column_stride == 1) {
+  if (to.column_stride == 1 && (Format::kAsIs || columns > kFewValues)) {
     const int64_t whole = columns / kWidth * kWidth;
     for (int64_t r = 0; r < rows; ++r, data += to.row_stride) {
       if constexpr (Format::kAsIs) {
@@ -253,7 +255,7 @@ void write_as(Matrix to, Rows from, int64_t rows, int64_t columns) {
         if (whole < columns) store_first<Format>(data + whole, from[r] + whole, columns - whole);
       }
     }
-  } else if (to.row_stride != 1) {
+  } else if (to.row_stride != 1 || to.column_stride == 1) {
     for (int64_t r = 0; r < rows; ++r)
       for (int64_t c = 0; c < columns; ++c) data[r * to.row_stride + c * to.column_stride] = Format::write(from[r][c]);
   } else if constexpr (Format::kAsIs) {
