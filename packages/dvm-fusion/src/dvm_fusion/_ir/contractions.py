@@ -289,7 +289,7 @@ class AdaptiveAverage(NamedTuple):
     """Takes the images, and averages them to the result's shape over windows that may differ in size."""
 
     def reference(self, shapes: Sequence[torch.Size], x: torch.Tensor) -> list[torch.Tensor]:
-        return [torch.nn.functional.adaptive_avg_pool2d(x, shapes[0][2:])]
+        return [torch.ops.aten._adaptive_avg_pool2d(x, shapes[0][2:])]
 
 
 class Interpolation(NamedTuple):
