@@ -13,7 +13,10 @@ from tests.harness.processes import REPOSITORY, run_python
 from .standalone import BUILD, FEATURES, RUNNER, UNCHECKED
 
 pytestmark = pytest.mark.builds
-CONTRACTIONS = "interpolation contractions contraction_gradients freezing quantized_kernels winograd"
+CONTRACTIONS = (
+    "interpolation contractions contraction_gradients freezing quantized_kernels winograd "
+    "output_stage batch_norm_sums"
+)
 
 
 def test_kernels_export_no_code_that_the_linker_could_share(tmp_path):

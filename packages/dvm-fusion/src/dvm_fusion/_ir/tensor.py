@@ -103,7 +103,7 @@ class Reshape(Node):
 class Reduce(Node):
     op: str  # one of REDUCTIONS
     dims: tuple[int, ...]  # they stay, with size 1
-    is_channels_last: bool = False  # its order in memory, should it be stored
+    is_channels_last: bool = field(default=False, repr=False)  # its order in memory, should it be stored
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -170,7 +170,7 @@ class Graph:
         lines = []
         for node, name in names.items():
             words = [names[arg] for arg in node.args]
-            own = [getattr(node, each.name) for each in fields(node)[len(fields(Node)) :]]
+            own = [getattr(node, each.name) for each in fields(node)[len(fields(Node)) :] if each.repr]
             words += [f"[{', '.join(map(str, node.index))}]"] if isinstance(node, View) else map(str, own)
             name_of_op = (
                 words.pop(len(node.args))
