@@ -138,6 +138,9 @@ struct GemmKernels {
 #ifdef DVM_ISA
 namespace DVM_ISA {
 void gemv(const GemmTask&, float*);
+// Finishes sums that are in memory. The stage's vectors are rows of floats; see kernels/output_stage.h.
+void store_block(const OutputStage& stage, float* vectors, int64_t pitch, Matrix out, Matrix sums, int64_t rows,
+                 int64_t columns);
 void quantized_gemv(const GemmTask&, float*);
 // Decodes a block of up to kChunkWords columns. Each row is written to the end of its last block of codes.
 void dequantize(float* to, int64_t pitch, const GemmOperand& weights, int64_t row, int64_t first_k, int64_t rows,

@@ -56,6 +56,7 @@ DVM_INLINE void add_by_lane(Floats (&sums)[MR][Vectors], const Floats (&words)[M
 
 // Stands for a Destination in the kernels that never have one, which are then smaller.
 struct NoDestination {
+  static constexpr const Finisher* finisher = nullptr;
   DVM_INLINE NoDestination from(int64_t, int64_t) const { return {}; }
 };
 
@@ -63,7 +64,7 @@ template <class End>
 constexpr bool kMayFinish = std::is_same_v<End, Destination>;
 
 // Computes one register tile: out = A panel + addend, where the addend may be absent. If `end` has a finisher, the
-// tile goes through that instead.
+// tile goes through that instead. Only tiles of the greatest height can, which keeps the code small.
 template <class Row, int MR, int Vectors, class End>
 DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const Rows& addend, const Rows& out,
                              const End& end, Prefetchers& prefetchers) {
@@ -111,7 +112,7 @@ DVM_INLINE void compute_tile(const PackedA& a, Rows panel, int64_t words, const 
       sum = (Floats)((Sums)sum + load<Sums>(from[v / Vectors] + v % Vectors * kWidth));
     }
   }
-  if constexpr (kMayFinish<End>) {
+  if constexpr (kMayFinish<End> && MR == mr_for(Vectors)) {
     using Result = typename Row::Result;
     if (end.finisher)
       return end.finisher->template store_tile<Result>(sums, static_cast<typename Result::Stored*>(end.out.data),
@@ -178,16 +179,17 @@ void multiply_panels(PackedA a, PackedB b, Rows addend, Rows out, End end, int64
         once(a.from(row, k), panel.from(k, 0), words - k, k ? sums : first_addend, sums, last, prefetchers);
       };
       const Rows from = addend.from(row, column), to = out.from(row, column);
-      if (width % kWidth == 0) {
+      if (width % kWidth == 0 && (height == mr || !end.finisher)) {
         kernel(from, to, end.from(row, column));
         continue;
       }
       alignas(64) float memory[kMostMR * kNR];
       const Rows edge{memory, kNR};
-      for (int64_t r = 0; r < height && from.data; ++r)
+      const bool copies_addend = from.data && width % kWidth;
+      for (int64_t r = 0; r < height && copies_addend; ++r)
         for (int64_t c = 0; c < width; c += kWidth)
           store(edge[r] + c, load_bytes(from[r] + c, 4 * least(kWidth, width - c)));
-      kernel(from.data ? edge : Rows{}, edge, {});
+      kernel(copies_addend ? edge : from, edge, {});
       if constexpr (kMayFinish<End>) {
         if (end.finisher) {
           end.finisher->store_block(end.out.from(row, column), edge, end.column + column, height, width);

@@ -23,6 +23,9 @@ class Finisher {
     }
   }
 
+  // With vectors that are widened already, or null.
+  Finisher(const OutputStage& stage, Rows vectors) : stage_(stage), vectors_(vectors) {}
+
   // Finishes the first `rows` of a register tile. `to` is its corner in the result, which lies in that column.
   template <class Format, int Height, int Vectors>
   DVM_INLINE void store_tile(Floats (&sums)[Height][Vectors], typename Format::Stored* to, int64_t pitch,
@@ -35,10 +38,10 @@ class Finisher {
 
   // Does the same for sums in memory. `out` has dense rows, and may hold the sums.
   void store_block(Matrix out, Rows sums, int64_t column, int64_t rows, int64_t columns) const {
-    with_format(out.dtype, [&](auto format) { store_block_as<decltype(format)>(out, sums, column, rows, columns); });
+    DVM_ISA::store_block(stage_, vectors_.from(0, column).data, vectors_.pitch, out, matrix_of(sums), rows, columns);
   }
 
- private:
+  // The rest are the parts of `store_tile`.
   template <class Stored>
   DVM_INLINE const Stored* residual_at(const Stored* result) const {
     return reinterpret_cast<const Stored*>(reinterpret_cast<uintptr_t>(result) + stage_.residual);
@@ -93,49 +96,7 @@ class Finisher {
         store_narrowed<Format>(to + n / Vectors * pitch + n % Vectors * kWidth, sums[n / Vectors][n % Vectors]);
   }
 
-  template <class Format, int Height, int Vectors>
-  DVM_INLINE void load_and_store(typename Format::Stored* to, int64_t pitch, Rows sums, int64_t column) const {
-    Floats tile[Height][Vectors];
-#pragma GCC unroll 8
-    for (int n = 0; n < Height * Vectors; ++n)
-      tile[n / Vectors][n % Vectors] = load<Floats>(sums[n / Vectors] + n % Vectors * kWidth);
-    store_tile<Format>(tile, to, pitch, column);
-  }
-
-  template <class Format, int Height>
-  DVM_INLINE void store_rows(typename Format::Stored* to, int64_t pitch, Rows sums, int64_t column,
-                             int64_t columns) const {
-    int64_t c = 0;
-    for (; c + 2 * kWidth <= columns; c += 2 * kWidth)
-      load_and_store<Format, Height, 2>(to + c, pitch, {sums.data + c, sums.pitch}, column + c);
-    if (c + kWidth <= columns)
-      load_and_store<Format, Height, 1>(to + c, pitch, {sums.data + c, sums.pitch}, column + c), c += kWidth;
-    const int64_t rest = columns - c;
-    if (!rest) return;
-    Floats tile[Height][1];
-    constexpr int64_t kPitch = kVectorBytes / sizeof *to;
-    typename Format::Stored last[Height * kPitch] = {};
-#pragma GCC unroll 4
-    for (int r = 0; r < Height; ++r) tile[r][0] = load_bytes(sums[r] + c, 4 * rest);
-    apply(tile, column + c, [&](int r, int) { return load_first<Format>(residual_at(to + r * pitch + c), rest); });
-    narrow<Format>(tile, last, kPitch, Height);
-#pragma GCC unroll 4
-    for (int r = 0; r < Height; ++r)
-      store_bytes(to + r * pitch + c, load<Floats>(last + r * kPitch), rest * sizeof *to);
-  }
-
-  template <class Format>
-  __attribute__((noinline)) void store_block_as(Matrix out, Rows sums, int64_t column, int64_t rows,
-                                                int64_t columns) const {
-    const Finisher own = *this;  // which no store can change, so its fields stay in registers
-    auto* const to = static_cast<typename Format::Stored*>(out.data);
-    const int64_t pitch = out.row_stride;
-    int64_t r = 0;
-    for (; r + 4 <= rows; r += 4)
-      own.store_rows<Format, 4>(to + r * pitch, pitch, {sums[r], sums.pitch}, column, columns);
-    for (; r < rows; ++r) own.store_rows<Format, 1>(to + r * pitch, pitch, {sums[r], sums.pitch}, column, columns);
-  }
-
+ private:
   const OutputStage stage_;
   Rows vectors_{};  // the mean, the scale and the shift
 };

@@ -46,8 +46,7 @@ void convolve_rows(const SlidingWindowTask& task, const Filters& filters) {
           }
         }
         auto* const to = out + (row * x.outputs + output) * out_pitch + c;
-        count >= Outputs ? finisher.store_tile<Format>(sums, to, out_pitch, c)
-                         : finisher.store_tile<Format>(sums, to, out_pitch, c, count);
+        finisher.store_tile<Format>(sums, to, out_pitch, c, count);
       }
     }
   }
